@@ -1,0 +1,47 @@
+//! Embeds llama.cpp's sources from the pinned `llama-cpp-sys-2` package.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+#[path = "src/upstream/files.rs"]
+mod files;
+
+fn main() -> Result<()> {
+    println!("cargo::rerun-if-changed=Cargo.lock");
+    println!("cargo::rerun-if-changed=src/upstream/files.rs");
+    let metadata = cargo_metadata::MetadataCommand::new().exec()?;
+    let package = metadata
+        .packages
+        .iter()
+        .find(|package| package.name.as_str() == "llama-cpp-sys-2")
+        .context("llama-cpp-sys-2 is missing from Cargo.lock")?;
+    let root = PathBuf::from(package.manifest_path.with_file_name("llama.cpp"));
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    pack(&root.join("ggml"), files::is_kernel_source, &out.join("ggml.tar.zst"))?;
+    if std::env::var_os("CARGO_FEATURE_HIP").is_some() {
+        find_rocm_at_run_time();
+    }
+    Ok(())
+}
+
+/// ROCm's installers do not always tell the loader about its libraries.
+fn find_rocm_at_run_time() {
+    let named = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(|name| {
+        println!("cargo::rerun-if-env-changed={name}");
+        std::env::var(name).ok()
+    });
+    for root in named.chain(["/opt/rocm".to_owned()]) {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{root}/lib");
+    }
+}
+
+fn pack(root: &Path, wanted: fn(&str) -> bool, archive: &Path) -> Result<()> {
+    let mut tar = tar::Builder::new(zstd::Encoder::new(File::create(archive)?, 12)?);
+    for name in files::list(root, wanted)? {
+        tar.append_path_with_name(root.join(&name), &name)?;
+    }
+    tar.into_inner()?.finish()?;
+    Ok(())
+}

@@ -1,0 +1,82 @@
+// The tensors of the operation under test, and the memory behind them.
+#pragma once
+
+#include "common.cuh"
+
+// Device memory that only ever grows, so that moving between points seldom allocates.
+struct device_buffer {
+    char * data = nullptr;
+    size_t size = 0;
+
+    // Returns 0, or the bytes that could not be allocated.
+    size_t reserve(size_t bytes);
+    void release();
+};
+
+// Every weight row is one of this many distinct rows. That makes a full reference cheap.
+constexpr int POOL_ROWS = 256;
+
+// Columns of poison on each side of the output: one tile's worth.
+constexpr int GUARD_COLUMNS = 128;
+
+struct operands {
+    cudaStream_t stream = nullptr;
+    size_t cache_bytes = 0;
+    size_t memory_left = 0;
+
+    ggml_type type = GGML_TYPE_COUNT;
+    int64_t m = 0, k = 0, experts = 0;
+    int64_t copies = 0;
+    size_t copy_bytes = 0;
+
+    int64_t n = 0, used = 0, routings = 0;
+    bool shared = false;
+
+    device_buffer weights, pool, pool_floats, activations, ids, output, reference, scratch, eviction;
+
+    ggml_context * tensors = nullptr;
+    ggml_tensor * dst = nullptr;
+
+    int64_t slots() const {
+        return experts ? used : 1;
+    }
+    int64_t matrices() const {
+        return experts ? experts : 1;
+    }
+    int64_t output_columns() const {
+        return n * slots();
+    }
+    int64_t activation_columns() const {
+        return shared ? n : output_columns();
+    }
+    float * result() const {
+        return (float *)output.data + GUARD_COLUMNS * m;
+    }
+    const int32_t * routing(const int turn) const {
+        return experts ? (const int32_t *)ids.data + turn % routings * output_columns() : nullptr;
+    }
+
+    // Points the tensors at this turn's weights and routing.
+    ggml_tensor * operation(int turn);
+};
+
+extern operands current;
+
+// Multiplies every pool row with every activation column.
+void compute_reference();
+
+__host__ __device__ inline uint32_t scramble(uint64_t x) {
+    x = (x + 1) * 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 31) * 0xD6E8FEB86659FD93ull;
+    return (x ^ x >> 29) * 0xD6E8FEB86659FD93ull >> 32;
+}
+
+// Uniform in [-1, 1).
+__host__ __device__ inline float noise(const uint64_t index) {
+    return (scramble(index) >> 8) / float(1 << 23) - 1.0f;
+}
+
+// The pool row that stands at `row`, counted through all copies and experts.
+__host__ __device__ inline int pool_row(const int64_t row) {
+    return scramble(row) % POOL_ROWS;
+}

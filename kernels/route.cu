@@ -1,0 +1,12 @@
+// Upstream's mmq.cu, with its jump to the tile selector turned into a jump to one candidate row.
+#include "mmq.cuh"
+
+void * mt_current_row = nullptr;
+
+template <ggml_type, auto...>
+static void mt_launch_row(ggml_backend_cuda_context & ctx, const mmq_args & args, cudaStream_t stream) {
+    ((void (*)(ggml_backend_cuda_context &, const mmq_args &, cudaStream_t))mt_current_row)(ctx, args, stream);
+}
+
+#define mul_mat_q_case mt_launch_row
+#include "mmq.cu"

@@ -1,0 +1,13 @@
+// A module of candidate rows: upstream's launch code, over a table that holds only those rows.
+#include "module.h"
+
+#include "mmq.cuh"
+
+void * mt_row_entry(const int J, const bool fallback) {
+#define MT_ROW(type, row_J, row_fallback, ...)                                                                         \
+    if (J == (row_J) && fallback == (row_fallback)) {                                                                  \
+        return (void *)launch_mul_mat_q<type, row_J, row_fallback __VA_ARGS__>;                                        \
+    }
+#include "rows.inc"
+    return nullptr;
+}

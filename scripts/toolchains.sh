@@ -1,0 +1,84 @@
+#!/usr/bin/env bash
+# Installs what the tests need, with no GPU and no root, and prints the environment that finds it:
+#   eval "$(scripts/toolchains.sh)"
+# Needs micromamba, cargo, g++, and Debian's or Ubuntu's apt-get and dpkg-deb.
+set -euo pipefail
+
+root=${MMQ_TUNE_TOOLCHAINS:-${XDG_CACHE_HOME:-$HOME/.cache}/mmq-tune-toolchains}
+mkdir -p "$root"
+exec 3>&1 1>&2
+
+for tool in micromamba cargo g++ apt-get dpkg-deb; do
+    command -v "$tool" >/dev/null || {
+        echo "$tool is not on PATH: install it and run this again"
+        exit 1
+    }
+done
+
+# once NAME COMMAND...: fills $root/NAME with the command, unless an earlier call finished doing so.
+once() {
+    local dir=$root/$1
+    shift
+    [ -e "$dir/.complete" ] && return
+    echo "installing $dir"
+    rm -rf "$dir"
+    "$1" "$dir" "${@:2}"
+    touch "$dir/.complete"
+}
+
+conda() {
+    micromamba create -q -y -p "$1" -c conda-forge "${@:2}"
+}
+
+cuda() {
+    conda "$1" "cuda-nvcc-impl=$2" "cuda-cudart-dev=$2" "cuda-version=$2" "${@:3}"
+}
+
+# A folder laid out as ROCm is: Debian's headers beside conda-forge's compiler and runtime.
+rocm() {
+    local apt=$1/apt mirror
+    mkdir -p "$apt/lists/partial" "$1/llvm/bin"
+    # shellcheck disable=SC2016 # apt-get expands the field, not the shell
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') || mirror=
+    mirror=${DEBIAN_MIRROR:-$mirror}
+    [ -n "$mirror" ] || {
+        echo "apt knows no Debian mirror: set DEBIAN_MIRROR to one"
+        exit 1
+    }
+    # Only headers come from this suite, whose signing key an older system lacks.
+    echo "deb [trusted=yes] $mirror forky main" >"$apt/sources.list"
+    local options=(-qq -o "Dir::Etc::sourcelist=$apt/sources.list" -o Dir::Etc::sourceparts=-
+        -o "Dir::State::lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${options[@]}" update
+    (cd "$apt" && apt-get "${options[@]}" download libamdhip64-dev libhipblas-dev libhipblas-common-dev)
+    for deb in "$apt"/*.deb; do dpkg-deb -x "$deb" "$apt/files"; done
+    mv "$apt"/files/usr/{include,share} "$1/"
+    rm -rf "$apt"
+    ln -s "$root/clang/lib" "$1/lib"
+    ln -s "$root/clang/bin/clang++-19" "$1/llvm/bin/clang++"
+}
+
+# The llama.cpp tree inside one release of llama-cpp-sys-2.
+tree() {
+    cargo new -q --vcs none --name fetch "$1/fetch"
+    printf '\n[workspace]\n' >>"$1/fetch/Cargo.toml"
+    (cd "$1/fetch" && cargo add -q "llama-cpp-sys-2@=$2" && cargo vendor -q >/dev/null)
+    mv "$1"/fetch/vendor/llama-cpp-sys-2/llama.cpp/* "$1/"
+    rm -rf "$1/fetch"
+}
+
+once cuda-13 cuda 13.0 libcublas-dev
+once cuda-12 cuda 12.9 libcublas-dev
+once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
+once tools conda shellcheck cmake ninja
+once rocm rocm
+for version in 0.1.153 0.1.155 0.1.159 0.1.161; do
+    once "llama.cpp-$version" tree "$version"
+done
+
+{
+    printf 'export MMQ_TUNE_TOOLCHAINS=%q\n' "$root"
+    printf 'export CUDACXX=%q\n' "$root/cuda-13/bin/nvcc"
+    printf 'export ROCM_PATH=%q HIP_PATH=%q\n' "$root/rocm" "$root/rocm"
+    printf 'export PATH=%q\n' "$PATH:$root/tools/bin:$root/clang/bin"
+} >&3

@@ -1,0 +1,157 @@
+//! `mmq-tune build`
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+use super::{columns, say};
+use crate::compile::{self, Builder, BuiltRow};
+use crate::journal::Job;
+use crate::sweep::Options;
+use crate::sweep::plan::{self, Work};
+use crate::sweep::progress::Progress;
+use crate::tune::Problem;
+use crate::upstream::edit::Edited;
+use crate::upstream::tuning::stock_row;
+use crate::upstream::{QuantType, Row, Target, Tree};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    options: Options,
+    /// Build only the stock rows that the points launch
+    #[arg(long)]
+    stock: bool,
+    /// Also build the harness and the stock tables, which a sweep needs and which take minutes
+    #[arg(long)]
+    harness: bool,
+    /// Print the rows as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let options = arguments.options.with_spec()?;
+    super::limit_jobs(&options)?;
+    let tree = Tree::open(options.llama_cpp.as_deref())?;
+    let arch = super::arch_of(&options).context("name the GPU to build for with --arch")?;
+    let target = Target::new(&tree, arch, arch.nominal_limits())?;
+    let job = options.job(&tree, &target, Vec::new())?;
+    let compiler = compile::find_compiler(arch.vendor())?;
+    let builder = Builder::new(&tree, &target, &*compiler, &compile::cache::root(options.cache.as_deref())?)?;
+    let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.workload.types.iter().partition(|ty| ty.is_float());
+
+    let expected = |ty: &QuantType| {
+        if arguments.stock {
+            stock_rows(&target, &job, *ty).len()
+        } else {
+            plan::of_type(&target, &job, *ty).expected.kernels
+        }
+    };
+    let progress = Progress::new(Work { kernels: types.iter().map(expected).sum(), timings: 0 });
+    if arguments.harness {
+        builder.harness()?;
+        floats.first().map(|_| builder.float_kernels()).transpose()?;
+        types.par_iter().try_for_each(|ty| builder.table(*ty, Edited::new(&tree)).map(drop))?;
+    }
+    let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, &target, &job, *ty, arguments.stock, &progress)?));
+    let built: Vec<(QuantType, BTreeMap<Row, BuiltRow>)> = types.par_iter().map(build).collect::<Result<_>>()?;
+    drop(progress);
+
+    let rows = built
+        .iter()
+        .flat_map(|(ty, rows)| rows.iter().map(|(row, built)| built_json(&target, *ty, *row, built)))
+        .collect_vec();
+    if arguments.json {
+        say(json!({ "arch": arch, "compiler": compiler.version(), "rows": rows }))?;
+    } else {
+        let keys = [
+            "type",
+            "J",
+            "fallback",
+            "nthreads",
+            "occupancy",
+            "I",
+            "stream_k",
+            "stock",
+            "registers",
+            "spills",
+            "shared_bytes",
+            "error",
+        ];
+        let cell = |value: &Value| {
+            value
+                .as_str()
+                .map_or_else(|| if value.is_null() { String::new() } else { value.to_string() }, str::to_owned)
+        };
+        say(columns(&keys, rows.iter().map(|row| keys.iter().map(|key| cell(&row[key])).collect())))?;
+        say(format!(
+            "{} rows for {arch} with {}; {} failed",
+            rows.len(),
+            compiler.version(),
+            rows.iter().filter(|row| !row["error"].is_null()).count()
+        ))?;
+    }
+    // A candidate that does not compile is a result; a stock row that does not is a fault.
+    let stock_failed = rows.iter().any(|row| row["stock"] == true && !row["error"].is_null());
+    Ok(if stock_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn stock_rows(target: &Target, job: &Job, ty: QuantType) -> Vec<Row> {
+    job.workload.of_type(ty).all_points().iter().filter_map(|point| stock_row(target, point)).sorted().dedup().collect()
+}
+
+/// A sweep keeps the higher occupancies of the geometries that do well; with no timings, all are built.
+fn rows_of(
+    builder: &Builder,
+    target: &Target,
+    job: &Job,
+    ty: QuantType,
+    stock: bool,
+    progress: &Progress,
+) -> Result<BTreeMap<Row, BuiltRow>> {
+    let build = |rows: &[Row]| {
+        builder.rows(ty, rows, &|kernels| {
+            progress.advance(Work { kernels, timings: 0 });
+            Ok(())
+        })
+    };
+    if stock {
+        return build(&stock_rows(target, job, ty));
+    }
+    let problem = Problem::new(target, &job.workload, ty);
+    let space = plan::space(&problem, job);
+    let (mut built, tuned) = (build(&space.first_rows())?, space.tuned_keys());
+    let loosest = built.iter().filter(|(row, _)| tuned.contains(&(row.fallback, row.j)));
+    let tighter = loosest
+        .filter_map(|(row, built)| Some(space.occupancies(*row, built.as_ref().ok()?.1.registers)))
+        .flatten()
+        .collect_vec();
+    built.extend(build(&tighter)?);
+    Ok(built)
+}
+
+pub fn row_json(target: &Target, ty: QuantType, Row { fallback, j, setting }: Row) -> Value {
+    json!({
+        "type": ty, "J": j, "fallback": fallback,
+        "nthreads": setting.nthreads, "occupancy": setting.occupancy, "I": setting.i, "stream_k": setting.stream_k,
+        "stock": target.stock(ty, fallback).get(&j) == Some(&setting),
+        "shared_bytes": target.shared_bytes(ty, j, setting),
+    })
+}
+
+fn built_json(target: &Target, ty: QuantType, row: Row, built: &BuiltRow) -> Value {
+    let mut json = row_json(target, ty, row);
+    match built {
+        Ok((_, resources)) => {
+            (json["registers"], json["spills"], json["code"]) =
+                (resources.registers.into(), resources.spills.into(), resources.code.clone().into())
+        }
+        Err(complaint) => json["error"] = complaint.as_str().into(),
+    }
+    json
+}

@@ -1,0 +1,91 @@
+//! The commands: arguments in, a library call, words out.
+
+mod build;
+mod check;
+mod doctor;
+mod emit;
+mod plan;
+mod sweep;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::sweep::Options;
+use crate::upstream::Arch;
+
+/// Autotunes llama.cpp's quantized matmul (MMQ) GPU kernels, and writes tables, patches and a report.
+#[derive(Parser)]
+#[command(version, max_term_width = 120, after_help = "Exit codes: 0 done, 1 failed or faults found, 2 bad usage.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Build, check and time candidates on this GPU, then decide and write the outputs
+    #[command(
+        after_help = "Examples:\n  mmq-tune sweep --arch gfx1100 --llama-cpp ~/llama.cpp\n  mmq-tune sweep --replay"
+    )]
+    Sweep(Options),
+    /// List a sweep's points, rows, candidates and expected time, with no GPU
+    #[command(after_help = "Example:\n  mmq-tune plan --arch gfx1100 --model model.gguf")]
+    Plan(plan::Arguments),
+    /// Compile a sweep's candidates into the cache and list their registers, with no GPU
+    #[command(after_help = "Example:\n  mmq-tune build --arch gfx1100 --types q4_K --stock")]
+    Build(build::Arguments),
+    /// Find rows that are illegal, duplicated or missing in a tree's tables
+    #[command(after_help = "Example:\n  mmq-tune check --llama-cpp ~/llama.cpp")]
+    Check(check::Arguments),
+    /// Decide and write again from a run's journal, with other thresholds or levers
+    #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers moe-width --out width-only")]
+    Emit(emit::Arguments),
+    /// Show the GPUs, compilers and sources found, and how to get what is missing
+    #[command(after_help = "Example:\n  mmq-tune doctor")]
+    Doctor(doctor::Arguments),
+    #[command(hide = true)]
+    Worker,
+}
+
+pub fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Sweep(options) => sweep::run(options),
+        Command::Plan(arguments) => plan::run(arguments),
+        Command::Build(arguments) => build::run(arguments),
+        Command::Check(arguments) => check::run(arguments),
+        Command::Emit(arguments) => emit::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Worker => crate::gpu::worker::serve().map(|()| ExitCode::SUCCESS),
+    };
+    result.unwrap_or_else(|error| {
+        _ = writeln!(std::io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+/// Prints a line. A reader that has left, as `head` does, is no error.
+fn say(text: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Columns of text with no frame.
+fn columns(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(titles).add_rows(rows);
+    table.trim_fmt()
+}
+
+fn limit_jobs(options: &Options) -> Result<()> {
+    Ok(rayon::ThreadPoolBuilder::new().num_threads(options.jobs.map_or(0, usize::from)).build_global()?)
+}
+
+/// The architecture named, or else that of this machine's GPU.
+fn arch_of(options: &Options) -> Result<Arch> {
+    options.arch.map_or_else(|| crate::gpu::devices::choose(None, &options.devices())?[0].arch(), Ok)
+}

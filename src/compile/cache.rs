@@ -1,0 +1,74 @@
+//! Built files by key. It holds no path of the machine, so it can be copied to another.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use etcetera::BaseStrategy;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::files::write_atomically;
+use crate::upstream::tree::digest;
+
+/// The cache folder: the one named, or the user's.
+pub fn root(named: Option<&Path>) -> Result<PathBuf> {
+    let default = || etcetera::choose_base_strategy().map(|base| base.cache_dir().join("mmq-tune"));
+    let root = named
+        .map_or_else(default, |path| Ok(path.to_owned()))
+        .context("no home folder for the cache; pass --cache DIR")?;
+    Ok(std::path::absolute(root)?)
+}
+
+pub struct Cache {
+    folder: PathBuf,
+}
+
+/// `<key>.json`. Several keys may name one file, which is named after its content.
+#[derive(Serialize, Deserialize)]
+struct Entry<T> {
+    file: String,
+    facts: T,
+}
+
+impl Cache {
+    pub fn open(folder: &Path) -> Result<Cache> {
+        std::fs::create_dir_all(folder)
+            .with_context(|| format!("cannot create the cache {}; pass --cache DIR", folder.display()))?;
+        Ok(Cache { folder: folder.to_owned() })
+    }
+
+    /// The file and facts under `key`. A damaged entry counts as missing, and so is built again.
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<(PathBuf, T)> {
+        let entry: Entry<T> =
+            serde_json::from_slice(&std::fs::read(self.folder.join(format!("{key}.json"))).ok()?).ok()?;
+        let path = self.folder.join(&entry.file);
+        entry.file.starts_with(&digest([std::fs::read(&path).ok()?])).then_some((path, entry.facts))
+    }
+
+    /// Copies `built` in, under each of the keys.
+    pub fn put<T: Serialize>(&self, built: &Path, keys: impl IntoIterator<Item = (String, T)>) -> Result<PathBuf> {
+        let content = std::fs::read(built)?;
+        let file = format!("{}.{}", digest([&content]), built.extension().unwrap_or_default().display());
+        write_atomically(&self.folder.join(&file), &content)?;
+        for (key, facts) in keys {
+            write_atomically(
+                &self.folder.join(format!("{key}.json")),
+                &serde_json::to_vec(&Entry { file: file.clone(), facts })?,
+            )?;
+        }
+        Ok(self.folder.join(file))
+    }
+
+    /// The file under `key`, built first if need be. `build` returns a scratch folder and the file's name in it.
+    pub fn get_or_build(
+        &self,
+        key: &str,
+        build: impl FnOnce() -> Result<(tempfile::TempDir, &'static str)>,
+    ) -> Result<PathBuf> {
+        if let Some((path, ())) = self.get(key) {
+            return Ok(path);
+        }
+        let (folder, name) = build()?;
+        self.put(&folder.path().join(name), [(key.to_owned(), ())])
+    }
+}

@@ -1,0 +1,106 @@
+//! NVIDIA's compiler.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::{Compiler, KernelResources, Language, Resources, ask, kernel_key, strings};
+use crate::upstream::Arch;
+
+pub struct Nvcc {
+    path: PathBuf,
+    version: String,
+    library_dirs: Vec<PathBuf>,
+}
+
+impl Nvcc {
+    pub fn find() -> Result<Nvcc> {
+        let path = match std::env::var_os("CUDACXX") {
+            Some(named) => which::which(&named)
+                .with_context(|| format!("CUDACXX names {}, which is no program", named.display()))?,
+            None => {
+                let roots = ["CUDA_PATH", "CUDA_HOME"].iter().filter_map(std::env::var_os).map(PathBuf::from);
+                let usual = ["/usr/local/cuda/bin/nvcc", "/opt/cuda/bin/nvcc"].map(PathBuf::from);
+                let mut places = roots.map(|root| root.join("bin/nvcc")).chain([PathBuf::from("nvcc")]).chain(usual);
+                places.find_map(|place| which::which(place).ok()).context(
+                    "no CUDA compiler: install the CUDA toolkit (12 or 13), then put nvcc on PATH or set CUDACXX to it",
+                )?
+            }
+        };
+        let path = std::path::absolute(path)?;
+        let banner = ask(&path, &["--version"])?;
+        let number = banner.split_once(", V").and_then(|(_, rest)| rest.split_whitespace().next());
+        let version =
+            format!("nvcc {}", number.with_context(|| format!("{} is not nvcc; set CUDACXX to nvcc", path.display()))?);
+        let real = path.canonicalize()?;
+        let root = real.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let has_runtime = |dir: &PathBuf| dir.join("libcudart.so").exists();
+        let library_dirs = ["lib64", "lib"].iter().map(|dir| root.join(dir)).filter(has_runtime).collect();
+        Ok(Nvcc { path, version, library_dirs })
+    }
+}
+
+/// Blackwell's FP4 instructions need the architecture-specific target, which upstream's CMake picks too.
+fn gencode(arch: Arch) -> String {
+    let number = format!("{}{}", arch.cc() / 10, if arch.generation() == "blackwell" { "a" } else { "" });
+    format!("-gencode=arch=compute_{number},code=sm_{number}")
+}
+
+impl Compiler for Nvcc {
+    fn path(&self) -> &Path {
+        &self.path
+    }
+
+    fn version(&self) -> &str {
+        &self.version
+    }
+
+    fn library_dirs(&self) -> Vec<&Path> {
+        self.library_dirs.iter().map(PathBuf::as_path).collect()
+    }
+
+    fn code_flags(&self, arch: Arch, language: Language) -> Vec<String> {
+        // nvcc's -O level is the host's alone.
+        let level = if language == Language::GpuRows { "-O0" } else { "-O3" };
+        let mut flags = strings(&[level, "-Xcompiler=-fPIC", "-Wno-deprecated-gpu-targets", &gencode(arch)]);
+        flags.extend(strings(match language {
+            Language::C => &[],
+            Language::Cpp => &["-std=c++17"],
+            _ => &["-std=c++17", "-use_fast_math", "-extended-lambda", "-DGGML_CUDA_NO_VMM", "-Xptxas=-v"],
+        }));
+        flags
+    }
+
+    fn location_flags(&self, _: Language) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn link_flags(&self, arch: Arch, blas: bool) -> Vec<String> {
+        let mut flags = strings(&["-shared", "-cudart=shared", "-Wno-deprecated-gpu-targets", &gencode(arch)]);
+        flags.extend(strings(&["-Xlinker=-z,lazy,-Bsymbolic,-s"]));
+        flags.extend(blas.then(|| "-lcublas".to_owned()));
+        flags
+    }
+
+    fn supports(&self, arch: Arch) -> Result<()> {
+        let remedy = if arch.cc() < 750 { "CUDA 12, the last to support it" } else { "a newer CUDA toolkit" };
+        ensure!(
+            ask(&self.path, &["--list-gpu-code"])?.split_whitespace().any(|code| code == arch.to_string()),
+            "{} cannot compile for {arch}: install {remedy}, and set CUDACXX to its nvcc",
+            self.version
+        );
+        Ok(())
+    }
+
+    fn resources(&self, _: &Path, log: &str) -> Result<KernelResources> {
+        let mut found = KernelResources::new();
+        for report in log.split("Compiling entry function").skip(1) {
+            let Some(key) = report.lines().next().and_then(kernel_key) else { continue };
+            let number_before = |words: &str| report.split_once(words)?.0.rsplit(' ').next()?.parse::<u32>().ok();
+            let registers = number_before(" registers").context("ptxas reported no register count")?;
+            let spills = number_before(" bytes spill stores").unwrap_or(0).div_ceil(4);
+            found.insert(key, Resources { registers, spills, code: None });
+        }
+        Ok(found)
+    }
+}

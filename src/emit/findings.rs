@@ -1,0 +1,140 @@
+//! A run, decided: what every output is made from.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::journal::{Job, Run};
+use crate::tune::results::{self, PointResult};
+use crate::tune::stats::{Estimate, mean};
+use crate::tune::{Decision, Evidence, Policy, Problem};
+use crate::upstream::tuning::Patch;
+use crate::upstream::{Target, Tree, Tuning};
+use crate::workload::{Model, Point};
+
+pub struct TypeFindings<'a> {
+    pub problem: Problem<'a>,
+    pub evidence: Evidence,
+    pub decision: Decision,
+    /// The models' points that were measured.
+    pub results: BTreeMap<Point, PointResult>,
+    /// The other points at which something changes: the guards', and those at other n.
+    pub probes: Vec<PointResult>,
+}
+
+pub struct Findings<'a> {
+    pub run: &'a Run,
+    pub job: &'a Job,
+    pub tree: &'a Tree,
+    pub target: &'a Target,
+    pub policy: Policy,
+    /// The types that are done, in the job's order.
+    pub types: Vec<TypeFindings<'a>>,
+    pub tuning: Tuning,
+    pub patches: BTreeMap<Patch, String>,
+    /// The patches that do not fit the tree, and why.
+    pub left_out: Vec<(Patch, String)>,
+}
+
+/// The time of one model's matmuls at one ubatch.
+#[derive(Clone, Copy)]
+pub struct ModelTime {
+    pub n: u32,
+    pub base_us: f64,
+    pub estimate: Estimate,
+}
+
+impl ModelTime {
+    pub fn tuned_us(self) -> f64 {
+        self.base_us * (-self.estimate.gain).exp()
+    }
+}
+
+impl<'a> TypeFindings<'a> {
+    pub fn new(problem: Problem<'a>, evidence: Evidence, decision: Decision) -> TypeFindings<'a> {
+        let of_models = problem.workload.points(false);
+        let known = evidence.points.keys().filter(|point| problem.series.contains(&point.with_n(1)));
+        let all = known.filter_map(|point| results::at(&problem, &evidence, &decision.tuning, *point));
+        let (results, mut probes): (Vec<PointResult>, Vec<PointResult>) =
+            all.partition(|result| of_models.contains_key(&result.point));
+        probes.retain(|result| !result.unchanged());
+        TypeFindings {
+            results: results.into_iter().map(|result| (result.point, result)).collect(),
+            probes,
+            problem,
+            evidence,
+            decision,
+        }
+    }
+
+    /// The models' points with only `patch` applied.
+    pub fn alone(&self, patch: Patch) -> Vec<PointResult> {
+        let tuning = self.decision.tuning.only(&[patch]);
+        self.results.keys().filter_map(|point| results::at(&self.problem, &self.evidence, &tuning, *point)).collect()
+    }
+}
+
+impl Findings<'_> {
+    pub fn results(&self) -> impl Iterator<Item = &PointResult> {
+        self.types.iter().flat_map(|of_type| of_type.results.values())
+    }
+
+    pub fn probes(&self) -> impl Iterator<Item = &PointResult> {
+        self.types.iter().flat_map(|of_type| &of_type.probes)
+    }
+
+    /// The changed point with the least gain, probes included.
+    pub fn worst(&self) -> Option<&PointResult> {
+        self.results()
+            .chain(self.probes())
+            .filter(|result| !result.unchanged())
+            .min_by(|a, b| a.estimate.gain.total_cmp(&b.estimate.gain))
+    }
+
+    /// Each model that has a measured point, with its time at each ubatch.
+    pub fn models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
+        let workload = &self.job.workload;
+        let result = |point: &Point| {
+            self.types.iter().find(|of_type| of_type.problem.ty == point.ty)?.results.get(point).copied()
+        };
+        let time = |model: &Model, n: u32| {
+            let runs = workload.runs(model, n);
+            let parts = runs
+                .iter()
+                .filter_map(|runs| Some((f64::from(runs.count) * runs.share, result(&runs.point)?)))
+                .collect_vec();
+            let base_us = parts.iter().map(|(runs, result)| runs * result.base.us).sum::<f64>();
+            (base_us > 0.0).then(|| ModelTime { n, base_us, estimate: results::total(&parts) })
+        };
+        let models = workload.models.iter().filter(|model| !model.guard);
+        let timed = models.map(|model| (model, model.ubatches.iter().filter_map(|n| time(model, *n)).collect_vec()));
+        timed.filter(|(_, times)| !times.is_empty()).collect()
+    }
+
+    /// A model's title, and how much of it was measured if that is not all.
+    pub fn title(&self, model: &Model) -> String {
+        let measured = |op: &crate::workload::Op| {
+            self.types
+                .iter()
+                .any(|of_type| model.ubatches.iter().any(|n| of_type.results.contains_key(&op.shape.with_n(*n))))
+        };
+        match model.share(measured) {
+            share if share < 0.95 => format!("{} ({:.0}% of its matmul work)", model.title(), 100.0 * share),
+            _ => model.title(),
+        }
+    }
+}
+
+/// The geometric mean of some gains as a speedup, or a dash if there are none.
+pub fn mean_speedup(gains: impl IntoIterator<Item = f64>) -> String {
+    Some(mean(gains)).filter(|gain| gain.is_finite()).map_or("–".into(), speedup)
+}
+
+pub fn speedup(gain: f64) -> String {
+    format!("{:.2}x", gain.exp())
+}
+
+/// `1.02x (1.01 to 1.03)`
+pub fn with_interval(estimate: Estimate) -> String {
+    format!("{} ({:.2} to {:.2})", speedup(estimate.gain), estimate.low.exp(), estimate.high.exp())
+}

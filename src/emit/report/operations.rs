@@ -1,0 +1,65 @@
+//! The per-operation tables, in the columns of llama.cpp's `compare-llama-bench.py`.
+
+use itertools::Itertools;
+
+use crate::emit::markdown::{details, head, row, within};
+use crate::emit::{Findings, TypeFindings};
+use crate::tune::results::PointResult;
+use crate::upstream::Vendor;
+
+const HEADING: &str = "## Per-operation TFLOPS\n\n";
+
+/// A type's table is worth showing if it has room for a few rows.
+const LEAST_BYTES: usize = 900;
+
+/// When not all points fit, these n go first.
+const PREFERRED_N: [u32; 5] = [512, 64, 2048, 128, 16];
+
+/// One folded table per type, within `budget` bytes in all.
+pub fn tables(findings: &Findings, budget: usize) -> String {
+    let budget = budget.saturating_sub(HEADING.len() + 100);
+    let shown = findings.types.len().min(budget / LEAST_BYTES);
+    let backend = if findings.target.arch.vendor() == Vendor::Amd { "ROCm" } else { "CUDA" };
+    let tables = findings.types.iter().take(shown).map(|of_type| table(of_type, backend, budget / shown)).join("\n");
+    let rest = if shown < findings.types.len() { "\nThe other types are in results.csv.\n" } else { "" };
+    format!("{HEADING}{tables}{rest}")
+}
+
+fn table(of_type: &TypeFindings, backend: &str, budget: usize) -> String {
+    let line = |result: &PointResult| {
+        let [base, tuned] = [result.base, result.tuned].map(|side| format!("{:.2}", result.tflops(side)));
+        row([
+            backend,
+            result.point.op(),
+            &result.point.parameters(),
+            &base,
+            &tuned,
+            &format!("{:.2}", result.estimate.gain.exp()),
+        ])
+    };
+    let head = head(&["Backend", "GGML op", "Op parameters", "TFLOPS stock", "TFLOPS tuned", "Speedup"], 3);
+    let (all, room) = (of_type.results.len(), budget - 200);
+
+    // The points are chosen by n and never by result, and shown in order.
+    let rank = |result: &&PointResult| {
+        (PREFERRED_N.iter().position(|n| *n == result.point.n).unwrap_or(usize::MAX), result.point.n)
+    };
+    let mut used = head.len() + 64;
+    let fits = |result: &&PointResult| {
+        used += line(result).len();
+        used <= room
+    };
+    let chosen = of_type
+        .results
+        .values()
+        .sorted_by_key(rank)
+        .take_while(fits)
+        .sorted_by_key(|result| result.point)
+        .collect_vec();
+    let count = if chosen.len() < all {
+        format!("{} of {all} points; results.csv has all", chosen.len())
+    } else {
+        format!("{all} points")
+    };
+    details(&format!("{}: {count}", of_type.problem.ty), &within(room, head, chosen.into_iter().map(line), ""))
+}

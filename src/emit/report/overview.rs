@@ -1,0 +1,148 @@
+//! The top of the report: what changed, what it gains, and the worst point.
+
+use itertools::Itertools;
+
+use crate::emit::Findings;
+use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
+use crate::emit::markdown::{details, escape, head, row, within};
+use crate::tune::results::PointResult;
+use crate::upstream::tuning::{Patch, TypeTuning};
+
+/// The columns of the table of models, where the sweep has them.
+const USUAL_UBATCHES: [u32; 5] = [16, 64, 128, 512, 2048];
+
+/// Past this many models, the table shows the first and folds the rest.
+const OPEN_MODELS: usize = 15;
+
+fn purpose(patch: Patch) -> &'static str {
+    match patch {
+        Patch::Table => "changes rows that dense and MoE share",
+        Patch::Moe => "gives MUL_MAT_ID its own tile width or rows",
+        Patch::Dense => "narrows the tiles of small dense matrices",
+        Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
+    }
+}
+
+pub fn summary(findings: &Findings) -> String {
+    let mut lines = Vec::new();
+    for patch in findings.patches.keys() {
+        let changed =
+            findings.types.iter().filter(|of_type| of_type.decision.tuning.only(&[*patch]) != TypeTuning::default());
+        lines.push(format!(
+            "- `{}` {} for {}.\n",
+            patch.file_name(),
+            purpose(*patch),
+            changed.map(|of_type| of_type.problem.ty).join(", ")
+        ));
+    }
+    if lines.is_empty() {
+        lines.push("- **Nothing changes.** No candidate gains enough without a loss elsewhere.\n".into());
+    }
+    lines.extend(
+        findings
+            .left_out
+            .iter()
+            .map(|(patch, reason)| format!("- `{}` is left out: {}.\n", patch.file_name(), escape(reason))),
+    );
+    if let Some(worst) = findings.worst() {
+        let changed = findings.results().chain(findings.probes()).filter(|result| !result.unchanged()).count();
+        let place = format!("{}({})", worst.point.op(), worst.point.parameters());
+        lines.push(format!(
+            "- The worst of {changed} changed points runs at **{}**: `{place}`.\n",
+            with_interval(worst.estimate)
+        ));
+    }
+    lines.concat()
+}
+
+pub fn models(findings: &Findings) -> String {
+    let models = findings.models();
+    let all = models.iter().flat_map(|(_, times)| times).map(|time| time.n).sorted().dedup().collect_vec();
+    let usual = USUAL_UBATCHES.into_iter().filter(|n| all.contains(n)).collect_vec();
+    let columns = if all.len() > 6 && usual.len() > 1 {
+        usual
+    } else {
+        all.iter().copied().step_by(all.len().div_ceil(6).max(1)).collect()
+    };
+    let titles =
+        [vec!["Model".to_owned(), "All ubatches".to_owned()], columns.iter().map(u32::to_string).collect()].concat();
+    let lines = models.iter().map(|(model, times)| {
+        let at = |n: &u32| mean_speedup(times.iter().filter(|time| time.n == *n).map(|time| time.estimate.gain));
+        let overall = format!("**{}**", mean_speedup(times.iter().map(|time| time.estimate.gain)));
+        row([escape(&findings.title(model)), overall].into_iter().chain(columns.iter().map(at)))
+    });
+    let mut text = String::from(
+        "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch. These are per-operation timings, \
+         not tokens per second: a model also spends time elsewhere, and gains less.\n\n",
+    );
+    text += &within(4000, head(&titles, 1), lines.clone().take(OPEN_MODELS), "models follow from results.csv");
+    if models.len() > OPEN_MODELS {
+        text += "\n";
+        text += &details(
+            "More models",
+            &within(9000, head(&titles, 1), lines.skip(OPEN_MODELS), "models follow from results.csv"),
+        );
+    }
+    text
+}
+
+pub fn patches(findings: &Findings) -> String {
+    if findings.patches.is_empty() {
+        return String::new();
+    }
+    let routings = findings
+        .results()
+        .map(|result| result.point.routing_name())
+        .unique()
+        .sorted_by_key(|name| (*name != "none", *name != "uniform"))
+        .collect_vec();
+    let line = |name: String, results: &[PointResult]| {
+        let of = |routing: &&str| {
+            mean_speedup(
+                results
+                    .iter()
+                    .filter(|result| result.point.routing_name() == *routing)
+                    .map(|result| result.estimate.gain),
+            )
+        };
+        let changed =
+            results.iter().filter(|result| !result.unchanged()).map(|result| result.estimate.gain).collect_vec();
+        let worst = changed.iter().copied().reduce(f64::min).map_or("–".into(), speedup);
+        row([name].into_iter().chain(routings.iter().map(of)).chain([changed.len().to_string(), worst]))
+    };
+    let title = |routing: &&str| if *routing == "none" { "Dense".to_owned() } else { format!("MoE, {routing}") };
+    let titles = ["Applied".to_owned()]
+        .into_iter()
+        .chain(routings.iter().map(title))
+        .chain(["Points changed".into(), "Worst".into()]);
+    let mut text = "## Each patch alone\n\nGeometric means over the models' points.\n\n".to_owned()
+        + &head(&titles.collect_vec(), 1);
+    for patch in findings.patches.keys() {
+        text += &line(
+            format!("`{}`", patch.file_name()),
+            &findings.types.iter().flat_map(|of_type| of_type.alone(*patch)).collect_vec(),
+        );
+    }
+    text + &line("all".into(), &findings.results().copied().collect_vec())
+}
+
+pub fn best_ubatch(findings: &Findings) -> String {
+    let best = |times: &[ModelTime], us: fn(ModelTime) -> f64| {
+        let per_token = times.iter().map(|time| (time.n, us(*time) / f64::from(time.n)));
+        per_token
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+            .map_or_else(Default::default, |(n, us)| [n.to_string(), format!("{us:.1}")])
+    };
+    let models = findings.models();
+    let lines = models.iter().map(|(model, times)| {
+        row([
+            [escape(&findings.title(model))].as_slice(),
+            &best(times, |time| time.base_us),
+            &best(times, ModelTime::tuned_us),
+        ]
+        .concat())
+    });
+    let titles = ["Model", "Best ubatch, stock", "Matmul µs per token", "Best ubatch, tuned", "Matmul µs per token"];
+    "## Best ubatch per model\n\n".to_owned()
+        + &details("By matmul time per token", &within(5000, head(&titles, 1), lines, "models follow from results.csv"))
+}

@@ -1,0 +1,209 @@
+//! What was measured with, what was not measured, and how to run it again.
+
+use itertools::Itertools;
+
+use crate::emit::Findings;
+use crate::emit::markdown::{self, escape, within};
+use crate::journal::{Batch, Record};
+use crate::tune::results;
+use crate::tune::stats::quantile;
+use crate::upstream::patch::TableScope;
+use crate::upstream::tuning::Patch;
+use crate::upstream::{Lever, Vendor};
+
+const MAX_COMMAND_BYTES: usize = 3000;
+
+fn batches<'a>(findings: &'a Findings) -> impl Iterator<Item = &'a Batch> {
+    let records = findings.types.iter().flat_map(|of_type| findings.run.records(of_type.problem.ty));
+    records.filter_map(|record| if let Record::Batch(batch) = record { Some(batch) } else { None })
+}
+
+/// The GPUs that the patches reach though they were not measured.
+fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {
+    let mut lines = Vec::new();
+    let siblings =
+        target.arch.siblings().filter(|arch| *arch != target.arch).map(|arch| format!(", and {arch}")).join("");
+    lines.extend(
+        (!patches.is_empty()).then(|| format!("Other {} cards{siblings}, which the patches also reach.", target.arch)),
+    );
+    if patches.contains_key(&Patch::Table) {
+        let sharing = target.shared_with.iter().map(|(arch, _)| arch).join(", ");
+        if (target.owns_table() || policy.scope == TableScope::Family) && !sharing.is_empty() {
+            lines.push(format!("{sharing}, which share the table that `table.patch` edits."));
+        } else if target.arch.vendor() == Vendor::Nvidia
+            && ["hopper", "ampere-sm80", "turing", "volta"].contains(&target.arch.generation())
+        {
+            let example =
+                if target.arch.generation() == "hopper" { ", as sm_100 and sm_110 do in a portable build" } else { "" };
+            lines.push(format!(
+                "Later GPUs that run code compiled for {}{example}. They inherit the rows of `table.patch`.",
+                target.arch
+            ));
+        }
+    }
+    lines
+}
+
+pub fn not_measured(findings: &Findings) -> String {
+    let workload = &findings.job.workload;
+    let mut lines = vec!["Tokens per second of whole models.".to_owned()];
+    lines.extend(other_gpus(findings));
+    let unfinished = workload.types.iter().filter(|ty| !findings.tuning.contains_key(ty)).join(", ");
+    lines.extend(
+        (!unfinished.is_empty())
+            .then(|| format!("{unfinished}: the sweep stopped before these types were done. They keep stock.")),
+    );
+    let others = findings.target.types.keys().filter(|ty| !workload.types.contains(ty)).join(", ");
+    lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
+    for (moe, words) in [(true, "MoE"), (false, "Dense")] {
+        let lacks = |of_type: &&crate::emit::TypeFindings| {
+            let mut changed =
+                of_type.decision.tuning.classes.iter().zip([false, true]).filter(|(class, _)| class.table.is_some());
+            changed.any(|(_, fallback)| {
+                !of_type.problem.points.iter().any(|point| point.moe.is_some() == moe && point.fallback() == fallback)
+            })
+        };
+        let types = findings.types.iter().filter(lacks).map(|of_type| of_type.problem.ty).join(", ");
+        lines.extend((!types.is_empty()).then(|| {
+            format!(
+                "**{words} operations on some changed rows of {types}.** They use those rows too, and may be slower."
+            )
+        }));
+    }
+    let unaudited = findings.types.iter().filter(|of_type| {
+        of_type.decision.tuning.changes_mmq()
+            && !of_type.evidence.audits.contains_key(&of_type.decision.tuning.mmq_digest())
+    });
+    let unaudited = unaudited.map(|of_type| of_type.problem.ty).join(", ");
+    lines.extend((!unaudited.is_empty()).then(|| format!("The finished table as one module, for {unaudited}: the run checked each row, but not this choice of them together.")));
+
+    let skipped = findings.types.iter().flat_map(|of_type| {
+        of_type
+            .problem
+            .points
+            .iter()
+            .filter_map(|point| Some((of_type.evidence.points.get(point)?.skipped.as_ref()?, point)))
+    });
+    for (reason, points) in skipped
+        .into_group_map_by(|(reason, _)| reason.split(" for ").next())
+        .into_values()
+        .map(|group| (group[0].0, group))
+        .sorted()
+    {
+        lines.push(format!(
+            "{} skipped point(s), such as `{}`: {}.",
+            points.len(),
+            points[0].1.parameters(),
+            escape(reason)
+        ));
+    }
+    lines.extend(workload.notes.iter().map(|note| format!("{}.", escape(note))));
+    within(
+        4000,
+        "## Not measured\n\n".into(),
+        lines.into_iter().map(|line| format!("- {line}\n")),
+        "notes are in run.jsonl",
+    )
+}
+
+pub fn setup(findings: &Findings) -> String {
+    let (header, policy) = (&findings.run.header, &findings.policy);
+    let noise = findings.types.iter().flat_map(|of_type| results::noise(&of_type.evidence)).collect_vec();
+    let noise = match noise.len() {
+        0 => "not measured".into(),
+        count => format!(
+            "stock against itself at {count} points: median {:.1}%, 95th percentile {:.1}%",
+            100.0 * quantile(&noise, 0.5),
+            100.0 * quantile(&noise, 0.95)
+        ),
+    };
+    let overridden = header
+        .card
+        .overridden_from
+        .as_ref()
+        .map_or(String::new(), |silicon| format!(", a {} under HSA_OVERRIDE_GFX_VERSION", escape(silicon)));
+    let mut rows = vec![
+        ["Card".into(), format!("{} ({}{overridden})", escape(&header.card.name), header.card.arch)],
+        ["Driver".into(), escape(&header.card.driver)],
+        ["Compiler".into(), escape(&header.compiler)],
+        [
+            "Sources".into(),
+            format!(
+                "ggml {}, fingerprint {}",
+                escape(&header.sources.ggml_version),
+                escape(&header.sources.fingerprint)
+            ),
+        ],
+        ["Noise floor".into(), noise],
+    ];
+    let readings = batches(findings).filter_map(|batch| batch.reading).collect_vec();
+    if let (Some((slow, fast)), Some(hot)) =
+        (readings.iter().map(|r| r.mhz).minmax().into_option(), readings.iter().map(|r| r.celsius).max())
+    {
+        rows.push(["Clock".into(), format!("{slow} to {fast} MHz, at up to {hot} °C")]);
+    }
+    let unsettled = batches(findings).filter_map(|batch| batch.unsettled.as_ref()).counts();
+    if !unsettled.is_empty() {
+        let counts =
+            unsettled.iter().sorted().map(|(reason, count)| format!("in {count}, {}", escape(reason))).join("; ");
+        rows.push(["Did not settle".into(), format!("of {} batches: {counts}", batches(findings).count())]);
+    }
+    let launches: u32 = findings
+        .types
+        .iter()
+        .filter_map(|of_type| of_type.evidence.audits.get(&of_type.decision.tuning.mmq_digest()))
+        .map(|audit| audit.launches)
+        .sum();
+    let blas = if policy.levers.contains(&Lever::Dispatch) {
+        format!(", BLAS margin {}%", policy.blas_margin)
+    } else {
+        String::new()
+    };
+    rows.extend([
+        [
+            "Finished tables".into(),
+            format!("{launches} launches through upstream's selector matched the reference and the expected row"),
+        ],
+        [
+            "Decision".into(),
+            format!(
+                "levers {}; minimum gain {}%, largest loss {}%{blas}",
+                policy.levers.iter().join(", "),
+                policy.min_gain,
+                policy.max_regression
+            ),
+        ],
+        ["Tool".into(), format!("mmq-tune {}", escape(&header.tool))],
+    ]);
+    let method = "Each candidate runs through llama.cpp's own launch code, and must match a plain matmul of the dequantized weights \
+                  before it is timed. Times cover the whole operation, with the weights out of the cache. Stock and candidates are \
+                  interleaved. Every figure comes from samples taken after the choice was made; intervals are 95% paired bootstraps.";
+    format!(
+        "## Setup and method\n\n{}{}\n{method}\n",
+        markdown::head(&["", ""], 2),
+        rows.into_iter().map(markdown::row).collect::<String>()
+    )
+}
+
+pub fn reproduce(Findings { job, policy, .. }: &Findings) -> String {
+    let mut text = "## Reproduce\n\n".to_owned();
+    let sweep = markdown::command(["mmq-tune"].into_iter().chain(job.arguments.iter().map(String::as_str)));
+    text += if sweep.len() <= MAX_COMMAND_BYTES {
+        &sweep
+    } else {
+        "The command is too long to show; the last job in run.jsonl has it.\n"
+    };
+    if *policy != job.policy {
+        let mut flags = format!(
+            "mmq-tune emit RUN --levers {} --min-gain {} --max-regression {} --blas-margin {} --scope {}",
+            policy.levers.iter().join(","),
+            policy.min_gain,
+            policy.max_regression,
+            policy.blas_margin,
+            policy.scope
+        );
+        flags += if policy.allow_vgpr_overrun { " --allow-vgpr-overrun" } else { "" };
+        text += &format!("\nThen, on its output folder:\n\n{}", markdown::command(flags.split(' ')));
+    }
+    text
+}

@@ -1,0 +1,42 @@
+//! What a run tells the user on the terminal when it ends.
+
+use std::path::Path;
+
+use itertools::Itertools;
+
+use super::Findings;
+use super::findings::{mean_speedup, with_interval};
+
+const MAX_MODELS: usize = 15;
+
+pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
+    let card = &findings.run.header.card;
+    let source = if findings.run.header.replay { "Replay of a recording of" } else { "Measured on" };
+    let mut lines = vec![format!("{source} {} ({})", card.name, card.arch)];
+    if findings.patches.is_empty() {
+        lines.push("Nothing changes: no candidate gains enough without a loss elsewhere.".into());
+    } else {
+        lines.push("Speedup of each model's matmuls, geometric mean over the ubatches (not tokens per second):".into());
+        let models = findings.models();
+        for (model, times) in models.iter().take(MAX_MODELS) {
+            lines.push(format!(
+                "  {}  {}",
+                mean_speedup(times.iter().map(|time| time.estimate.gain)),
+                findings.title(model)
+            ));
+        }
+        lines.extend(
+            (models.len() > MAX_MODELS).then(|| format!("  and {} more in the report", models.len() - MAX_MODELS)),
+        );
+    }
+    lines.extend(
+        findings
+            .worst()
+            .map(|worst| format!("Worst point: {} at {}", with_interval(worst.estimate), worst.point.parameters())),
+    );
+    lines.extend(findings.left_out.iter().map(|(patch, reason)| format!("Left out {}: {reason}", patch.file_name())));
+    let missing = findings.job.workload.types.iter().filter(|ty| !findings.tuning.contains_key(ty)).join(", ");
+    lines.extend((!missing.is_empty()).then(|| format!("Not done: {missing}. The same command resumes.")));
+    lines.push(format!("Wrote {}: {}", folder.display(), files.join(", ")));
+    lines.join("\n")
+}

@@ -1,0 +1,146 @@
+//! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies or hangs.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Child, ChildStdin, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use serde::Serialize;
+use tempfile::NamedTempFile;
+
+use super::protocol::{Outcome, Reply, Setup, Task};
+
+/// Loading a BLAS library from a cold disk can take this long.
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// These would make upstream's code choose otherwise than it does for everyone else.
+const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
+
+pub enum Answer {
+    Done(Outcome),
+    OutOfMemory {
+        missing_bytes: u64,
+    },
+    /// The worker died or hung; `arm` is the one that it was checking.
+    Died {
+        arm: Option<usize>,
+        reason: String,
+    },
+}
+
+pub struct Client {
+    setup: Setup,
+    library_dirs: Vec<PathBuf>,
+    /// A worker that is silent this long has hung.
+    timeout: Duration,
+    process: Option<Process>,
+}
+
+struct Process {
+    child: Child,
+    tasks: ChildStdin,
+    replies: Receiver<Reply>,
+    log: NamedTempFile,
+}
+
+impl Client {
+    pub fn new(setup: Setup, library_dirs: Vec<PathBuf>, timeout: Duration) -> Client {
+        Client { setup, library_dirs, timeout, process: None }
+    }
+
+    /// Fails only if no worker can be started.
+    pub fn run(&mut self, task: &Task) -> Result<Answer> {
+        let mut process = self.process.take().map_or_else(|| self.start(), Ok)?;
+        process.send(task);
+        let mut arm = None;
+        let answer = loop {
+            match process.receive(self.timeout) {
+                Ok(Reply::Ready) => {}
+                Ok(Reply::Running(index)) => arm = index,
+                Ok(Reply::OutOfMemory { missing_bytes }) => break Answer::OutOfMemory { missing_bytes },
+                Ok(Reply::Done(outcome)) => break Answer::Done(outcome),
+                Err(reason) => return Ok(Answer::Died { arm, reason }),
+            }
+        };
+        self.process = Some(process);
+        Ok(answer)
+    }
+
+    /// Ends the worker, so that the next task starts with fresh memory.
+    pub fn restart(&mut self) {
+        self.process = None;
+    }
+
+    fn start(&self) -> Result<Process> {
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let dirs = std::env::split_paths(&inherited)
+            .filter(|dir| !dir.as_os_str().is_empty())
+            .chain(self.library_dirs.iter().cloned());
+        let log = NamedTempFile::new()?;
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .arg("worker")
+            .env("LD_LIBRARY_PATH", std::env::join_paths(dirs)?)
+            .env("GGML_NO_BACKTRACE", "1")
+            .env_remove("LD_BIND_NOW");
+        for name in GGML_OVERRIDES {
+            command.env_remove(name);
+        }
+        // Ctrl-C must not kill it, or a candidate would be blamed. It ends when its input closes.
+        command.process_group(0);
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(log.reopen()?)
+            .spawn()
+            .context("cannot start the worker")?;
+        let (tasks, output) = child.stdin.take().zip(child.stdout.take()).context("the worker has no pipes")?;
+        let (sender, replies) = channel();
+        std::thread::spawn(move || {
+            let mut replies = BufReader::new(output).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
+            replies.try_for_each(|reply| sender.send(reply).ok())
+        });
+        let mut process = Process { child, tasks, replies, log };
+        process.send(&self.setup);
+        match process.receive(START_TIMEOUT) {
+            Ok(_) => Ok(process),
+            Err(reason) => {
+                bail!("the GPU worker does not start: it {reason}; `mmq-tune doctor` checks the driver and toolkit")
+            }
+        }
+    }
+}
+
+impl Process {
+    /// A worker that cannot be written to is dead, which the next `receive` reports.
+    fn send(&mut self, message: &impl Serialize) {
+        _ = serde_json::to_string(message).map(|line| self.tasks.write_all((line + "\n").as_bytes()));
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<Reply, String> {
+        self.replies.recv_timeout(timeout).map_err(|error| match error {
+            RecvTimeoutError::Timeout => format!("hung for {} s", timeout.as_secs()),
+            RecvTimeoutError::Disconnected => {
+                let status = self.child.wait().map_or("unknown status".into(), |status| status.to_string());
+                let log = std::fs::read(self.log.path()).unwrap_or_default();
+                let log = String::from_utf8_lossy(&log);
+                let cause = log.lines().find(|line| line.to_lowercase().contains("error")).or(log.lines().last());
+                format!(
+                    "crashed: {}",
+                    cause.map_or(status, |line| line.split_whitespace().join(" ").chars().take(300).collect())
+                )
+            }
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}

@@ -1,0 +1,17 @@
+//! Everything that touches a GPU: finding devices, and the worker process that checks and times kernels.
+
+pub mod client;
+mod cuda;
+pub mod devices;
+mod harness;
+#[cfg(feature = "hip")]
+mod hip;
+pub mod protocol;
+mod rig;
+mod runtime;
+mod sensors;
+mod sysfs;
+pub mod worker;
+
+pub use devices::Device;
+pub use sensors::Reading;

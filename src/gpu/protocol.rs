@@ -1,0 +1,101 @@
+//! What the tuner and its worker say to each other, a JSON line at a time.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::Reading;
+use crate::upstream::{Kernel, Row, Vendor};
+use crate::workload::Point;
+use crate::workload::imatrix::Recorded;
+
+/// The first line to a worker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub runtime: Vendor,
+    pub ordinal: u32,
+    pub pci: String,
+    pub cache_bytes: u64,
+    pub memory_limit: u64,
+    pub harness: PathBuf,
+    pub recorded: Option<Recorded>,
+}
+
+/// One way to run the task's point.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Arm {
+    /// `None` leaves the choice to upstream.
+    pub kernel: Option<Kernel>,
+    /// A candidate row and its module. Without one, MMQ runs the task's table.
+    pub row: Option<(Row, PathBuf)>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Timing {
+    /// Samples of each arm.
+    pub rounds: u32,
+    /// How long one sample of the first arm should last.
+    pub span_us: f64,
+    /// The fewest routings that a MoE sample averages over.
+    pub routings: u32,
+    /// Clear losers get one sample.
+    pub race: bool,
+    /// Launch from the host rather than replay graphs, as a path that synchronizes must.
+    pub direct: bool,
+}
+
+/// Check every arm at a point, then time those that pass. The first arm is the baseline.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Task {
+    pub point: Point,
+    pub type_id: u32,
+    /// The module of the type's whole table; for a float type, the float kernels.
+    pub table: PathBuf,
+    pub arms: Vec<Arm>,
+    pub checks: u32,
+    pub outliers: bool,
+    pub max_nmse: f64,
+    pub timing: Option<Timing>,
+}
+
+/// What upstream's code did.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub kernel: Kernel,
+    pub synchronizes: bool,
+    /// The MMQ row, and its bytes of shared memory.
+    pub row: Option<(Row, u32)>,
+    pub scratch_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum ArmResult {
+    /// The kernel cannot run this point, or is the one that the baseline runs.
+    Unsupported,
+    Wrong(String),
+    Passed {
+        launch: Launch,
+        nmse: f64,
+        ns: Vec<u32>,
+    },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub arms: Vec<ArmResult>,
+    pub direct: bool,
+    /// Why the samples may be off, if waiting did not help.
+    pub unsettled: Option<String>,
+    pub reading: Option<Reading>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Ready,
+    /// Sent before an arm's first launch, so that a crash has a suspect; `None` once all have run.
+    Running(Option<usize>),
+    OutOfMemory {
+        missing_bytes: u64,
+    },
+    Done(Outcome),
+}

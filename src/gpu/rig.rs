@@ -1,0 +1,170 @@
+//! Times the arms of a task against each other.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::harness::{Entry, Loaded};
+use super::protocol::Timing;
+use super::runtime::Stream;
+use super::sensors::{Reading, Sensors};
+use crate::tune::stats::median;
+
+/// The harness keeps no more copies of the weights than this.
+const MAX_LAUNCHES: u32 = 64;
+
+/// Clocks fall when the GPU idles this long, and need about as long under load to come back.
+const IDLE: Duration = Duration::from_millis(250);
+
+/// An arm this much slower than the baseline in its first sample cannot win.
+const CLEAR_LOSS: f64 = 1.3;
+
+/// The baseline has drifted if the two halves of its samples differ by this factor.
+const DRIFT: f64 = 1.06;
+
+const RETRIES: u32 = 2;
+
+/// After this many tasks in a row that waiting did not settle, we stop waiting until one settles by itself.
+const PATIENCE: u32 = 3;
+
+const SENSOR_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Rig {
+    stream: Stream,
+    sensors: Sensors,
+    last_busy: Option<Instant>,
+    last_read: Option<Instant>,
+    disturbance: Option<&'static str>,
+    unsettled_in_a_row: u32,
+}
+
+pub struct Samples {
+    /// Nanoseconds per operation, by arm and round.
+    pub ns: Vec<Vec<u32>>,
+    pub unsettled: Option<&'static str>,
+    pub reading: Option<Reading>,
+}
+
+/// One sample of an arm: a graph to replay, or launches from the host.
+#[derive(Clone, Copy)]
+struct Lane {
+    entry: Entry,
+    graph: Option<usize>,
+    launches: u32,
+}
+
+impl Rig {
+    pub fn new(stream: Stream, pci: &str) -> Rig {
+        Rig {
+            stream,
+            sensors: Sensors::new(pci),
+            last_busy: None,
+            last_read: None,
+            disturbance: None,
+            unsettled_in_a_row: 0,
+        }
+    }
+
+    /// `entries` have each run once, so their kernels are loaded. The first is the baseline.
+    pub fn time(&mut self, loaded: Loaded, entries: &[Entry], timing: Timing, moe: bool) -> Result<Samples> {
+        let single = Lane { entry: entries[0], graph: None, launches: 1 };
+        self.warm_up(loaded, single)?;
+        let once_ns = self.sample(loaded, &[single])?[0];
+        let launches =
+            ((1e3 * timing.span_us / once_ns).ceil() as u32).clamp(if moe { timing.routings } else { 1 }, MAX_LAUNCHES);
+
+        let mut lanes = Vec::new();
+        for &entry in entries {
+            let capture = || (0..launches).for_each(|turn| _ = loaded.run(entry, turn));
+            let graph = if timing.direct { None } else { Some(self.stream.capture(capture)?) };
+            lanes.push(Lane { entry, graph, launches });
+        }
+        let mut retries = if self.unsettled_in_a_row < PATIENCE { RETRIES } else { 0 };
+        let samples = loop {
+            let ns = self.rounds(loaded, &lanes, timing)?;
+            let reading = self.poll();
+            let unsettled = self.disturbance.or(drifted(&ns[0]).then_some("stock's time kept drifting"));
+            if unsettled.is_none() || retries == 0 {
+                break Samples {
+                    ns: ns.iter().map(|arm| arm.iter().map(|ns| rounded(*ns)).collect()).collect(),
+                    unsettled,
+                    reading,
+                };
+            }
+            retries -= 1;
+            if self.disturbance.is_some() {
+                std::thread::sleep(SENSOR_INTERVAL);
+                self.warm_up(loaded, single)?;
+            }
+        };
+        self.unsettled_in_a_row = if samples.unsettled.is_some() { self.unsettled_in_a_row + 1 } else { 0 };
+        self.stream.drop_graphs()?;
+        Ok(samples)
+    }
+
+    fn poll(&mut self) -> Option<Reading> {
+        if self.last_read.is_some_and(|at| at.elapsed() < SENSOR_INTERVAL) {
+            return None;
+        }
+        self.last_read = Some(Instant::now());
+        self.disturbance = self.sensors.disturbance();
+        self.sensors.read()
+    }
+
+    fn warm_up(&mut self, loaded: Loaded, lane: Lane) -> Result<()> {
+        let start = Instant::now();
+        let cold = self.last_busy.is_none_or(|at| at.elapsed() > IDLE);
+        while cold && start.elapsed() < IDLE {
+            self.sample(loaded, &[lane; 8])?;
+        }
+        Ok(())
+    }
+
+    /// Interleaves the lanes, each round starting one further on, so that drift and order hit all alike.
+    fn rounds(&mut self, loaded: Loaded, lanes: &[Lane], timing: Timing) -> Result<Vec<Vec<f64>>> {
+        // A graph's first replay also uploads it.
+        for graph in lanes.iter().filter_map(|lane| lane.graph) {
+            self.stream.launch(graph)?;
+        }
+        let mut ns = vec![Vec::new(); lanes.len()];
+        let mut running = (0..lanes.len()).collect_vec();
+        let first = if timing.race { 1 } else { timing.rounds as usize };
+        for rounds in [0..first, first..timing.rounds as usize] {
+            let order =
+                rounds.flat_map(|round| running.iter().copied().cycle().skip(round).take(running.len())).collect_vec();
+            let samples = self.sample(loaded, &order.iter().map(|lane| lanes[*lane]).collect_vec())?;
+            order.iter().zip(samples).for_each(|(lane, sample)| ns[*lane].push(sample));
+            running.retain(|lane| ns[*lane][0] <= CLEAR_LOSS * ns[0][0]);
+        }
+        Ok(ns)
+    }
+
+    /// One sample of each lane, in nanoseconds per operation, with the weights out of the cache as in a model.
+    fn sample(&mut self, loaded: Loaded, lanes: &[Lane]) -> Result<Vec<f64>> {
+        // The GPU is busy with this while the host queues the samples, so that none waits for the host.
+        loaded.evict();
+        for lane in lanes {
+            loaded.evict();
+            self.stream.timed(|stream| {
+                let from_host = || (0..lane.launches).for_each(|turn| _ = loaded.run(lane.entry, turn));
+                lane.graph.map_or_else(|| Ok(from_host()), |graph| stream.launch(graph))
+            })?;
+        }
+        let totals = self.stream.collect()?;
+        self.last_busy = Some(Instant::now());
+        Ok(totals.iter().zip(lanes).map(|(total, lane)| total / f64::from(lane.launches)).collect())
+    }
+}
+
+fn drifted(baseline: &[f64]) -> bool {
+    let half = baseline.len().div_ceil(2);
+    let ratio = median(&baseline[..half]) / median(&baseline[baseline.len() - half..]);
+    ratio.max(1.0 / ratio) > DRIFT
+}
+
+/// To four digits: more is noise, and makes the journal larger.
+fn rounded(ns: f64) -> u32 {
+    let unit = 10f64.powf((ns.log10().floor() - 3.0).max(0.0));
+    (((ns / unit).round() * unit) as u32).max(1)
+}

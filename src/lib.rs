@@ -1,0 +1,17 @@
+//! Autotunes llama.cpp's quantized matmul (MMQ) GPU kernels.
+//!
+//! The product's interface is the `mmq-tune` command and its files. This library exists for that binary
+//! and its tests, and promises nothing to other callers. `docs/architecture.md` explains the layout.
+#![doc(hidden)]
+
+pub mod cli;
+pub mod compile;
+pub mod emit;
+mod files;
+pub mod gpu;
+pub mod journal;
+mod names;
+pub mod sweep;
+pub mod tune;
+pub mod upstream;
+pub mod workload;

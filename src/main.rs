@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    mmq_tune::cli::main()
+}

@@ -1,0 +1,99 @@
+//! What the searches of a measured sweep share: the compiler, the GPUs, the journal and the progress bars.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+
+use super::Options;
+use super::progress::Progress;
+use super::stop::Stop;
+use crate::compile::{Builder, Compiler};
+use crate::gpu::Device;
+use crate::gpu::client::Client;
+use crate::gpu::protocol::Setup;
+use crate::journal::{Job, Journal};
+use crate::upstream::{Target, Tree};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Lab<'a> {
+    pub options: &'a Options,
+    pub tree: &'a Tree,
+    pub target: &'a Target,
+    pub job: &'a Job,
+    pub compiler: &'a dyn Compiler,
+    pub builder: &'a Builder<'a>,
+    pub journal: &'a Journal,
+    pub progress: Progress,
+    pub stop: &'a Stop,
+    pub gpus: Vec<Gpu>,
+    pub harness: Shared,
+    pub float_kernels: Shared,
+}
+
+/// A library that one thread builds while the others wait for it.
+#[derive(Default)]
+pub struct Shared(OnceLock<Result<PathBuf, String>>);
+
+impl Shared {
+    pub fn get(&self, build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+        self.0.get_or_init(|| build().map_err(|error| format!("{error:#}"))).clone().map_err(|error| anyhow!(error))
+    }
+}
+
+pub struct Gpu {
+    device: Device,
+    /// Started when first needed, with the lock that keeps other sweeps off the device.
+    client: OnceLock<(Mutex<Client>, Option<File>)>,
+}
+
+impl Gpu {
+    pub fn new(device: Device) -> Gpu {
+        Gpu { device, client: OnceLock::new() }
+    }
+}
+
+impl Lab<'_> {
+    pub fn harness(&self) -> Result<PathBuf> {
+        self.harness.get(|| self.builder.harness())
+    }
+
+    /// The worker of a GPU, for one thread at a time.
+    pub fn client<'g>(&self, gpu: &'g Gpu) -> Result<MutexGuard<'g, Client>> {
+        let device = &gpu.device;
+        let setup = Setup {
+            runtime: crate::gpu::devices::runtime_of(self.target.arch),
+            ordinal: device.ordinal,
+            pci: device.pci.clone(),
+            cache_bytes: device.limits.cache_bytes,
+            memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),
+            harness: self.harness()?,
+            recorded: self.job.workload.recorded.clone(),
+        };
+        let (client, _) = gpu.client.get_or_init(|| {
+            let library_dirs = self.compiler.library_dirs().into_iter().map(PathBuf::from).collect();
+            (
+                Mutex::new(Client::new(setup, library_dirs, self.options.timeout.unwrap_or(DEFAULT_TIMEOUT))),
+                self.reserve(device),
+            )
+        });
+        Ok(client.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Waits until no other sweep uses `device`. Where no lock file can be had, the drift checks must do.
+    fn reserve(&self, device: &Device) -> Option<File> {
+        let path = std::env::temp_dir().join(format!("mmq-tune-gpu-{}.lock", device.pci));
+        let file = File::open(&path).or_else(|_| File::create_new(&path)).or_else(|_| File::open(&path)).ok()?;
+        let busy = || matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
+        if busy() {
+            self.progress.say(&format!("waiting for another sweep to leave {device}"));
+            while busy() && self.stop.check().is_ok() {
+                std::thread::sleep(Duration::from_millis(200));
+            }
+        }
+        Some(file)
+    }
+}

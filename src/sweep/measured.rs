@@ -1,0 +1,168 @@
+//! A sweep on real GPUs.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+
+use super::lab::{Gpu, Lab, Shared};
+use super::live::Live;
+use super::plan::{self, TypePlan, Work};
+use super::progress::Progress;
+use super::stop::Stop;
+use super::{Options, conclude};
+use crate::compile::{self, Builder};
+use crate::gpu::devices;
+use crate::journal::record::FORMAT;
+use crate::journal::{Card, Header, Journal, Record, Run, file};
+use crate::tune::{self, Evidence, Problem};
+use crate::upstream::{Target, Tree};
+
+/// While one type is timed, the others compile.
+const TYPES_PER_GPU: usize = 4;
+
+/// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
+/// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
+pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
+    let options = options.with_spec()?;
+    let stop = Stop::new(options.budget);
+    let tree = Tree::open(options.llama_cpp.as_deref())?;
+    // The user's input is checked first, so that a mistake in it shows on any machine.
+    let any_arch = options.arch.map_or_else(|| "sm_90".parse(), Ok)?;
+    options.job(&tree, &Target::new(&tree, any_arch, any_arch.nominal_limits())?, Vec::new())?;
+
+    let devices = devices::choose(options.arch, &options.devices())?;
+    let (device, arch) = (&devices[0], devices[0].arch()?);
+    let target = Target::new(&tree, arch, device.limits)?;
+    let job = options.job(&tree, &target, arguments)?;
+    let compiler = compile::find_compiler(arch.vendor())?;
+    let builder = Builder::new(&tree, &target, &*compiler, &compile::cache::root(options.cache.as_deref())?)?;
+    let card = Card {
+        name: device.name.clone(),
+        arch,
+        driver: device.driver.clone(),
+        limits: device.limits,
+        overridden_from: device.overridden_from(),
+    };
+    let tool = env!("CARGO_PKG_VERSION").to_owned();
+    let header = Header {
+        format: FORMAT,
+        tool,
+        card,
+        compiler: compiler.version().to_owned(),
+        sources: tree.sources(),
+        replay: false,
+    };
+
+    let out = options.out_dir(arch);
+    let (journal, earlier) = open_journal(&out, header, options.fresh)?;
+    if earlier.jobs.last() != Some(&job) {
+        journal.append(&Record::Job(job.clone()))?;
+    }
+    let pending = job.workload.types.iter().filter(|ty| !earlier.is_done(&job, **ty));
+    let plans = pending.map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
+    let lab = Lab {
+        options: &options,
+        tree: &tree,
+        target: &target,
+        job: &job,
+        compiler: &*compiler,
+        builder: &builder,
+        journal: &journal,
+        progress: Progress::new(plans.iter().fold(Work::default(), |sum, plan| sum + plan.expected)),
+        stop: &stop,
+        gpus: devices.iter().cloned().map(Gpu::new).collect(),
+        harness: Shared::default(),
+        float_kernels: Shared::default(),
+    };
+    let (done, all) = (job.workload.types.len() - plans.len(), job.workload.types.len());
+    lab.progress.say(&format!(
+        "{}, {}; {done} of {all} types are in the journal",
+        devices.iter().join("; "),
+        compiler.version()
+    ));
+    search_all(&lab, &earlier, &plans)?;
+    drop((lab, earlier));
+
+    let run = Run::open(&out)?;
+    if !job.workload.types.iter().any(|ty| run.is_done(&job, *ty)) {
+        bail!(
+            "stopped before any type was done; the same command resumes from {}",
+            out.join(file::FILE_NAME).display()
+        );
+    }
+    Ok(conclude::Written { interrupted: stop.interrupted(), ..conclude::write(&run, &tree, &job.policy, &out)? })
+}
+
+/// The folder's journal, ready for more records of `header`'s kind, and what it holds already.
+fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run)> {
+    let (journal, earlier) = Journal::lock(out)?;
+    // A replay's journal is only a copy, and one without records has nothing to lose.
+    let mut earlier = earlier.filter(|run| !run.header.replay && !run.by_type.is_empty());
+    if earlier.take_if(|_| fresh).is_some() {
+        let mut names = (1..).map(|number: u32| out.join(format!("run-{number}.jsonl")));
+        let aside: PathBuf = names.find(|path| !path.exists()).context("no name is free")?;
+        std::fs::copy(out.join(file::FILE_NAME), &aside)
+            .with_context(|| format!("cannot write {}", aside.display()))?;
+        eprintln!("the earlier journal is now {}", aside.display());
+    }
+    if let Some(difference) = earlier.as_ref().and_then(|run| run.header.difference(&header)) {
+        bail!(
+            "{} holds a run {difference}; pass --fresh to set its journal aside, or choose another folder with --out",
+            out.display()
+        );
+    }
+    journal.keep(earlier.as_ref())?;
+    if earlier.is_none() {
+        journal.append(&Record::Header(header.clone()))?;
+    }
+    Ok((journal, earlier.unwrap_or_else(|| Run::new(header))))
+}
+
+fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
+    let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
+    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    std::thread::scope(|scope| {
+        // Its longest file takes over a minute, so the harness starts first.
+        if !plans.is_empty() {
+            scope.spawn(|| lab.harness());
+        }
+        for gpu in lab.gpus.iter().cycle().take(lab.gpus.len() * TYPES_PER_GPU) {
+            scope.spawn(|| {
+                let result = std::iter::from_fn(next).try_for_each(|plan| search_one(lab, gpu, earlier, plan));
+                if let Some(error) = result.err().filter(|_| lab.stop.fail()) {
+                    *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+                }
+            });
+        }
+    });
+    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+}
+
+fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()> {
+    let (ty, job) = (plan.ty, lab.job);
+    let problem = Problem::new(lab.target, &job.workload, ty);
+    let (mut evidence, mut bench) = (Evidence::new(earlier.records(ty)), Live::new(lab, gpu, ty));
+    tune::search(&problem, &job.policy, &job.strategy, &mut evidence, &mut bench)?;
+    lab.journal.append(&Record::Done { ty, job: job.digest(ty), gpu_seconds: bench.gpu_time.as_secs_f32() })?;
+    lab.progress.settle(plan.expected, bench.done);
+    let skipped = problem
+        .points
+        .iter()
+        .filter_map(|point| Some((point, evidence.points.get(point)?.skipped.as_ref()?)))
+        .collect_vec();
+    if let Some((point, reason)) = skipped.first() {
+        lab.progress.say(&format!(
+            "{ty}: skipped {} points, the first {}: {reason}",
+            skipped.len(),
+            point.parameters()
+        ));
+    }
+    let Work { kernels, timings } = bench.done;
+    lab.progress.say(&format!(
+        "{ty}: done, {kernels} kernels, {timings} timings, {:.0} s on the GPU",
+        bench.gpu_time.as_secs_f64()
+    ));
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! Runs a sweep: joins the search to a compiler, a GPU and a journal, or to a recording.
+
+mod audit;
+pub mod conclude;
+mod lab;
+mod live;
+pub mod measured;
+pub mod options;
+pub mod plan;
+pub mod progress;
+pub mod replayed;
+pub mod stop;
+
+pub use options::Options;

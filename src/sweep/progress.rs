@@ -1,0 +1,68 @@
+//! Progress on standard error: bars on a terminal, a plain line now and then elsewhere.
+
+use std::io::{IsTerminal, Write};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+
+use super::plan::Work;
+
+const LINE_INTERVAL: Duration = Duration::from_secs(15);
+
+pub struct Progress {
+    bars: MultiProgress,
+    kernels: ProgressBar,
+    timings: ProgressBar,
+    last_line: Mutex<Instant>,
+}
+
+impl Progress {
+    pub fn new(expected: Work) -> Progress {
+        let bars = MultiProgress::new();
+        let bar = |name: &'static str, length: usize| {
+            let template = "{prefix:>8} [{wide_bar}] {human_pos} of about {human_len}, {eta} left";
+            let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
+            let bar = ProgressBar::new(length as u64).with_style(style).with_prefix(name);
+            if length == 0 { ProgressBar::hidden() } else { bars.add(bar) }
+        };
+        let (kernels, timings) = (bar("kernels", expected.kernels), bar("timings", expected.timings));
+        Progress { bars, kernels, timings, last_line: Mutex::new(Instant::now()) }
+    }
+
+    pub fn say(&self, line: &str) {
+        self.bars.suspend(|| _ = writeln!(std::io::stderr(), "{line}"));
+    }
+
+    pub fn advance(&self, done: Work) {
+        for (bar, count) in [(&self.kernels, done.kernels), (&self.timings, done.timings)] {
+            bar.inc(count as u64);
+            bar.set_length(bar.length().unwrap_or(0).max(bar.position()));
+        }
+        let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
+        if !std::io::stderr().is_terminal() && last_line.elapsed() >= LINE_INTERVAL {
+            *last_line = Instant::now();
+            let count = |bar: &ProgressBar| format!("{} of about {}", bar.position(), bar.length().unwrap_or(0));
+            let left = HumanDuration(self.kernels.eta().max(self.timings.eta()));
+            self.say(&format!("kernels {}, timings {}; {left} left", count(&self.kernels), count(&self.timings)));
+        }
+    }
+
+    /// Replaces what a finished type was expected to take by what it took.
+    pub fn settle(&self, expected: Work, done: Work) {
+        for (bar, expected, done) in
+            [(&self.kernels, expected.kernels, done.kernels), (&self.timings, expected.timings, done.timings)]
+        {
+            bar.set_length(
+                (bar.length().unwrap_or(0) + done as u64).saturating_sub(expected as u64).max(bar.position()),
+            );
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.kernels.finish_and_clear();
+        self.timings.finish_and_clear();
+    }
+}

@@ -1,0 +1,89 @@
+//! Estimates from paired samples. A *gain* is the natural log of stock's time over a candidate's.
+
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+const RESAMPLES: usize = 400;
+
+/// The 95% interval's half-width in standard errors.
+const Z95: f64 = 1.96;
+
+/// A gain with its 95% interval.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Estimate {
+    pub gain: f64,
+    pub low: f64,
+    pub high: f64,
+    pub samples: usize,
+}
+
+impl Estimate {
+    pub fn standard_error(self) -> f64 {
+        (self.high - self.low) / (2.0 * Z95)
+    }
+
+    /// From a gain and its standard error.
+    pub fn normal(gain: f64, error: f64, samples: usize) -> Estimate {
+        Estimate { gain, low: gain - Z95 * error, high: gain + Z95 * error, samples }
+    }
+}
+
+/// The gain of being `percent` faster.
+pub fn gain_of(percent: f64) -> f64 {
+    (percent / 100.0).ln_1p()
+}
+
+/// The value that `share` of `values` are not above; NaN if there are none.
+pub fn quantile(values: &[f64], share: f64) -> f64 {
+    let mut sorted = values.to_vec();
+    sorted.sort_by(f64::total_cmp);
+    let position = share * sorted.len().saturating_sub(1) as f64;
+    let at = |index: f64| sorted.get(index as usize).copied().unwrap_or(f64::NAN);
+    at(position.floor()) + position.fract() * (at(position.ceil()) - at(position.floor()))
+}
+
+pub fn median(values: &[f64]) -> f64 {
+    quantile(values, 0.5)
+}
+
+pub fn mean(values: impl IntoIterator<Item = f64>) -> f64 {
+    let (sum, count) = values.into_iter().fold((0.0, 0.0), |(sum, count), value| (sum + value, count + 1.0));
+    sum / count
+}
+
+/// The mean without the highest and lowest quarter, which outliers cannot move.
+fn trimmed_mean(values: &mut [f64]) -> f64 {
+    values.sort_unstable_by(f64::total_cmp);
+    let cut = values.len() / 4;
+    mean(values[cut..values.len() - cut].iter().copied())
+}
+
+/// A seeded percentile bootstrap of per-round gains, of which there must be at least two.
+///
+/// With few samples such an interval is too narrow, so it is widened as Student's t widens a normal one.
+pub fn bootstrap(gains: &[f64]) -> Estimate {
+    let mut resample = gains.to_vec();
+    let gain = trimmed_mean(&mut resample);
+    let mut random = Pcg64Mcg::seed_from_u64(0);
+    let draw = |_| {
+        resample.fill_with(|| gains[random.random_range(0..gains.len())]);
+        trimmed_mean(&mut resample)
+    };
+    let estimates: Vec<f64> = (0..RESAMPLES).map(draw).collect();
+    let freedom = (gains.len() - 1) as f64;
+    let widening = (1.0 + 1.0 / freedom).sqrt() * (1.0 + 1.4 / freedom);
+    let bound = |share: f64| gain + widening * (quantile(&estimates, share) - gain);
+    Estimate { gain, low: bound(0.025).min(gain), high: bound(0.975).max(gain), samples: gains.len() }
+}
+
+/// The gain of a sum of times. Each part is stock's time, the estimate before a change, and the one after.
+pub fn combined(parts: &[(f64, Estimate, Estimate)]) -> Estimate {
+    let side = |pick: fn(&(f64, Estimate, Estimate)) -> Estimate| {
+        let times = || parts.iter().map(|part| (part.0 * (-pick(part).gain).exp(), pick(part).standard_error()));
+        let total: f64 = times().map(|(time, _)| time).sum();
+        (total, times().map(|(time, error)| (time * error / total).powi(2)).sum::<f64>())
+    };
+    let ((before, before_variance), (after, after_variance)) = (side(|part| part.1), side(|part| part.2));
+    let samples = parts.iter().map(|part| part.2.samples).filter(|samples| *samples > 0).min().unwrap_or(0);
+    Estimate::normal((before / after).ln(), (before_variance + after_variance).sqrt(), samples)
+}

@@ -1,0 +1,239 @@
+//! GPU architectures: their names, generations and hardware limits.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Error, Result, anyhow};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+/// One compiler target, such as `sm_90` or `gfx1100`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, SerializeDisplay, DeserializeFromStr)]
+pub struct Arch {
+    vendor: Vendor,
+    /// The digits of the name: decimal for NVIDIA, hexadecimal for AMD.
+    number: u32,
+    /// Architectures of one generation share a result. The name is that of its table, if it has one.
+    generation: &'static str,
+    shared_kib_per_block: u32,
+    shared_kib_per_sm: u32,
+    /// NVIDIA: resident threads per SM. AMD: vector registers per SIMD lane.
+    capacity: u32,
+    infinity_cache_mib: u32,
+}
+
+/// The limits of a device that decide which rows can run and how they are timed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub sms: u32,
+    pub shared_per_block: u32,
+    pub shared_per_sm: u32,
+    /// The last-level cache, Infinity Cache included.
+    pub cache_bytes: u64,
+}
+
+const fn sm(number: u32, generation: &'static str, block: u32, per_sm: u32, threads: u32) -> Arch {
+    Arch {
+        vendor: Vendor::Nvidia,
+        number,
+        generation,
+        shared_kib_per_block: block,
+        shared_kib_per_sm: per_sm,
+        capacity: threads,
+        infinity_cache_mib: 0,
+    }
+}
+
+const fn gfx(number: u32, generation: &'static str, registers: u32, infinity_cache_mib: u32) -> Arch {
+    let shared = if number == 0x950 { 160 } else { 64 };
+    Arch { vendor: Vendor::Amd, infinity_cache_mib, ..sm(number, generation, shared, shared, registers) }
+}
+
+/// Where the cards of one architecture differ in Infinity Cache, the largest is listed.
+pub const ALL: &[Arch] = &[
+    sm(60, "pascal-older", 48, 64, 2048),
+    sm(61, "pascal-dp4a", 48, 96, 2048),
+    sm(62, "pascal-dp4a", 48, 64, 2048),
+    sm(70, "volta", 96, 96, 2048),
+    sm(72, "xavier", 96, 96, 2048),
+    sm(75, "turing", 64, 64, 1024),
+    sm(80, "ampere-sm80", 163, 164, 2048),
+    sm(86, "ampere-sm86", 99, 100, 1536),
+    sm(87, "orin", 163, 164, 1536),
+    sm(89, "ada", 99, 100, 1536),
+    sm(90, "hopper", 227, 228, 2048),
+    sm(100, "blackwell-sm100", 227, 228, 2048),
+    sm(103, "blackwell-sm103", 227, 228, 2048),
+    sm(110, "thor", 227, 228, 1536),
+    sm(120, "blackwell", 99, 100, 1536),
+    sm(121, "blackwell", 99, 100, 1536),
+    gfx(0x803, "gcn4", 256, 0),
+    gfx(0x900, "vega10", 256, 0),
+    gfx(0x906, "vega20", 256, 0),
+    gfx(0x908, "cdna1", 256, 0),
+    gfx(0x909, "vega-apu", 256, 0),
+    gfx(0x90a, "cdna2", 512, 0),
+    gfx(0x90c, "vega-apu", 256, 0),
+    gfx(0x942, "cdna3", 512, 256),
+    gfx(0x950, "cdna4", 512, 256),
+    gfx(0x1010, "rdna1", 1024, 0),
+    gfx(0x1011, "rdna1", 1024, 0),
+    gfx(0x1012, "rdna1", 1024, 0),
+    gfx(0x1030, "rdna2", 1024, 128),
+    gfx(0x1031, "rdna2", 1024, 96),
+    gfx(0x1032, "rdna2", 1024, 32),
+    gfx(0x1033, "rdna2", 1024, 0),
+    gfx(0x1034, "rdna2", 1024, 16),
+    gfx(0x1035, "rdna2", 1024, 0),
+    gfx(0x1036, "rdna2", 1024, 0),
+    gfx(0x1100, "rdna3", 1536, 96),
+    gfx(0x1101, "rdna3", 1536, 64),
+    gfx(0x1102, "rdna3", 1024, 32),
+    gfx(0x1103, "rdna3", 1024, 0),
+    gfx(0x1150, "rdna3-5", 1024, 0),
+    gfx(0x1151, "rdna3-5", 1536, 32),
+    gfx(0x1152, "rdna3-5", 1024, 0),
+    gfx(0x1153, "rdna3-5", 1024, 0),
+    gfx(0x1200, "rdna4", 1536, 32),
+    gfx(0x1201, "rdna4", 1536, 64),
+];
+
+impl Arch {
+    pub fn vendor(self) -> Vendor {
+        self.vendor
+    }
+
+    pub fn generation(self) -> &'static str {
+        self.generation
+    }
+
+    /// ggml's number for this architecture.
+    pub fn cc(self) -> i64 {
+        match self.vendor {
+            Vendor::Nvidia => i64::from(self.number) * 10,
+            Vendor::Amd => 0x100_0000 + i64::from(self.number),
+        }
+    }
+
+    pub fn warp_size(self) -> u32 {
+        if self.vendor == Vendor::Amd && self.number < 0x1000 { 64 } else { 32 }
+    }
+
+    pub fn infinity_cache_bytes(self) -> u64 {
+        u64::from(self.infinity_cache_mib) << 20
+    }
+
+    /// Limits to plan with when no device is at hand. The SM count is that of a large card.
+    pub fn nominal_limits(self) -> Limits {
+        Limits {
+            sms: 128,
+            shared_per_block: self.shared_kib_per_block << 10,
+            shared_per_sm: self.shared_kib_per_sm << 10,
+            cache_bytes: self.infinity_cache_bytes(),
+        }
+    }
+
+    /// The registers per thread that `occupancy` leaves, or `None` if the hardware cannot reach it.
+    /// Occupancy counts blocks per SM in CUDA and waves per SIMD in HIP.
+    pub fn register_cap(self, nthreads: u32, occupancy: u32) -> Option<u32> {
+        match self.vendor {
+            Vendor::Nvidia => {
+                (nthreads * occupancy <= self.capacity).then(|| (65536 / (nthreads * occupancy) / 8 * 8).min(255))
+            }
+            Vendor::Amd => {
+                let (granule, most) = match self.capacity {
+                    256 => (4, 256),
+                    512 => (8, 512),
+                    1024 => (16, 256),
+                    _ => (24, 256),
+                };
+                Some((self.capacity / occupancy / granule * granule).min(most))
+            }
+        }
+    }
+
+    /// The architectures of this one's generation, itself included.
+    pub fn siblings(self) -> impl Iterator<Item = Arch> {
+        ALL.iter().copied().filter(move |other| other.generation == self.generation)
+    }
+
+    /// A C++ test of `cc` that holds on this generation alone.
+    pub fn host_test(self) -> String {
+        match self.generation {
+            "hopper" => "cc == GGML_CUDA_CC_HOPPER".into(),
+            "rdna2" => "GGML_CUDA_CC_IS_RDNA2(cc)".into(),
+            "rdna3" => "GGML_CUDA_CC_IS_RDNA3_0(cc)".into(),
+            "rdna3-5" => "GGML_CUDA_CC_IS_RDNA3_5(cc)".into(),
+            "rdna4" => "GGML_CUDA_CC_IS_RDNA4(cc)".into(),
+            _ => self.any_sibling(|arch| match arch.vendor {
+                Vendor::Nvidia => format!("cc == {}", arch.cc()),
+                Vendor::Amd => format!("cc == GGML_CUDA_CC_OFFSET_AMD + {:#x}", arch.number),
+            }),
+        }
+    }
+
+    /// A C++ test of `cc` that holds where the device runs code built under [`Arch::device_test`].
+    pub fn compiled_test(self) -> String {
+        match self.vendor {
+            Vendor::Amd => self.host_test(),
+            Vendor::Nvidia => {
+                let test =
+                    self.any_sibling(|arch| format!("ggml_cuda_highest_compiled_arch(cc) == {}", arch.c_number()));
+                format!("GGML_CUDA_CC_IS_NVIDIA(cc) && {test}")
+            }
+        }
+    }
+
+    /// A preprocessor test that holds in device code for this generation alone.
+    pub fn device_test(self) -> String {
+        match (self.vendor, self.generation) {
+            (Vendor::Nvidia, _) => {
+                let test = self.any_sibling(|arch| format!("__CUDA_ARCH__ == {}", arch.c_number()));
+                format!("!defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA) && {test}")
+            }
+            (_, "rdna3") => "defined(RDNA3) && !defined(RDNA3_5)".into(),
+            (_, "rdna3-5") => "defined(RDNA3_5)".into(),
+            (_, "rdna4") => "defined(RDNA4)".into(),
+            _ => self.any_sibling(|arch| format!("defined(__{arch}__)")),
+        }
+    }
+
+    fn c_number(self) -> String {
+        if self.generation == "hopper" { "GGML_CUDA_CC_HOPPER".into() } else { self.cc().to_string() }
+    }
+
+    fn any_sibling(self, test: impl Fn(Arch) -> String) -> String {
+        let joined = self.siblings().map(test).join(" || ");
+        if self.siblings().count() > 1 { format!("({joined})") } else { joined }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.vendor {
+            Vendor::Nvidia => f.pad(&format!("sm_{}", self.number)),
+            Vendor::Amd => f.pad(&format!("gfx{:x}", self.number)),
+        }
+    }
+}
+
+impl FromStr for Arch {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Arch> {
+        let lower = text.trim().to_lowercase();
+        let mut name = lower.split(':').next().unwrap_or_default().replace(['_', '-'], "");
+        if name.starts_with("sm") && name.ends_with(['a', 'f']) {
+            name.pop();
+        }
+        let found = ALL.iter().find(|arch| arch.to_string().replace('_', "") == name);
+        found.copied().ok_or_else(|| anyhow!(crate::names::unknown("arch", text, ALL.iter().map(Arch::to_string))))
+    }
+}

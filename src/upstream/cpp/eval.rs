@@ -1,0 +1,166 @@
+//! Runs parsed statements.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::parse::{Expression, Statement};
+use super::{MAX_DEPTH, Program, TABLE_FUNCTION};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Value {
+    Int(i64),
+    /// An enumerator, or the function of a table.
+    Name(String),
+    List(Vec<i64>),
+}
+
+impl Value {
+    pub fn int(&self) -> Result<i64> {
+        match self {
+            Value::Int(value) => Ok(*value),
+            Value::Name(name) => bail!("cannot find the value of `{name}`"),
+            Value::List(_) => bail!("expected a number, found a list"),
+        }
+    }
+}
+
+enum Flow {
+    Next,
+    Break,
+    Return(Value),
+}
+
+struct Frame<'a> {
+    program: &'a Program,
+    variables: HashMap<String, Value>,
+    depth: usize,
+}
+
+pub(super) fn call(program: &Program, name: &str, arguments: &[Value], depth: usize) -> Result<Value> {
+    ensure!(depth < MAX_DEPTH, "`{name}` calls itself without end");
+    match (name, arguments) {
+        _ if name.starts_with(TABLE_FUNCTION) => Ok(Value::Name(name.to_owned())),
+        // We always compile for the device's own architecture.
+        ("ggml_cuda_highest_compiled_arch" | "int64_t", [value]) => Ok(value.clone()),
+        ("std::min", [a, b]) => Ok(Value::Int(a.int()?.min(b.int()?))),
+        ("std::max", [a, b]) => Ok(Value::Int(a.int()?.max(b.int()?))),
+        _ => {
+            let function = program.function(name)?;
+            let variables = function.parameters.iter().cloned().zip(arguments.iter().cloned()).collect();
+            run(program, &function.body, variables, depth + 1).with_context(|| format!("in `{name}`"))
+        }
+    }
+}
+
+pub(super) fn run(
+    program: &Program,
+    body: &Statement,
+    variables: HashMap<String, Value>,
+    depth: usize,
+) -> Result<Value> {
+    match (Frame { program, variables, depth }).statement(body)? {
+        Flow::Return(value) => Ok(value),
+        _ => bail!("no value is returned"),
+    }
+}
+
+impl Frame<'_> {
+    fn block(&mut self, statements: &[Statement]) -> Result<Flow> {
+        for statement in statements {
+            match self.statement(statement)? {
+                Flow::Next => {}
+                flow => return Ok(flow),
+            }
+        }
+        Ok(Flow::Next)
+    }
+
+    fn statement(&mut self, statement: &Statement) -> Result<Flow> {
+        Ok(match statement {
+            Statement::Block(statements) => self.block(statements)?,
+            Statement::If(test, then, _) if self.holds(test)? => self.statement(then)?,
+            Statement::If(_, _, Some(otherwise)) => self.statement(otherwise)?,
+            Statement::If(..) | Statement::Label(_) => Flow::Next,
+            Statement::Switch(value, body) => self.switch(value, body)?,
+            Statement::Break => Flow::Break,
+            Statement::Return(value) => Flow::Return(self.value(value)?),
+            Statement::Assign(name, value) => {
+                let value = self.value(value)?;
+                self.variables.insert(name.clone(), value);
+                Flow::Next
+            }
+        })
+    }
+
+    fn switch(&mut self, value: &Expression, body: &[Statement]) -> Result<Flow> {
+        let value = self.value(value)?;
+        let mut start = body.len();
+        for (index, statement) in body.iter().enumerate() {
+            match statement {
+                Statement::Label(None) => start = index,
+                Statement::Label(Some(case)) if self.value(case)? == value => {
+                    start = index;
+                    break;
+                }
+                _ => {}
+            }
+        }
+        Ok(match self.block(&body[start..])? {
+            Flow::Break => Flow::Next,
+            flow => flow,
+        })
+    }
+
+    fn holds(&self, test: &Expression) -> Result<bool> {
+        Ok(self.value(test)?.int()? != 0)
+    }
+
+    fn value(&self, expression: &Expression) -> Result<Value> {
+        Ok(match expression {
+            Expression::Number(value) => Value::Int(*value),
+            Expression::Name(name) => match self.variables.get(name) {
+                Some(value) => value.clone(),
+                None if name.starts_with("GGML_") => Value::Name(name.clone()),
+                None => bail!("cannot find the value of `{name}`"),
+            },
+            Expression::Not(inner) => Value::Int(i64::from(!self.holds(inner)?)),
+            Expression::Binary(operator, left, right) => Value::Int(self.binary(operator, left, right)?),
+            Expression::Choice(parts) => self.value(&parts[if self.holds(&parts[0])? { 1 } else { 2 }])?,
+            Expression::Call(name, arguments) => {
+                let arguments: Vec<Value> = arguments.iter().map(|item| self.value(item)).collect::<Result<_>>()?;
+                call(self.program, name, &arguments, self.depth)?
+            }
+            Expression::List(items) => {
+                Value::List(items.iter().map(|item| self.value(item)?.int()).collect::<Result<_>>()?)
+            }
+        })
+    }
+
+    fn binary(&self, operator: &str, left: &Expression, right: &Expression) -> Result<i64> {
+        match operator {
+            "||" => return Ok(i64::from(self.holds(left)? || self.holds(right)?)),
+            "&&" => return Ok(i64::from(self.holds(left)? && self.holds(right)?)),
+            _ => {}
+        }
+        let (left, right) = (self.value(left)?, self.value(right)?);
+        if let (Value::Name(a), Value::Name(b), "==" | "!=") = (&left, &right, operator) {
+            return Ok(i64::from((a == b) == (operator == "==")));
+        }
+        let (a, b) = (left.int()?, right.int()?);
+        let result = match operator {
+            "+" => a.checked_add(b),
+            "-" => a.checked_sub(b),
+            "*" => a.checked_mul(b),
+            "/" => a.checked_div(b),
+            "%" => a.checked_rem(b),
+            "==" => Some(i64::from(a == b)),
+            "!=" => Some(i64::from(a != b)),
+            "<" => Some(i64::from(a < b)),
+            "<=" => Some(i64::from(a <= b)),
+            ">" => Some(i64::from(a > b)),
+            _ => Some(i64::from(a >= b)),
+        };
+        result.with_context(|| format!("{a} {operator} {b} has no value"))
+    }
+}

@@ -1,0 +1,185 @@
+//! Evaluates the small, pure host functions by which a tree picks a table and sizes a tile.
+//!
+//! Running the tree's own logic keeps us right on trees of any age, with no compiler. The subset
+//! is integer expressions, macros, `if`, `switch` and `return`; anything else is an error.
+
+mod eval;
+mod parse;
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, bail, ensure};
+use regex::Regex;
+
+pub use eval::Value;
+use parse::{Parser, Statement};
+
+/// The prefix of the functions that hold a table; calling one gives its name.
+pub const TABLE_FUNCTION: &str = "ggml_cuda_mmq_get_config_";
+
+/// Deeper nesting than upstream's code has by far; it stops a macro or function that calls itself.
+const MAX_DEPTH: usize = 64;
+
+/// Compiles one of our own patterns.
+pub fn regex(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("our patterns are valid")
+}
+
+/// `text` with comments and a byte order mark turned to spaces, so that offsets and lines stay.
+pub fn blank_comments(text: &str) -> String {
+    static COMMENT: LazyLock<Regex> =
+        LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"|//[^\n]*|(?s:/\*.*?\*/)|\x{feff}"#));
+    let blank = |found: &regex::Captures| match &found[0] {
+        string if string.starts_with('"') => string.to_owned(),
+        comment => comment.bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' }).collect(),
+    };
+    COMMENT.replace_all(text, blank).into_owned()
+}
+
+struct Macro {
+    parameters: Option<Vec<String>>,
+    body: String,
+}
+
+struct Function {
+    parameters: Vec<String>,
+    body: Statement,
+}
+
+/// The macros and functions of some source files.
+pub struct Program {
+    text: String,
+    macros: HashMap<String, Macro>,
+    functions: RefCell<HashMap<String, Rc<Function>>>,
+}
+
+impl Program {
+    pub fn new(sources: &[&str]) -> Program {
+        static DEFINE: LazyLock<Regex> =
+            LazyLock::new(|| regex(r"(?m)^[ \t]*#[ \t]*define[ \t]+([A-Za-z0-9_]+)(?:\(([^)]*)\))?(.*)$"));
+        let text = blank_comments(&sources.join("\n").replace('\r', "")).replace("\\\n", " ");
+        let mut macros = HashMap::new();
+        for found in DEFINE.captures_iter(&text) {
+            let parameters = found.get(2).map(|list| list.as_str().split(',').map(|p| p.trim().to_owned()).collect());
+            macros.entry(found[1].to_owned()).or_insert(Macro { parameters, body: found[3].to_owned() });
+        }
+        Program { text, macros, functions: RefCell::default() }
+    }
+
+    /// Calls the first function named `name`. Arguments past its parameters are dropped.
+    pub fn call(&self, name: &str, arguments: &[Value]) -> Result<Value> {
+        eval::call(self, name, arguments, 0)
+    }
+
+    /// The value of a constant expression.
+    pub fn number(&self, expression: &str) -> Result<u32> {
+        let value = self.run(&format!("return {expression};"), &[])?;
+        u32::try_from(value.int()?).with_context(|| format!("`{expression}` is out of range"))
+    }
+
+    /// Runs statements that end in a `return`.
+    pub fn run(&self, statements: &str, variables: &[(&str, i64)]) -> Result<Value> {
+        let variables = variables.iter().map(|(name, value)| ((*name).to_owned(), Value::Int(*value))).collect();
+        eval::run(self, &self.parse(statements)?, variables, 0)
+    }
+
+    fn function(&self, name: &str) -> Result<Rc<Function>> {
+        if let Some(function) = self.functions.borrow().get(name) {
+            return Ok(function.clone());
+        }
+        let (parameters, body) = definition(&self.text, name).with_context(|| format!("cannot find `{name}`"))?;
+        let parameter = |declared: &str| tokens(declared.split('=').next().unwrap_or_default()).pop();
+        let function = Rc::new(Function {
+            parameters: parameters.split(',').filter_map(parameter).collect(),
+            body: self.parse(&self.text[body]).with_context(|| format!("cannot understand `{name}`"))?,
+        });
+        self.functions.borrow_mut().insert(name.to_owned(), function.clone());
+        Ok(function)
+    }
+
+    fn parse(&self, statements: &str) -> Result<Statement> {
+        Parser::new(self.expand(&tokens(&default_build(statements)?), 0)?).statements()
+    }
+
+    fn expand(&self, input: &[String], depth: usize) -> Result<Vec<String>> {
+        ensure!(depth < MAX_DEPTH, "macros nest too deeply");
+        let mut output = Vec::new();
+        let mut rest = input.iter();
+        while let Some(token) = rest.next() {
+            let Some(found) = self.macros.get(token) else {
+                output.push(token.clone());
+                continue;
+            };
+            let parameters = found.parameters.as_deref().unwrap_or_default();
+            let arguments = if found.parameters.is_some() { macro_arguments(&mut rest)? } else { Vec::new() };
+            let substitute = |word: String| match parameters.iter().zip(&arguments).find(|(name, _)| **name == word) {
+                Some((_, argument)) => argument.clone(),
+                None => vec![word],
+            };
+            let body: Vec<String> = tokens(&found.body).into_iter().flat_map(substitute).collect();
+            output.extend(self.expand(&body, depth + 1)?);
+        }
+        Ok(output)
+    }
+}
+
+/// The parameter list, and the range of the body inside its braces, of the first function `name` in `text`.
+pub fn definition<'a>(text: &'a str, name: &str) -> Option<(&'a str, std::ops::Range<usize>)> {
+    text.match_indices(&format!(" {name}(")).find_map(|(at, head)| {
+        let (parameters, after) = text[at + head.len()..].split_once(')')?;
+        let body = after.trim_start().trim_start_matches("const").trim_start().strip_prefix('{')?;
+        let mut depth = 1;
+        let length = body.find(|c| {
+            depth += i32::from(c == '{') - i32::from(c == '}');
+            depth == 0
+        })?;
+        let start = text.len() - body.len();
+        Some((parameters, start..start + length))
+    })
+}
+
+fn tokens(text: &str) -> Vec<String> {
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||[=!<>]=|\S"));
+    TOKEN.find_iter(text).map(|token| token.as_str().to_owned()).collect()
+}
+
+fn macro_arguments<'a>(rest: &mut impl Iterator<Item = &'a String>) -> Result<Vec<Vec<String>>> {
+    ensure!(rest.next().is_some_and(|token| token == "("), "a macro lacks its arguments");
+    let (mut arguments, mut current, mut depth) = (Vec::new(), Vec::new(), 0);
+    for token in rest {
+        if depth == 0 && (token == "," || token == ")") {
+            arguments.push(std::mem::take(&mut current));
+            if token == ")" {
+                return Ok(arguments);
+            }
+        } else {
+            depth += i32::from(token == "(") - i32::from(token == ")");
+            current.push(token.clone());
+        }
+    }
+    bail!("a macro's arguments do not end")
+}
+
+/// The lines of `text` that a build with no options set keeps.
+fn default_build(text: &str) -> Result<String> {
+    let (mut kept, mut branches) = (String::new(), Vec::new());
+    for line in text.lines() {
+        let words = tokens(line);
+        match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            ["#", "ifdef", _] | ["#", "if", "defined", "(", _, ")"] => branches.push(false),
+            ["#", "ifndef", _] | ["#", "if", "!", "defined", "(", _, ")"] => branches.push(true),
+            ["#", "else"] => {
+                let taken = branches.pop().context("a stray #else")?;
+                branches.push(!taken);
+            }
+            ["#", "endif"] => drop(branches.pop()),
+            ["#", ..] => bail!("unsupported directive `{}`", line.trim()),
+            _ if branches.iter().all(|taken| *taken) => kept.extend([line, "\n"]),
+            _ => {}
+        }
+    }
+    Ok(kept)
+}

@@ -1,0 +1,241 @@
+//! One `mmq-config-*.cuh` file: reading its rows, and editing them with the rest left byte for byte.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow, bail};
+use regex::Regex;
+
+use super::cpp::{self, Program, TABLE_FUNCTION};
+use super::edit::in_line_endings_of;
+use super::{QuantType, Row, Setting};
+
+/// What a row takes from its type: the text of `sram_layout` and `K_vram`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub sram: String,
+    pub k_vram: String,
+}
+
+/// A `CASE` line, or a line that hides a row of the table behind this one.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// `GGML_TYPE_Q4_K`
+    pub enumerator: String,
+    pub j: u32,
+    pub fallback: bool,
+    /// `None` hides the row.
+    pub case: Option<(Setting, Layout)>,
+    pub line: usize,
+    span: Range<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Table {
+    /// `rdna3-5`
+    pub name: String,
+    /// `ggml_cuda_mmq_get_config_rdna3_5`
+    pub function: String,
+    /// The function that answers for keys with no entry here.
+    pub falls_back_to: Option<String>,
+    pub entries: Vec<Entry>,
+    text: String,
+    /// Where the closing `return` starts.
+    end: usize,
+}
+
+/// A row to write, or with no `setting`, to remove.
+#[derive(Clone, Debug)]
+pub struct RowEdit {
+    pub ty: QuantType,
+    pub j: u32,
+    pub fallback: bool,
+    pub setting: Option<Setting>,
+    pub layout: Layout,
+}
+
+impl RowEdit {
+    pub fn set(ty: QuantType, row: Row, layout: &Layout) -> RowEdit {
+        RowEdit { ty, j: row.j, fallback: row.fallback, setting: Some(row.setting), layout: layout.clone() }
+    }
+}
+
+/// Past any value that compiles, and small enough that no size made from it overflows.
+const LARGEST_FIELD: u32 = 4096;
+
+pub fn file_name(name: &str) -> String {
+    format!("mmq-config-{name}.cuh")
+}
+
+impl Table {
+    /// Reads a table. An error starts with `file:line:`.
+    pub(super) fn parse(name: &str, text: &str, program: &Program) -> Result<Table> {
+        static HEAD: LazyLock<Regex> =
+            LazyLock::new(|| cpp::regex(&format!(r"({TABLE_FUNCTION}[A-Za-z0-9_]+)\s*\([^)]*\)\s*\{{")));
+        static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
+            cpp::regex(
+                r"(?x)^(?:
+                CASE \s* \( (?<case>[^()]*) \) (?:\s*;)*
+                | if \s* \( \s* type \s*==\s* (?<type>[[:word:]]+) \s*&&\s* J \s*==\s* (?<j>[0-9]+) \s*&&\s* (?<not>!?) \s* fallback \s* \)
+                  \s* \{ \s* return \s+ [[:word:]]+ \s* \( \s* GGML_TYPE_COUNT [^;]* ; \s* \}
+                | return \s+ (?<return>[[:word:]]+) \s* \( [^;]* ; \s* \} \s* ;? \s* $ )",
+            )
+        });
+        let code = cpp::blank_comments(text);
+        let file = file_name(name);
+        let head = HEAD.captures(&code).with_context(|| format!("{file}:1: cannot find the table's function"))?;
+        let mut at = head.get_match().end();
+        let mut line = 1 + code[..at].matches('\n').count();
+        let mut entries = Vec::new();
+        loop {
+            let start = code.len() - code[at..].trim_start().len();
+            line += code[at..start].matches('\n').count();
+            let Some(found) = STATEMENT.captures(&code[start..]) else {
+                let words = code[start..].lines().next().unwrap_or("the end of the file").trim();
+                bail!("{file}:{line}: expected a CASE row or the closing return, found `{words}`");
+            };
+            if let Some(callee) = found.name("return") {
+                let finds_rows = callee.as_str().starts_with(TABLE_FUNCTION) && !found[0].contains("GGML_TYPE_COUNT");
+                let falls_back_to = finds_rows.then(|| callee.as_str().to_owned());
+                let (name, function, text) = (name.to_owned(), head[1].to_owned(), text.to_owned());
+                return Ok(Table { name, function, falls_back_to, entries, text, end: start });
+            }
+            at = start + found[0].len();
+            let entry = match found.name("case") {
+                Some(fields) => parse_case(fields.as_str(), line, start..at, program),
+                None => found["j"].parse().map_err(|_| anyhow!("J is out of range")).map(|j| {
+                    let (enumerator, fallback) = (found["type"].to_owned(), found["not"].is_empty());
+                    Entry { enumerator, j, fallback, case: None, line, span: start..at }
+                }),
+            };
+            entries.push(entry.map_err(|error| anyhow!("{file}:{line}: {error:#}"))?);
+            line += found[0].matches('\n').count();
+        }
+    }
+
+    /// A table with no rows that ends in `return {closing};`, where `closing` may call the table `behind`.
+    pub fn empty(name: &str, closing: &str, behind: Option<&str>) -> Table {
+        let function = format!("{TABLE_FUNCTION}{}", name.replace('-', "_"));
+        let head = format!(
+            "static constexpr __host__ __device__ ggml_cuda_mmq_config {function}(ggml_type type, int J, bool fallback) {{\n    "
+        );
+        Table {
+            name: name.to_owned(),
+            function,
+            falls_back_to: behind.map(str::to_owned),
+            entries: Vec::new(),
+            end: head.len(),
+            text: format!("{head}return {closing};\n}}\n"),
+        }
+    }
+
+    /// The first entry for a key, which is the one that counts.
+    pub fn entry(&self, enumerator: &str, j: u32, fallback: bool) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.j == j && entry.fallback == fallback && entry.enumerator == enumerator)
+    }
+
+    /// The table without the entries that `keep` rejects.
+    pub fn filtered(&self, keep: impl Fn(&Entry) -> bool) -> Table {
+        let mut text = self.text.clone();
+        for entry in self.entries.iter().filter(|entry| !keep(entry)) {
+            text.replace_range(entry.span.clone(), &" ".repeat(entry.span.len()));
+        }
+        Table { text, entries: self.entries.iter().filter(|entry| keep(entry)).cloned().collect(), ..self.clone() }
+    }
+
+    /// The file's text after `edits`. New rows go where upstream's order puts them.
+    pub fn render(&self, edits: &[RowEdit]) -> String {
+        let mut edits: Vec<&RowEdit> = edits.iter().collect();
+        edits.sort_by_key(|edit| (edit.ty, !edit.fallback, edit.j));
+        let mut splices: Vec<(Range<usize>, String)> = Vec::new();
+        for (index, edit) in edits.iter().enumerate() {
+            let enumerator = edit.ty.enumerator();
+            let of_type = || self.entries.iter().filter(|entry| entry.enumerator == enumerator);
+            let statement = self.statement(edit);
+            let mut same_key =
+                of_type().filter(|entry| (entry.j, entry.fallback) == (edit.j, edit.fallback)).peekable();
+            if same_key.peek().is_some() {
+                splices.extend(same_key.map(|entry| match &statement {
+                    Some(statement) => (entry.span.clone(), statement.clone()),
+                    None => (self.whole_line(&entry.span), String::new()),
+                }));
+            } else if let Some(statement) = statement {
+                let later = of_type().find(|entry| (!entry.fallback, entry.j) > (!edit.fallback, edit.j));
+                let ends_type = edits.get(index + 1).is_none_or(|next| next.ty != edit.ty);
+                let (at, gap) = match (later, of_type().next_back()) {
+                    (Some(entry), _) => (self.whole_line(&entry.span).start, ""),
+                    (None, Some(last)) => (self.whole_line(&last.span).end, ""),
+                    (None, None) => (self.indent_start(self.end), if ends_type { "\n" } else { "" }),
+                };
+                splices.push((at..at, in_line_endings_of(&self.text, &format!("    {statement}\n{gap}"))));
+            }
+        }
+        splices.sort_by_key(|(range, _)| (range.start, range.end));
+        let (mut text, mut at) = (String::new(), 0);
+        for (range, replacement) in splices {
+            text.extend([&self.text[at..range.start.max(at)], &replacement]);
+            at = range.end.max(at);
+        }
+        text + &self.text[at..]
+    }
+
+    fn statement(&self, edit: &RowEdit) -> Option<String> {
+        let RowEdit { j, fallback, layout: Layout { sram, k_vram }, .. } = edit;
+        let ty = edit.ty.enumerator();
+        match (edit.setting, &self.falls_back_to) {
+            (Some(Setting { nthreads, occupancy, i, stream_k }), _) => Some(format!(
+                "CASE({ty}, {nthreads}, {occupancy}, {i:3}, {j:3}, {sram}, {k_vram}, {stream_k}, {fallback});"
+            )),
+            // Leaving the row out would bring back the row of the table behind.
+            (None, Some(behind)) => {
+                let not = if *fallback { "" } else { "!" };
+                Some(format!(
+                    "if (type == {ty} && J == {j:3} && {not}fallback) {{ return {behind}(GGML_TYPE_COUNT, J, fallback); }}"
+                ))
+            }
+            (None, None) => None,
+        }
+    }
+
+    fn indent_start(&self, at: usize) -> usize {
+        self.text[..at].trim_end_matches([' ', '\t']).len()
+    }
+
+    /// `span` with its indent and, if only a `//` comment follows it, the rest of its line.
+    fn whole_line(&self, span: &Range<usize>) -> Range<usize> {
+        let rest = self.text[span.end..].split_inclusive('\n').next().unwrap_or_default();
+        let alone = rest.trim().is_empty() || rest.trim().starts_with("//");
+        self.indent_start(span.start)..span.end + if alone { rest.len() } else { 0 }
+    }
+}
+
+fn parse_case(fields: &str, line: usize, span: Range<usize>, program: &Program) -> Result<Entry> {
+    let fields: Vec<&str> = fields.split(',').map(str::trim).collect();
+    let [enumerator, nthreads, occupancy, i, j, sram, k_vram, stream_k, fallback] = fields[..] else {
+        bail!("a CASE row has 9 fields, this one has {}", fields.len());
+    };
+    let number = |name: &str, text: &str| match text.parse().or_else(|_| program.number(text)) {
+        Ok(value @ 1..=LARGEST_FIELD) => Ok(value),
+        _ => Err(anyhow!("{name} is `{text}`, not a number from 1 to {LARGEST_FIELD}")),
+    };
+    let flag = |name: &str, text: &str| match text {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err(anyhow!("{name} is `{text}`, not true or false")),
+    };
+    let setting = Setting {
+        nthreads: number("nthreads", nthreads)?,
+        occupancy: number("occupancy", occupancy)?,
+        i: number("I", i)?,
+        stream_k: flag("stream_k", stream_k)?,
+    };
+    let case = Some((setting, Layout { sram: sram.to_owned(), k_vram: k_vram.to_owned() }));
+    Ok(Entry {
+        enumerator: enumerator.to_owned(),
+        j: number("J", j)?,
+        fallback: flag("fallback", fallback)?,
+        case,
+        line,
+        span,
+    })
+}

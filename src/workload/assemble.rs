@@ -1,0 +1,151 @@
+//! Puts a workload together from the models, shapes, types and ubatches that the user names.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+use super::imatrix::Recorded;
+use super::shape::Shape;
+use super::ubatch::MAX_UBATCHES;
+use super::{Model, Op, Point, Workload, catalog, matrices, type_names};
+use crate::names;
+use crate::upstream::{QuantType, Target, Tree};
+
+/// The default sweep has about 12,000 points.
+const MAX_POINTS: usize = 200_000;
+
+pub struct Request<'a> {
+    /// Names from the catalog, and paths of GGUF files.
+    pub models: &'a [String],
+    pub guards: &'a [String],
+    pub shapes: &'a [Shape],
+    pub types: &'a [String],
+    pub ubatches: &'a [u32],
+    pub imatrix: Option<&'a Path>,
+}
+
+struct Assembler<'a> {
+    tree: &'a Tree,
+    /// The types that can be tuned, and those of them that were asked for.
+    known: Vec<QuantType>,
+    wanted: Vec<QuantType>,
+    ubatches: Vec<u32>,
+    workload: Workload,
+}
+
+pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workload> {
+    let floats = tree.types.iter().map(|info| info.ty).filter(|ty| ty.is_float());
+    let known = type_names::commonest_first(target.types.keys().copied().chain(floats));
+    let ubatches = request.ubatches.iter().copied().sorted().dedup().collect_vec();
+    ensure!(
+        ubatches.len() <= MAX_UBATCHES,
+        "{} ubatch sizes are past the limit of {MAX_UBATCHES}; name fewer",
+        ubatches.len()
+    );
+    let wanted = type_names::resolve(request.types, &known)?;
+    let mut assembler = Assembler { tree, known, wanted, ubatches, workload: Workload::default() };
+
+    request.models.iter().unique().try_for_each(|name| assembler.model(name, false))?;
+    request.shapes.iter().try_for_each(|shape| assembler.shape(shape))?;
+    let present = |workload: &Workload, ty: &QuantType| {
+        workload.models.iter().flat_map(|model| &model.ops).any(|op| op.shape.ty == *ty)
+    };
+    assembler.wanted.retain(|ty| present(&assembler.workload, ty));
+    request.guards.iter().try_for_each(|name| assembler.model(name, true))?;
+
+    let mut workload = Workload { types: assembler.wanted, ..assembler.workload };
+    let notes = workload.notes.iter().map(|note| format!(" ({note})")).join("");
+    ensure!(
+        !workload.types.is_empty(),
+        "nothing to tune: the models and shapes have no matrix of the chosen types{notes}; check --types"
+    );
+    let points: usize = workload.models.iter().map(|model| model.ops.len() * model.ubatches.len()).sum();
+    ensure!(
+        points <= MAX_POINTS,
+        "{points} points are past the limit of {MAX_POINTS}; name fewer models, types or ubatches"
+    );
+    if let Some(path) = request.imatrix {
+        let recorded = Recorded::read(path)?;
+        let experts = recorded.experts();
+        let fits = workload.models.iter().flat_map(|model| &model.ops).any(|op| op.shape.experts() == experts);
+        ensure!(
+            fits,
+            "{} is for a model with {experts} experts, and the sweep has none; add it with --model",
+            path.display()
+        );
+        workload.recorded = Some(recorded);
+    }
+    Ok(workload)
+}
+
+impl Assembler<'_> {
+    fn model(&mut self, name: &str, guard: bool) -> Result<()> {
+        if let Some((name, dimensions)) = catalog::find(name) {
+            let mut unfit = Vec::new();
+            for ty in self.wanted.clone() {
+                let ops = dimensions.ops(ty);
+                unfit.extend(ops.iter().filter(|op| !self.fits(op)).map(|op| (op.shape.k, ty)));
+                self.add(name, ops, None, guard);
+            }
+            for (k, types) in unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| !guard) {
+                self.workload
+                    .notes
+                    .push(format!("{name}: rows of {k} weights cannot be stored as {}", types.iter().join(", ")));
+            }
+            return Ok(());
+        }
+        let path = Path::new(name);
+        if !path.exists() && !name.to_lowercase().ends_with(".gguf") {
+            bail!("{}; or pass the path of a .gguf file", names::unknown("model", name, catalog::MODELS.keys()));
+        }
+        let found = matrices::read(path, self.tree)?;
+        self.workload.notes.extend(found.notes);
+        for ty in found.ops.iter().map(|op| op.shape.ty).unique().filter(|ty| !self.known.contains(ty)) {
+            self.workload.notes.push(format!("{}: skipped its {ty} tensors, which MMQ does not run", found.name));
+        }
+        self.add(&found.name, found.ops, None, guard);
+        Ok(())
+    }
+
+    fn shape(&mut self, shape: &Shape) -> Result<()> {
+        let named = shape
+            .type_name
+            .as_ref()
+            .map(|name| type_names::resolve_one(name, &self.known))
+            .transpose()
+            .context("in --shape")?;
+        // A shape that names its type is run whatever the spec's types are.
+        self.wanted.extend(named.filter(|ty| !self.wanted.contains(ty)));
+        for ty in named.map_or(self.wanted.clone(), |ty| vec![ty]) {
+            let op = Op { shape: Point { ty, m: shape.m, k: shape.k, moe: shape.moe, n: 1 }, count: 1 };
+            if !self.fits(&op) {
+                let reason = format!("k = {} is no multiple of {}, the block size of {ty}", shape.k, self.block(ty));
+                ensure!(named.is_none(), "{reason}; change k or the type in --shape");
+                self.workload.notes.push(reason);
+            }
+            let experts = shape.moe.map_or(String::new(), |moe| format!(", {} of {} experts", moe.used, moe.experts));
+            self.add(&format!("{} × {}{experts}", shape.m, shape.k), vec![op], shape.n, false);
+        }
+        Ok(())
+    }
+
+    /// Float kernels read weights in pairs, and activations in fours.
+    fn block(&self, ty: QuantType) -> u32 {
+        self.tree.type_info(ty).map_or(1, |info| info.block).max(4)
+    }
+
+    fn fits(&self, op: &Op) -> bool {
+        op.shape.k.is_multiple_of(self.block(op.shape.ty))
+    }
+
+    /// A guard keeps only its experts: it is there to widen the range of expert counts.
+    fn add(&mut self, name: &str, mut ops: Vec<Op>, n: Option<u32>, guard: bool) {
+        let flops = ops.iter().map(|op| op.shape.flops() * f64::from(op.count)).sum();
+        ops.retain(|op| self.wanted.contains(&op.shape.ty) && self.fits(op) && (!guard || op.shape.moe.is_some()));
+        if !ops.is_empty() {
+            let ubatches = n.map_or(self.ubatches.clone(), |n| vec![n]);
+            self.workload.models.push(Model { name: name.to_owned(), ops, ubatches, flops, guard });
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The models that are known by name, and the matrices that their dimensions give.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use itertools::Itertools;
+use serde::Deserialize;
+
+use super::{Moe, Op, Point, Routing};
+use crate::upstream::QuantType;
+
+/// A model of `sweeps/models.toml`, which explains the fields.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dimensions {
+    pub hidden: u32,
+    pub layers: u32,
+    pub attention: Vec<Attention>,
+    pub linear_attention: Option<LinearAttention>,
+    #[serde(default)]
+    pub convolution_layers: u32,
+    pub ffn: Option<Ffn>,
+    pub moe: Option<Experts>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Attention {
+    pub layers: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub head_dim: u32,
+    #[serde(default)]
+    pub gated: bool,
+    #[serde(default)]
+    pub v_shares_k: bool,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LinearAttention {
+    pub layers: u32,
+    pub key_heads: u32,
+    pub value_heads: u32,
+    pub head_dim: u32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ffn {
+    pub layers: u32,
+    pub width: u32,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Experts {
+    pub layers: u32,
+    pub experts: u32,
+    pub used: u32,
+    pub width: u32,
+}
+
+pub static MODELS: LazyLock<BTreeMap<String, Dimensions>> =
+    LazyLock::new(|| toml::from_str(include_str!("../../sweeps/models.toml")).expect("the embedded catalog is valid"));
+
+/// The model of that name, in any letter case.
+pub fn find(name: &str) -> Option<(&'static str, &'static Dimensions)> {
+    MODELS
+        .iter()
+        .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
+        .map(|(known, model)| (known.as_str(), model))
+}
+
+impl Dimensions {
+    /// The model's matrices, all of type `ty`.
+    pub fn ops(&self, ty: QuantType) -> Vec<Op> {
+        let hidden = self.hidden;
+        let mut counts: BTreeMap<Point, u32> = BTreeMap::new();
+        let mut add = |m: u32, k: u32, moe: Option<Moe>, count: u32| {
+            *counts.entry(Point { ty, m, k, moe, n: 1 }).or_default() += count
+        };
+        for Attention { layers, heads, kv_heads, head_dim, gated, v_shares_k } in self.attention.iter().copied() {
+            add(heads * head_dim * if gated { 2 } else { 1 }, hidden, None, layers);
+            add(kv_heads * head_dim, hidden, None, layers * if v_shares_k { 1 } else { 2 });
+            add(hidden, heads * head_dim, None, layers);
+        }
+        if let Some(LinearAttention { layers, key_heads, value_heads, head_dim }) = self.linear_attention {
+            add((2 * key_heads + value_heads) * head_dim, hidden, None, layers);
+            add(value_heads * head_dim, hidden, None, layers);
+            add(hidden, value_heads * head_dim, None, layers);
+        }
+        add(3 * hidden, hidden, None, self.convolution_layers);
+        add(hidden, hidden, None, self.convolution_layers);
+        if let Some(Ffn { layers, width }) = self.ffn {
+            add(width, hidden, None, 2 * layers);
+            add(hidden, width, None, layers);
+        }
+        if let Some(Experts { layers, experts, used, width }) = self.moe {
+            let moe = |shared: bool| Some(Moe { experts, used, shared, routing: Routing::Uniform });
+            add(width, hidden, moe(true), 2 * layers);
+            add(hidden, width, moe(false), layers);
+        }
+        counts.into_iter().filter(|(_, count)| *count > 0).map(|(shape, count)| Op { shape, count }).collect_vec()
+    }
+}

@@ -1,0 +1,159 @@
+//! Reads a GGUF file's header, and none of its weights.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use byteorder::{LE, ReadBytesExt};
+
+/// The largest models have a few thousand tensors and under a hundred keys.
+const MAX_TENSORS: u64 = 1 << 17;
+const MAX_KEYS: u64 = 1 << 16;
+const MAX_NAME_BYTES: u64 = 1024;
+/// Vocabularies and merge lists have under a million strings.
+const MAX_STRINGS: u64 = 1 << 24;
+
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+#[derive(Clone, Debug)]
+pub struct Tensor {
+    pub name: String,
+    /// The row length first.
+    pub dimensions: Vec<u64>,
+    pub type_id: u32,
+    /// From the start of the file.
+    pub offset: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Header {
+    /// The keys with integer values; for an array of integers, its largest.
+    pub numbers: BTreeMap<String, u64>,
+    pub tensors: Vec<Tensor>,
+}
+
+struct Reader<R> {
+    input: BufReader<R>,
+    length: u64,
+    position: u64,
+}
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Header> {
+        let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
+        Header::parse(file).with_context(|| format!("cannot read {} as GGUF", path.display()))
+    }
+
+    pub fn parse(mut input: impl Read + Seek) -> Result<Header> {
+        let length = input.seek(SeekFrom::End(0))?;
+        input.rewind()?;
+        Reader { input: BufReader::new(input), length, position: 0 }.header()
+    }
+
+    /// Adds another part of a split model.
+    pub fn extend(&mut self, part: Header) {
+        self.numbers.extend(part.numbers);
+        self.tensors.extend(part.tensors);
+    }
+}
+
+/// The bytes of a value of fixed size, and whether it is an integer.
+fn scalar(kind: u32) -> Result<(usize, bool)> {
+    Ok(match kind {
+        0 | 1 | 7 => (1, true),
+        2 | 3 => (2, true),
+        4..=6 => (4, kind != 6),
+        10..=12 => (8, kind != 12),
+        _ => bail!("it has a value of unknown kind {kind}, so it is damaged; download it again"),
+    })
+}
+
+impl<R: Read + Seek> Reader<R> {
+    fn header(mut self) -> Result<Header> {
+        ensure!(
+            self.length >= 4 && self.uint(4)?.to_le_bytes().starts_with(b"GGUF"),
+            "it does not start with `GGUF`; pass a .gguf model file"
+        );
+        let version = self.uint(4)?;
+        ensure!(matches!(version, 2 | 3), "its version is {version}; little-endian versions 2 and 3 are supported");
+        let (tensors, keys) = (self.count("tensors", MAX_TENSORS)?, self.count("keys", MAX_KEYS)?);
+
+        let mut header = Header::default();
+        for _ in 0..keys {
+            let (key, kind) = (self.name()?, self.uint(4)? as u32);
+            header.numbers.extend(self.value(kind)?.map(|number| (key, number)));
+        }
+        for _ in 0..tensors {
+            let (name, rank) = (self.name()?, self.uint(4)?);
+            ensure!(rank <= 4, "tensor {name} claims {rank} dimensions, so it is damaged; download it again");
+            let dimensions = (0..rank).map(|_| self.uint(8)).collect::<Result<_>>()?;
+            header.tensors.push(Tensor { name, dimensions, type_id: self.uint(4)? as u32, offset: self.uint(8)? });
+        }
+        let alignment = header.numbers.get("general.alignment").map_or(32, |alignment| (*alignment).clamp(1, 1 << 20));
+        for tensor in &mut header.tensors {
+            tensor.offset = tensor.offset.saturating_add(self.position.next_multiple_of(alignment));
+        }
+        Ok(header)
+    }
+
+    /// Accounts for `bytes` more of the file, which must have them.
+    fn claim(&mut self, bytes: u64) -> Result<()> {
+        ensure!(
+            bytes <= self.length - self.position,
+            "it ends inside its header, after {} bytes; download it again",
+            self.length
+        );
+        self.position += bytes;
+        Ok(())
+    }
+
+    fn uint(&mut self, bytes: usize) -> Result<u64> {
+        self.claim(bytes as u64)?;
+        Ok(self.input.read_uint::<LE>(bytes)?)
+    }
+
+    fn skip(&mut self, bytes: u64) -> Result<()> {
+        self.claim(bytes)?;
+        Ok(self.input.seek_relative(bytes as i64)?)
+    }
+
+    fn count(&mut self, what: &str, most: u64) -> Result<u64> {
+        let count = self.uint(8)?;
+        ensure!(
+            count <= most,
+            "it claims {count} {what}, past the limit of {most}, so it is damaged; download it again"
+        );
+        Ok(count)
+    }
+
+    fn name(&mut self) -> Result<String> {
+        let mut bytes = vec![0; self.count("bytes in a name", MAX_NAME_BYTES)? as usize];
+        self.claim(bytes.len() as u64)?;
+        self.input.read_exact(&mut bytes)?;
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    fn skip_string(&mut self) -> Result<()> {
+        let bytes = self.uint(8)?;
+        self.skip(bytes)
+    }
+
+    fn value(&mut self, kind: u32) -> Result<Option<u64>> {
+        /// Arrays with a value per layer are read; longer ones are skipped.
+        const MAX_LAYERS: u64 = 1024;
+        let (kind, count) = if kind == ARRAY { (self.uint(4)? as u32, self.uint(8)?) } else { (kind, 1) };
+        if kind == STRING {
+            ensure!(count <= MAX_STRINGS, "it claims {count} strings in a list, so it is damaged; download it again");
+            return (0..count).try_for_each(|_| self.skip_string()).map(|()| None);
+        }
+        match scalar(kind)? {
+            (bytes, true) if count <= MAX_LAYERS => {
+                (0..count).try_fold(None, |most, _| Ok(most.max(Some(self.uint(bytes)?))))
+            }
+            (bytes, _) => self.skip(count.saturating_mul(bytes as u64)).map(|()| None),
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Draws each token's experts.
+
+use itertools::Itertools;
+use rand::seq::SliceRandom;
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+
+use super::imatrix::Recorded;
+use super::{Moe, Routing};
+
+/// With this, the busiest of 128 experts gets about six times the mean, as measured on Qwen3-30B-A3B.
+const SKEW: f64 = 6.0;
+
+/// The experts of `n` tokens for each of `turns` launches, `used` distinct ones per token. Seeded.
+pub fn draw(moe: Moe, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<i32> {
+    let (experts, used) = (moe.experts as usize, moe.used as usize);
+    let mut ids = Vec::with_capacity(turns * n as usize * used);
+    for turn in 0..turns {
+        let mut random = Pcg64Mcg::seed_from_u64(turn as u64);
+        let mut weights = match (moe.routing, recorded) {
+            (Routing::Skewed, _) => (0..experts).map(|rank| (-SKEW * rank as f64 / experts as f64).exp()).collect_vec(),
+            (Routing::Sparse, _) => (0..experts).map(|rank| f64::from(rank < used.max(experts / 2))).collect(),
+            (Routing::Recorded(_), Some(recorded)) => {
+                recorded.layers[turn % recorded.layers.len()].iter().map(|count| f64::from(*count)).collect()
+            }
+            _ => vec![1.0; experts],
+        };
+        // Each layer of a model has other favourites.
+        if !matches!(moe.routing, Routing::Recorded(_)) {
+            weights.shuffle(&mut random);
+        }
+        let running_total = |total: &mut f64, weight: &f64| Some(*total + weight).inspect(|sum| *total = *sum);
+        let totals = weights.iter().scan(0.0, running_total).collect_vec();
+        for _ in 0..n {
+            let first = ids.len();
+            // Past this many repeats the weights have no other expert to give, and any will do.
+            for attempt in 0.. {
+                let expert = if attempt < 64 * used {
+                    let point = random.random::<f64>() * totals[experts - 1];
+                    totals.partition_point(|total| *total <= point).min(experts - 1)
+                } else {
+                    random.random_range(0..experts)
+                } as i32;
+                if !ids[first..].contains(&expert) {
+                    ids.push(expert);
+                }
+                if ids.len() == first + used {
+                    break;
+                }
+            }
+        }
+    }
+    ids
+}

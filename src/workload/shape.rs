@@ -1,0 +1,86 @@
+//! `--shape`: one operation in the syntax of test-backend-ops.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, bail, ensure};
+
+use super::{Moe, Point, Routing};
+use crate::names;
+
+const KEYS: [&str; 7] = ["type_a", "m", "n", "k", "n_mats", "n_used", "b"];
+
+/// Keys that test-backend-ops also prints, with the only values that we can run.
+const FIXED: [(&str, &str); 7] =
+    [("type_b", "f32"), ("bs", "[1,1]"), ("nr", "[1,1]"), ("per", "[0,1,2,3]"), ("k_v", "0"), ("v", "0"), ("o", "1")];
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shape {
+    /// Without one, the shape is run for every type of the sweep.
+    pub type_name: Option<String>,
+    pub m: u32,
+    pub k: u32,
+    /// Without one, it is run at every ubatch.
+    pub n: Option<u32>,
+    pub moe: Option<Moe>,
+}
+
+impl FromStr for Shape {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Shape> {
+        let fields = fields(text)?;
+        let number = |key: &str| {
+            let parse = |value: &String| {
+                value.parse::<u32>().with_context(|| format!("{key} is `{value}`, not a whole number"))
+            };
+            fields.get(key).map(parse).transpose()
+        };
+        let required = |key: &str| {
+            number(key)?.with_context(|| format!("{key} is missing; write a shape as type_a=q4_K,m=4096,n=512,k=14336"))
+        };
+        let shared = match fields.get("b").map(String::as_str) {
+            None | Some("0" | "false") => false,
+            Some("1" | "true") => true,
+            Some(other) => bail!("b is `{other}`; it is 1 if a token's experts share their activations, else 0"),
+        };
+        let moe = match (number("n_mats")?, number("n_used")?) {
+            (Some(experts), Some(used)) => Some(Moe { experts, used, shared, routing: Routing::Uniform }),
+            (None, None) if !fields.contains_key("b") => None,
+            _ => bail!("a MoE shape needs both n_mats (experts) and n_used (experts per token)"),
+        };
+        let shape = Shape {
+            type_name: fields.get("type_a").cloned(),
+            m: required("m")?,
+            k: required("k")?,
+            n: number("n")?,
+            moe,
+        };
+        Point { ty: "f32".parse()?, m: shape.m, k: shape.k, moe, n: shape.n.unwrap_or(1) }.validate()?;
+        Ok(shape)
+    }
+}
+
+/// Splits `key=value,...`, also when it is wrapped in `MUL_MAT(...)`.
+fn fields(text: &str) -> Result<BTreeMap<String, String>> {
+    let text: String = text.to_lowercase().split_whitespace().collect();
+    let text = text.split_once('(').map_or(text.as_str(), |(_, inside)| inside.split(')').next().unwrap_or_default());
+    let mut in_list = false;
+    let separator = |c: char| {
+        in_list = c == '[' || (in_list && c != ']');
+        c == ',' && !in_list
+    };
+    let mut fields = BTreeMap::new();
+    for field in text.split(separator).filter(|field| !field.is_empty()) {
+        let (key, value) = field.split_once('=').with_context(|| format!("`{field}` is not key=value"))?;
+        let key = if key == "type" { "type_a" } else { key };
+        match FIXED.iter().find(|(fixed, _)| *fixed == key) {
+            Some((_, only)) => {
+                ensure!(value == *only, "{key}={value} is not supported; leave it out or use {key}={only}")
+            }
+            None => ensure!(KEYS.contains(&key), names::unknown("key", key, KEYS)),
+        }
+        ensure!(fields.insert(key.to_owned(), value.to_owned()).is_none(), "{key} is given twice");
+    }
+    Ok(fields)
+}

@@ -1,0 +1,75 @@
+//! TOML specs and presets. A spec's keys are the flags of `sweep`, so it is read into flags.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use toml::Value;
+
+use crate::names;
+
+pub const PRESETS: [(&str, &str); 4] = [
+    ("default", include_str!("../../sweeps/default.toml")),
+    ("quick", include_str!("../../sweeps/quick.toml")),
+    ("dense", include_str!("../../sweeps/dense.toml")),
+    ("moe", include_str!("../../sweeps/moe.toml")),
+];
+
+/// The version that a spec without a `version` key has.
+const VERSION: i64 = 1;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+pub struct Spec {
+    /// As on a command line: `--types=q4_K`.
+    pub flags: Vec<String>,
+    /// The folder that its relative paths start from.
+    pub folder: PathBuf,
+}
+
+/// Reads a preset, or a file. `keys` are the long flags that a spec may set.
+pub fn read(name: &str, keys: &[&str]) -> Result<Spec> {
+    if let Some((_, text)) = PRESETS.iter().find(|(preset, _)| preset.eq_ignore_ascii_case(name)) {
+        return Ok(Spec { flags: parse(text, keys)?, folder: PathBuf::new() });
+    }
+    let path = Path::new(name);
+    if !path.exists() && path.extension().is_none() {
+        bail!("{}; or pass the path of a TOML file", names::unknown("preset", name, PRESETS.map(|(preset, _)| preset)));
+    }
+    let read = || {
+        ensure!(path.metadata()?.len() <= MAX_BYTES, "it is larger than {MAX_BYTES} bytes, so it is no spec");
+        parse(&std::fs::read_to_string(path)?, keys)
+    };
+    let flags = read().with_context(|| format!("cannot read the spec {name}"))?;
+    Ok(Spec { flags, folder: path.parent().unwrap_or(Path::new("")).to_owned() })
+}
+
+pub fn parse(text: &str, keys: &[&str]) -> Result<Vec<String>> {
+    let mut flags = Vec::new();
+    for (written, value) in text.parse::<toml::Table>()? {
+        let name = written.to_lowercase().replace('_', "-");
+        if name == "version" {
+            ensure!(
+                value.as_integer() == Some(VERSION),
+                "its version is {value}, and this mmq-tune reads version {VERSION}; upgrade it"
+            );
+            continue;
+        }
+        // `models = [...]` reads better than `model = [...]`.
+        let means = |key: &&&str| {
+            ["", "s", "es"].iter().any(|plural| name == format!("{key}{plural}")) || **key == format!("{name}s")
+        };
+        let key = keys.iter().find(means).with_context(|| names::unknown("key", &written, keys))?;
+        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        ensure!(!items.is_empty(), "`{written}` is an empty list; give it a value or remove it");
+        for item in items {
+            match item {
+                Value::Boolean(false) => {}
+                Value::Boolean(true) => flags.push(format!("--{key}")),
+                Value::String(text) => flags.push(format!("--{key}={text}")),
+                Value::Integer(_) | Value::Float(_) => flags.push(format!("--{key}={item}")),
+                _ => bail!("`{written}` takes a string, a number or a list of those"),
+            }
+        }
+    }
+    Ok(flags)
+}
