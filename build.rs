@@ -20,6 +20,7 @@ fn main() -> Result<()> {
     let root = PathBuf::from(package.manifest_path.with_file_name("llama.cpp"));
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     pack(&root.join("ggml"), files::is_kernel_source, &out.join("ggml.tar.zst"))?;
+    std::fs::copy(root.join("LICENSE"), out.join("llama-cpp-license.txt"))?;
     if std::env::var_os("CARGO_FEATURE_HIP").is_some() {
         find_rocm_at_run_time();
     }

@@ -94,7 +94,8 @@ static void upload_pool() {
     const size_t block_bytes = ggml_type_size(o.type);
     std::vector<char> blocks(POOL_ROWS * ggml_row_size(o.type, o.k));
     for (size_t b = 0; b < blocks.size() / block_bytes; ++b) {
-        memcpy(&blocks[b * block_bytes], &sample[scramble(b) % (sample.size() / block_bytes) * block_bytes], block_bytes);
+        memcpy(&blocks[b * block_bytes], &sample[scramble(b) % (sample.size() / block_bytes) * block_bytes],
+               block_bytes);
     }
     upload(o.pool, blocks.data(), blocks.size());
     if (o.type == GGML_TYPE_F32) {

@@ -89,7 +89,8 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
 
 void mt_poison() {
     const operands & o = current;
-    CUDA_CHECK(cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * GUARD_COLUMNS) * o.m * sizeof(float), o.stream));
+    CUDA_CHECK(
+        cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * GUARD_COLUMNS) * o.m * sizeof(float), o.stream));
 }
 
 void mt_compare(const int32_t turn, mt_comparison * comparison) {

@@ -1,5 +1,6 @@
 //! The commands: arguments in, a library call, words out.
 
+mod apply;
 mod build;
 mod check;
 mod doctor;
@@ -16,9 +17,15 @@ use clap::{Parser, Subcommand};
 use crate::sweep::Options;
 use crate::upstream::Arch;
 
+const LONG_VERSION: &str = concat!(
+    env!("CARGO_PKG_VERSION"),
+    "\n\nThis program embeds sources of llama.cpp, under this licence:\n\n",
+    include_str!(concat!(env!("OUT_DIR"), "/llama-cpp-license.txt"))
+);
+
 /// Autotunes llama.cpp's quantized matmul (MMQ) GPU kernels, and writes tables, patches and a report.
 #[derive(Parser)]
-#[command(version, max_term_width = 120, after_help = "Exit codes: 0 done, 1 failed or faults found, 2 bad usage.")]
+#[command(version, long_version = LONG_VERSION, max_term_width = 120, after_help = "Exit codes: 0 done, 1 failed or faults found, 2 bad usage.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -43,6 +50,9 @@ enum Command {
     /// Decide and write again from a run's journal, with other thresholds or levers
     #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers moe-width --out width-only")]
     Emit(emit::Arguments),
+    /// Put a run's patches into a checkout, all or nothing, or take them out again
+    #[command(after_help = "Example:\n  mmq-tune apply generated/sm_90 --llama-cpp ~/llama.cpp --only table,moe")]
+    Apply(apply::Arguments),
     /// Show the GPUs, compilers and sources found, and how to get what is missing
     #[command(after_help = "Example:\n  mmq-tune doctor")]
     Doctor(doctor::Arguments),
@@ -57,6 +67,7 @@ pub fn main() -> ExitCode {
         Command::Build(arguments) => build::run(arguments),
         Command::Check(arguments) => check::run(arguments),
         Command::Emit(arguments) => emit::run(arguments),
+        Command::Apply(arguments) => apply::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker => crate::gpu::worker::serve().map(|()| ExitCode::SUCCESS),
     };

@@ -59,7 +59,7 @@ pub fn observe_dispatch(source: &mut Edited) -> Result<()> {
 pub fn check(tree: &Tree) -> Result<()> {
     ensure!(
         tree.cuda_file("mmq-moe.cuh").is_err(),
-        "{} has a moe.patch applied, and a sweep starts from stock; revert that patch first",
+        "{} has a moe.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
         tree.name()
     );
     let mut source = Edited::new(tree);

@@ -19,8 +19,9 @@ pub fn render(Findings { run, target, tuning, .. }: &Findings) -> String {
         if let Some(rule) = &class.moe {
             let (fewest, most, own_rows) = (rule.experts.start(), rule.experts.end(), rule.rows.is_some());
             moe_rules += &format!(
-                "    MoeRule {{ ty: \"{ty}\", fallback: {fallback}, experts: ({fewest}, {most}), max_n: {}, width_percent: {}, own_rows: {own_rows} }},\n",
+                "    MoeRule {{ ty: \"{ty}\", fallback: {fallback}, experts: ({fewest}, {most}), max_n: {}, min_k: {}, width_percent: {}, own_rows: {own_rows} }},\n",
                 rule.max_n,
+                rule.min_k,
                 rule.width.percent()
             );
             moe_rows.extend(rule.rows.iter().map(|own| row_lines(ty, fallback, own)));

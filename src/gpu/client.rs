@@ -106,10 +106,10 @@ impl Client {
         });
         let mut process = Process { child, tasks, replies, log };
         process.send(&self.setup);
-        match process.receive(START_TIMEOUT) {
+        match process.receive(START_TIMEOUT).map_err(|reason| reason.replace("crashed: error:", "says:")) {
             Ok(_) => Ok(process),
             Err(reason) => {
-                bail!("the GPU worker does not start: it {reason}; `mmq-tune doctor` checks the driver and toolkit")
+                bail!("the GPU worker does not start (`mmq-tune doctor` checks the driver and toolkit); it {reason}")
             }
         }
     }

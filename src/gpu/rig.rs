@@ -147,8 +147,11 @@ impl Rig {
         for lane in lanes {
             loaded.evict();
             self.stream.timed(|stream| {
-                let from_host = || (0..lane.launches).for_each(|turn| _ = loaded.run(lane.entry, turn));
-                lane.graph.map_or_else(|| Ok(from_host()), |graph| stream.launch(graph))
+                if let Some(graph) = lane.graph {
+                    return stream.launch(graph);
+                }
+                (0..lane.launches).for_each(|turn| _ = loaded.run(lane.entry, turn));
+                Ok(())
             })?;
         }
         let totals = self.stream.collect()?;

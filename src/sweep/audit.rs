@@ -48,7 +48,8 @@ pub fn run(
             let class = &tuning.classes[usize::from(fallback)];
             let experts = class.moe.as_ref().map_or(32, |rule| *rule.experts.start());
             let moe = Moe { experts, used: experts.min(4), shared: order[0], routing: Routing::Sparse };
-            let dense = Point { ty, m: if fallback { 168 } else { 256 }, k: 768, moe: None, n: 1 };
+            let k = class.moe.as_ref().map_or(768, |rule| rule.min_k.next_multiple_of(256));
+            let dense = Point { ty, m: if fallback { 168 } else { 256 }, k, moe: None, n: 1 };
             let wide = Point { m: dense.m + 8192, ..dense };
             for point in [dense, wide, Point { moe: Some(moe), ..dense }]
                 .into_iter()

@@ -24,7 +24,8 @@ pub struct Written {
 /// The tree that `run` was measured on: the one at `root`, or else the one that the journal names.
 pub fn measured_tree(run: &Run, root: Option<&Path>) -> Result<Tree> {
     let root: Option<PathBuf> = root.map(Path::to_owned).or(run.job()?.tree.clone());
-    let remedy = "pass the sources that were measured with --llama-cpp, with no patch applied";
+    let remedy =
+        "pass the sources that were measured with --llama-cpp, with no patch applied (`apply --revert` takes them out)";
     let tree = Tree::open(root.as_deref()).with_context(|| format!("cannot read the run's sources; {remedy}"))?;
     let changed = run.header.sources.changed_files(&tree.sources());
     ensure!(

@@ -8,13 +8,13 @@ use crate::tune::{Evidence, Problem};
 use crate::upstream::{Lever, QuantType, Row, Target};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
-const KERNELS_PER_FIRST_ROW: [f64; 2] = [1.4, 2.6];
-const FINALISTS_PER_KEY: [f64; 2] = [2.5, 15.0];
+const KERNELS_PER_FIRST_ROW: [f64; 2] = [1.65, 5.4];
+const FINALISTS_PER_KEY: [f64; 2] = [2.5, 30.0];
 const DISPATCH_TIMINGS_PER_SERIES: usize = 50;
-const CORE_SECONDS_PER_KERNEL: f64 = 1.8;
+const CORE_SECONDS_PER_KERNEL: f64 = 1.3;
 const CORE_SECONDS_PER_TABLE: f64 = 80.0;
 const HARNESS_SECONDS: f64 = 80.0;
-const GPU_SECONDS_PER_TIMING: f64 = 0.003;
+const GPU_SECONDS_PER_TIMING: f64 = 0.004;
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Work {

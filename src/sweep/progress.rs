@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressState, ProgressStyle};
 
 use super::plan::Work;
 
@@ -17,12 +17,26 @@ pub struct Progress {
     last_line: Mutex<Instant>,
 }
 
+/// By the mean rate so far. The recent rate says nothing: compiling and timing take turns.
+fn time_left(done: u64, all: Option<u64>, elapsed: Duration) -> Option<Duration> {
+    Duration::try_from_secs_f64(elapsed.as_secs_f64() * all?.saturating_sub(done) as f64 / done as f64).ok()
+}
+
+fn in_words(left: Option<Duration>) -> String {
+    left.map_or("starting".into(), |left| format!("{} left", HumanDuration(left)))
+}
+
 impl Progress {
     pub fn new(expected: Work) -> Progress {
         let bars = MultiProgress::new();
         let bar = |name: &'static str, length: usize| {
-            let template = "{prefix:>8} [{wide_bar}] {human_pos} of about {human_len}, {eta} left";
-            let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("=> ");
+            let template = "{prefix:>8} [{wide_bar}] {human_pos} of about {human_len}, {left}";
+            let style = ProgressStyle::with_template(template)
+                .expect("the template is valid")
+                .progress_chars("=> ")
+                .with_key("left", |state: &ProgressState, out: &mut dyn std::fmt::Write| {
+                    _ = out.write_str(&in_words(time_left(state.pos(), state.len(), state.elapsed())));
+                });
             let bar = ProgressBar::new(length as u64).with_style(style).with_prefix(name);
             if length == 0 { ProgressBar::hidden() } else { bars.add(bar) }
         };
@@ -43,8 +57,9 @@ impl Progress {
         if !std::io::stderr().is_terminal() && last_line.elapsed() >= LINE_INTERVAL {
             *last_line = Instant::now();
             let count = |bar: &ProgressBar| format!("{} of about {}", bar.position(), bar.length().unwrap_or(0));
-            let left = HumanDuration(self.kernels.eta().max(self.timings.eta()));
-            self.say(&format!("kernels {}, timings {}; {left} left", count(&self.kernels), count(&self.timings)));
+            let left = |bar: &ProgressBar| time_left(bar.position(), bar.length(), bar.elapsed());
+            let left = in_words(left(&self.timings).or(left(&self.kernels)));
+            self.say(&format!("kernels {}, timings {}; {left}", count(&self.kernels), count(&self.timings)));
         }
     }
 
@@ -64,5 +79,17 @@ impl Drop for Progress {
     fn drop(&mut self) {
         self.kernels.finish_and_clear();
         self.timings.finish_and_clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_left_follows_the_mean_rate_and_is_unknown_at_first() {
+        let minute = Duration::from_secs(60);
+        assert_eq!(time_left(25, Some(100), minute), Some(3 * minute));
+        assert_eq!(time_left(0, Some(100), minute), None);
     }
 }

@@ -3,7 +3,7 @@
 //! The measurements form a grid of weight size by n. A rule is a rectangle of it in which one kernel wins
 //! everywhere, and which moves one of upstream's thresholds: an island would be an accident of one shape.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::{Itertools, iproduct};
 
@@ -18,11 +18,14 @@ use crate::workload::Point;
 /// Every n at which upstream's thresholds lie, and powers of two above.
 const BASE_GRID: [u32; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048];
 
-/// A patch stays readable with this many rules per type and operation.
-const MAX_RULES: usize = 5;
+/// A patch stays readable with this many rules per type, operation and kernel.
+const MAX_RULES: usize = 6;
 
 /// A further rule must add this share of what its kernel's earlier rules gain.
-const WORTH_A_RULE: f64 = 0.03;
+const WORTH_A_RULE: f64 = 0.003;
+
+/// The models also run at n that are not among their ubatches: short prompts, and the ends of long ones.
+const OTHER_N_SAY: f64 = 0.25;
 
 pub fn kernels(problem: &Problem) -> [Kernel; 3] {
     if problem.ty.is_float() {
@@ -75,7 +78,9 @@ pub fn synchronizes(point: &Point, kernel: Kernel) -> bool {
 enum Cell {
     /// Upstream picks it already.
     Stock,
-    /// It may take over, and this is worth so much.
+    /// An earlier rule gives it this cell.
+    Taken,
+    /// It may take over, and this is worth so much of the models' time.
     Open(f64),
     Closed,
 }
@@ -86,6 +91,7 @@ struct Grid<'a, 'b> {
     series: Vec<Point>,
     sizes: Vec<u64>,
     ns: Vec<u32>,
+    weights: BTreeMap<Point, f64>,
 }
 
 pub fn decide(judge: &mut Judge, tuning: &TypeTuning) -> Vec<DispatchRule> {
@@ -93,7 +99,11 @@ pub fn decide(judge: &mut Judge, tuning: &TypeTuning) -> Vec<DispatchRule> {
     for moe in [false, true] {
         let (series, ns) = (series(judge.problem, judge.evidence, moe), grid(judge.problem, judge.evidence, moe));
         let sizes = series.iter().map(Point::size).sorted().dedup().collect();
-        rules.extend(Grid { judge, tuning, series, sizes, ns }.rules());
+        let mut weights = judge.problem.weights(judge.evidence);
+        for (point, weight) in judge.problem.weights_over(judge.evidence, |_| &ns) {
+            *weights.entry(point).or_default() += OTHER_N_SAY * weight;
+        }
+        rules.extend(Grid { judge, tuning, series, sizes, ns, weights }.rules());
     }
     rules
 }
@@ -105,12 +115,16 @@ impl Grid<'_, '_> {
             (kernel, self.sizes.iter().map(row).collect_vec(), 0.0)
         });
         let mut rules: Vec<DispatchRule> = Vec::new();
-        while rules.len() < MAX_RULES {
-            let best_of = |(index, (_, cells, gained)): (usize, &(Kernel, Vec<Vec<Cell>>, f64))| {
-                best_rectangle(cells).filter(|(value, ..)| *value > WORTH_A_RULE * gained).map(|best| (index, best))
+        loop {
+            let best_of = |(index, (kernel, cells, gained)): (usize, &(Kernel, Vec<Vec<Cell>>, f64))| {
+                let has_room = rules.iter().filter(|rule| rule.kernel == *kernel).count() < MAX_RULES;
+                best_rectangle(cells)
+                    .filter(|(value, ..)| has_room && *value > WORTH_A_RULE * gained)
+                    .map(|best| (index, best))
             };
             let best = cells.iter().enumerate().filter_map(best_of).max_by(|a, b| a.1.0.total_cmp(&b.1.0));
-            let Some((winner, (value, [smallest, largest], [first, last]))) = best else { break };
+            let Some((winner, (value, [smallest, largest], ns))) = best else { break };
+            let [first, last] = close_gaps(&cells[winner].1[smallest..=largest], ns);
             let experts =
                 self.series.iter().filter(|series| series.moe.is_some()).map(Point::experts).minmax().into_option();
             let rule = DispatchRule {
@@ -127,7 +141,7 @@ impl Grid<'_, '_> {
                 let taken = proven && index == winner;
                 cells[smallest..=largest]
                     .iter_mut()
-                    .for_each(|row| row[first..=last].fill(if taken { Cell::Stock } else { Cell::Closed }));
+                    .for_each(|row| row[first..=last].fill(if taken { Cell::Taken } else { Cell::Closed }));
                 *gained += if taken { value } else { 0.0 };
             }
             rules.extend(proven.then_some(rule));
@@ -184,7 +198,7 @@ impl Grid<'_, '_> {
             let (screened, confirmed) = self.lead(&point, kernel)?;
             let sound = kernel != Kernel::Blas || self.outlier_fault(&point).is_none();
             (sound && screened.min(confirmed.unwrap_or(screened)) >= self.margin(kernel))
-                .then_some(screened - self.judge.min_gain())
+                .then(|| self.weights.get(&point).unwrap_or(&0.0) * (screened - self.judge.min_gain()))
         };
         match changed.map(worth).collect::<Option<Vec<f64>>>() {
             None => Cell::Closed,
@@ -240,7 +254,7 @@ impl Grid<'_, '_> {
     }
 }
 
-/// The most valuable rectangle without a closed cell that touches an end of the grid or a cell of stock's:
+/// The most valuable rectangle without a closed cell that touches an end of the grid or an n at which its kernel already runs:
 /// its value, its first and last size, and its first and last n. Of equals, the smallest.
 fn best_rectangle(cells: &[Vec<Cell>]) -> Option<(f64, [usize; 2], [usize; 2])> {
     let mut best: Option<(f64, [usize; 2], [usize; 2])> = None;
@@ -249,13 +263,13 @@ fn best_rectangle(cells: &[Vec<Cell>]) -> Option<(f64, [usize; 2], [usize; 2])> 
         let band = &cells[smallest..=largest];
         let column = |n: usize| {
             band.iter().try_fold(0.0, |sum, row| match row[n] {
-                Cell::Stock => Some(sum),
+                Cell::Stock | Cell::Taken => Some(sum),
                 Cell::Open(value) => Some(sum + value),
                 Cell::Closed => None,
             })
         };
         let columns = (0..band[0].len()).map(column).collect_vec();
-        let is_stock = |n: usize| band.iter().any(|row| row.get(n) == Some(&Cell::Stock));
+        let is_stock = |n: usize| band.iter().all(|row| matches!(row.get(n), Some(Cell::Stock | Cell::Taken)));
         for first in 0..columns.len() {
             let (mut value, mut anchored) = (0.0, first == 0 || is_stock(first - 1) || is_stock(first));
             for (last, column) in
@@ -274,4 +288,17 @@ fn best_rectangle(cells: &[Vec<Cell>]) -> Option<(f64, [usize; 2], [usize; 2])> 
         }
     }
     best
+}
+
+/// Stretches a range of n to where its kernel already runs, so that the n between two grid points are not left out.
+fn close_gaps(band: &[Vec<Cell>], [mut first, mut last]: [usize; 2]) -> [usize; 2] {
+    let all = |n: usize, allowed: &[Cell]| band.iter().all(|row| row.get(n).is_some_and(|cell| allowed.contains(cell)));
+    while all(last + 1, &[Cell::Taken]) {
+        last += 1;
+    }
+    while first > 0 && all(first - 1, &[Cell::Taken]) {
+        first -= 1;
+    }
+    let has_it = |n: usize| all(n, &[Cell::Stock, Cell::Taken]);
+    [first - usize::from(first > 0 && has_it(first - 1)), last + usize::from(has_it(last + 1))]
 }

@@ -38,6 +38,11 @@ impl Trial {
         (!gains.is_empty()).then(|| (median(gains), gains.len()))
     }
 
+    /// The highest gain in screening. Outliers can pull a median of three down, but seldom all three.
+    pub fn best_screened(&self) -> Option<f64> {
+        self.screened[Trial::mode(&self.screened, false)].iter().copied().reduce(f64::max)
+    }
+
     /// From direct launches if `direct`, or if there are no graph replays.
     pub fn confirmed(&self, direct: bool) -> Option<Estimate> {
         let mode = Trial::mode(&self.confirmed, direct);

@@ -168,6 +168,13 @@ impl<'a> Judge<'a> {
             return Err(Objection::Unmeasured);
         }
         let need = Need { point: *point, direct: false, candidate };
+        let clearly_loses = |gain: f64, samples: usize| {
+            let bar = self.loss_limit() - SCREENING_ERRORS * self.noise / (samples as f64).sqrt();
+            gain < bar
+                && trial
+                    .and_then(|trial| trial.best_screened())
+                    .is_some_and(|best| best < self.loss_limit() - self.noise)
+        };
         match (trial.and_then(|trial| trial.screened()), trial.and_then(|trial| trial.confirmed(false))) {
             (screened, Some(confirmed)) => {
                 let undecided = confirmed.high >= self.loss_limit() && self.may_sample(need, confirmed.samples);
@@ -176,11 +183,7 @@ impl<'a> Judge<'a> {
                 }
                 Ok(screened.map_or(confirmed.gain, |(gain, _)| gain))
             }
-            (Some((gain, samples)), None)
-                if gain < self.loss_limit() - SCREENING_ERRORS * self.noise / (samples as f64).sqrt() =>
-            {
-                Err(Objection::Slower(gain))
-            }
+            (Some((gain, samples)), None) if clearly_loses(gain, samples) => Err(Objection::Slower(gain)),
             _ if !self.may_sample(need, 0) => Err(Objection::Unmeasured),
             (Some((gain, _)), None) => Ok(gain),
             (None, None) if trusting => Ok(0.0),

@@ -24,11 +24,13 @@ pub fn decide(
     let of_workload =
         || voters.iter().filter(|voter| !voter.probe && voter.point.moe.is_some()).map(|voter| voter.point);
     let (fewest, most) = of_workload().map(|point| point.experts()).minmax().into_option()?;
+    let lengths = of_workload().map(|point| point.k).sorted().dedup().collect_vec();
     let stock = MoeRule {
         width: judge.problem.target.moe_width,
         rows: None,
         experts: fewest..=most,
         max_n: of_workload().map(|point| point.n).max()?,
+        min_k: *lengths.first()?,
     };
     let covered = voters.iter().filter(|voter| stock.covers(&voter.point)).copied().collect_vec();
     let with = |rule: &MoeRule| ClassTuning { moe: Some(rule.clone()), ..class.clone() };
@@ -38,10 +40,17 @@ pub fn decide(
         widths.extend([Width::Tokens].into_iter().chain(Width::MEANS).filter(|width| *width != stock.width));
     }
     let mut options = Vec::new();
-    for rule in widths.iter().skip(1).map(|width| MoeRule { width: *width, ..stock.clone() }) {
+    // With the shared rows, a width that loses on short rows or at large n may still hold for the rest.
+    let ubatches = of_workload().map(|point| point.n).sorted().dedup().collect_vec();
+    let ends =
+        [1, 4, 16].iter().filter_map(|part| ubatches.iter().rfind(|n| **n <= stock.max_n / part)).dedup().collect_vec();
+    for (width, min_k, max_n) in itertools::iproduct!(&widths[1..], &lengths, ends) {
+        let rule = MoeRule { width: *width, min_k: *min_k, max_n: *max_n, ..stock.clone() };
         let tuned = with(&rule);
         let choices = covered.iter().map(|voter| (*voter, judge.candidate(&tuned, &voter.point))).collect_vec();
-        judge.note_if_refused(describe(&rule, fallback), choices.into_iter());
+        if (rule.min_k, rule.max_n) == (stock.min_k, stock.max_n) {
+            judge.note_if_refused(describe(&rule, fallback), choices.into_iter());
+        }
         options.push((judge.class_cost(&tuned, &covered), rule));
     }
     // Extra kernels must gain over the width rule alone as much as any change must gain.
@@ -106,5 +115,11 @@ fn own_rows(
 
 fn describe(rule: &MoeRule, fallback: bool) -> String {
     let rows = rule.rows.as_ref().map_or(String::new(), |rows| format!(", own rows J = {}", rows.keys().join(", ")));
-    format!("MoE{}: J for {}{rows}", if fallback { " (fallback)" } else { "" }, rule.width)
+    format!(
+        "MoE{}, k from {}, n to {}: J for {}{rows}",
+        if fallback { " (fallback)" } else { "" },
+        rule.min_k,
+        rule.max_n,
+        rule.width
+    )
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::Evidence;
 use crate::upstream::tuning::stock_row;
 use crate::upstream::{Candidate, Kernel, QuantType, Row, Target};
-use crate::workload::{Point, Workload};
+use crate::workload::{Model, Point, Runs, Workload};
 
 /// Up to this n, upstream runs MMVQ unless a tree says otherwise.
 pub const MMVQ_MAX_N: u32 = 8;
@@ -34,11 +34,20 @@ impl<'a> Problem<'a> {
     /// What a point's time is worth. Each model and ubatch has an equal say, which its points share by stock's
     /// time; a model of several types gives each type its share of the FLOPs.
     pub fn weights(&self, evidence: &Evidence) -> BTreeMap<Point, f64> {
+        self.weights_over(evidence, |model| &model.ubatches)
+    }
+
+    /// The same, as if each model ran at `ubatches`.
+    pub fn weights_over<'b>(
+        &'b self,
+        evidence: &Evidence,
+        ubatches: impl Fn(&'b Model) -> &'b [u32],
+    ) -> BTreeMap<Point, f64> {
         let mut weights = BTreeMap::new();
         for model in self.workload.models.iter().filter(|model| !model.guard) {
-            let say = model.share(|_| true) / model.ubatches.len() as f64;
-            for n in &model.ubatches {
-                let time = |runs: crate::workload::Runs| {
+            let say = model.share(|_| true) / ubatches(model).len() as f64;
+            for n in ubatches(model) {
+                let time = |runs: Runs| {
                     Some((runs.point, evidence.points.get(&runs.point)?.first_ns? * f64::from(runs.count) * runs.share))
                 };
                 let times = self.workload.runs(model, *n).into_iter().filter_map(time).collect_vec();

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::space::{Key, Space};
 use super::stats::mean;
-use super::{Evidence, Problem};
+use super::{Evidence, Policy, Problem};
 use crate::upstream::row::select;
 use crate::upstream::tuning::Width;
 use crate::upstream::{Candidate, Row};
@@ -17,8 +17,8 @@ const OWN_SCOUTS: usize = 4;
 /// A higher occupancy can make up a loss of this much.
 const RECOVERABLE: f64 = -0.2;
 
-/// A row for the shared table that loses this much at a scout will be refused anyway.
-const HOPELESS: f64 = -0.04;
+/// A row for the shared table that loses this much more than is allowed at a scout will be refused anyway.
+const HOPELESS: f64 = -0.02;
 
 const PROMISING: usize = 2;
 const FINALISTS: usize = 3;
@@ -79,11 +79,11 @@ impl Scouts {
     }
 
     /// The rows to try on every point that the shared table brings to this key.
-    pub fn shared_finalists(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
+    pub fn shared_finalists(&self, problem: &Problem, policy: &Policy, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
         let slack = 2.0 * evidence.screening_noise();
         let ranked = rank(problem, evidence, &self.shared, rows).into_iter();
         ranked
-            .filter(|score| score.worst > HOPELESS - slack && score.mean > -slack)
+            .filter(|score| score.worst > HOPELESS - policy.max_regression / 100.0 - slack && score.mean > -slack)
             .take(FINALISTS)
             .map(|score| score.row)
             .collect()
@@ -102,6 +102,7 @@ impl Scouts {
 struct Score {
     row: Row,
     mean: f64,
+    /// At the scout where its best sample is lowest.
     worst: f64,
 }
 
@@ -109,11 +110,13 @@ struct Score {
 fn rank(problem: &Problem, evidence: &Evidence, points: &[Point], rows: &[Row]) -> Vec<Score> {
     let score = |row: &Row| {
         let gain = |point: &Point| match problem.candidate(evidence, point, *row) {
-            Candidate::Stock => Some(0.0),
-            candidate => Some(evidence.trial(point, candidate)?.screened()?.0),
+            Candidate::Stock => Some((0.0, 0.0)),
+            candidate => {
+                evidence.trial(point, candidate).and_then(|trial| Some((trial.screened()?.0, trial.best_screened()?)))
+            }
         };
-        let gains: Vec<f64> = points.iter().map(gain).collect::<Option<_>>()?;
-        Some(Score { row: *row, worst: gains.iter().copied().reduce(f64::min)?, mean: mean(gains) })
+        let (gains, best): (Vec<f64>, Vec<f64>) = points.iter().map(gain).collect::<Option<_>>()?;
+        Some(Score { row: *row, worst: best.into_iter().reduce(f64::min)?, mean: mean(gains) })
     };
     rows.iter().filter_map(score).sorted_by(|a, b| b.mean.total_cmp(&a.mean)).collect()
 }

@@ -213,7 +213,7 @@ impl<'a> Search<'a> {
         for (key, scouts) in &scouts {
             let rows = self.distinct_rows(&space, *key);
             let chosen = [
-                scouts.shared_finalists(problem, self.evidence, &rows),
+                scouts.shared_finalists(problem, self.policy, self.evidence, &rows),
                 scouts.own_finalists(problem, self.evidence, &rows),
             ];
             finalists.insert(*key, if exhaustive { [rows, Vec::new()] } else { chosen });

@@ -104,7 +104,10 @@ impl<'a> Space<'a> {
             };
             sets.retain(|set| widened_gap(problem, fallback, set).is_none());
             sets.push(stock.clone());
-            let own = moe_widths(problem, fallback);
+            // Guards alone give no reason for rows of MoE's own.
+            let has_moe =
+                problem.workload.points(false).keys().any(|point| point.moe.is_some() && point.fallback() == fallback);
+            let own = if has_moe { moe_widths(problem, fallback) } else { BTreeSet::new() };
             for point in points.iter().filter(|point| point.fallback() == fallback) {
                 reach.insert(*point, reach_of(problem, levers, point, &stock, &sets, &own));
             }

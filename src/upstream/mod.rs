@@ -1,6 +1,7 @@
 //! All we know of llama.cpp's tree: finding it, its tables and selector, legal rows, and patches.
 
 pub mod arch;
+pub mod checkout;
 mod cpp;
 pub mod edit;
 mod files;

@@ -184,7 +184,7 @@ impl Table {
         let ty = edit.ty.enumerator();
         match (edit.setting, &self.falls_back_to) {
             (Some(Setting { nthreads, occupancy, i, stream_k }), _) => Some(format!(
-                "CASE({ty}, {nthreads}, {occupancy}, {i:3}, {j:3}, {sram}, {k_vram}, {stream_k}, {fallback});"
+                "CASE({ty}, {nthreads:3}, {occupancy}, {i:3}, {j:3}, {sram}, {k_vram}, {stream_k}, {fallback});"
             )),
             // Leaving the row out would bring back the row of the table behind.
             (None, Some(behind)) => {

@@ -111,7 +111,7 @@ impl std::fmt::Display for Width {
     }
 }
 
-/// How MUL_MAT_ID runs, within the expert counts and the n that were measured.
+/// How MUL_MAT_ID runs, within the expert counts, the n and the k that were measured.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct MoeRule {
     pub width: Width,
@@ -119,11 +119,15 @@ pub struct MoeRule {
     pub rows: Option<Rows>,
     pub experts: RangeInclusive<u32>,
     pub max_n: u32,
+    /// Narrow tiles multiply the empty blocks of the grid, which short rows cannot pay for.
+    pub min_k: u32,
 }
 
 impl MoeRule {
     pub fn covers(&self, point: &Point) -> bool {
-        point.n <= self.max_n && point.moe.is_some_and(|moe| self.experts.contains(&moe.experts))
+        point.n <= self.max_n
+            && point.k >= self.min_k
+            && point.moe.is_some_and(|moe| self.experts.contains(&moe.experts))
     }
 }
 

@@ -99,7 +99,7 @@ fn moe(findings: &Findings) -> Option<String> {
             Some(n) => format!("not by {n}"),
             None => "–".into(),
         };
-        let experts = format!("{} to {}", rule.experts.start(), rule.experts.end());
+        let experts = format!("{} to {}, k from {}", rule.experts.start(), rule.experts.end(), rule.min_k);
         lines.push(row([
             name(of_type, fallback),
             rule.width.to_string(),
@@ -109,7 +109,7 @@ fn moe(findings: &Findings) -> Option<String> {
             mean_of(&results),
         ]));
     }
-    let intro = "Each rule holds for the expert counts and up to the largest ubatch that were measured. Beyond those, stock runs.";
+    let intro = "Each rule holds for the expert counts and row lengths shown, up to the largest ubatch measured. Beyond those, stock runs.";
     section(
         "MoE",
         intro,

@@ -15,7 +15,7 @@ pub fn render(findings: &Findings) -> String {
     let card = &findings.run.header.card;
     let mut top = vec![format!("# MMQ tuning: {} ({})\n", escape(&card.name), card.arch)];
     if findings.run.header.replay {
-        top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. Nothing was measured for this report.\n".into());
+        top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. Nothing was measured for this report, and only what the recording confirmed can be proven here.\n".into());
     }
     top.extend([
         overview::summary(findings),

@@ -21,8 +21,8 @@ fn batches<'a>(findings: &'a Findings) -> impl Iterator<Item = &'a Batch> {
 /// The GPUs that the patches reach though they were not measured.
 fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {
     let mut lines = Vec::new();
-    let siblings =
-        target.arch.siblings().filter(|arch| *arch != target.arch).map(|arch| format!(", and {arch}")).join("");
+    let siblings = target.arch.siblings().filter(|arch| *arch != target.arch).join(", ");
+    let siblings = if siblings.is_empty() { siblings } else { format!(" and {siblings}") };
     lines.extend(
         (!patches.is_empty()).then(|| format!("Other {} cards{siblings}, which the patches also reach.", target.arch)),
     );

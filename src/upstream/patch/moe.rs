@@ -44,9 +44,9 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
         let launch = if rule.rows.is_some() { format!("mul_mat_q_moe<{ty}, {fallback}>") } else { "nullptr".into() };
         let (low, high) = (rule.experts.start(), rule.experts.end());
         format!(
-            "        if (type == {ty} && {not}fallback && n_experts >= {low} && n_experts <= {high} && n_tokens <= {}) {{\n            \
+            "        if (type == {ty} && {not}fallback && n_experts >= {low} && n_experts <= {high} && n_tokens <= {} && k >= {}) {{\n            \
              return {{true, {}, {launch}}};\n        }}",
-            rule.max_n,
+            rule.max_n, rule.min_k,
             rule.width.percent()
         )
     });
@@ -58,8 +58,7 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
 
 fn call_the_rule(source: &mut Edited) -> Result<()> {
     source.insert_after("mmq.cu", Scope::File, "#include \"mmq.cuh\"", "#include \"mmq-moe.cuh\"")?;
-    let lookup =
-        "const ggml_cuda_mmq_moe_config moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, cc, ne02, ne12);\n";
+    let lookup = "const ggml_cuda_mmq_moe_config moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, cc, ne02, ne12, ne00);\n";
     source.insert_before("mmq.cu", HOST, "const size_t nbytes_src1_q8_1 = ne12*n_expert_used", lookup)?;
     let padding = source.quote("mmq.cu", HOST, "ggml_cuda_mmq_get_J_max(…)")?;
     source.replace(
