@@ -21,7 +21,7 @@
 #include <string>
 #include <vector>
 
-#include "../../kernels/abi.h"
+#include "../../../kernels/abi.h"
 
 namespace {
 

@@ -1,0 +1,74 @@
+//! Journals as they are found, through `emit`.
+
+use std::path::Path;
+
+use crate::support::*;
+
+type Change = fn(String) -> String;
+
+/// The folder of a run of format 1: a replay of one shape.
+fn fixture(change: impl Fn(String) -> String) -> tempfile::TempDir {
+    let folder = scratch();
+    std::fs::write(folder.path().join("run.jsonl"), change(read(repository("tests/fixtures/journal-v1.jsonl"))))
+        .unwrap();
+    folder
+}
+
+fn results(folder: impl AsRef<Path>) -> String {
+    tool_in(&folder, "emit .").ok();
+    read(folder.as_ref().join("results.csv"))
+}
+
+#[test]
+fn a_journal_of_format_1_opens_also_as_an_editor_or_a_kill_leaves_it() {
+    let expected = results(fixture(|text| text));
+    has(&expected, &["MUL_MAT_ID,q4_K,768,2048,128,128,8,uniform,mmq,mmq,", "faster"]);
+    let changes: [Change; 4] = [
+        |text| format!("\u{feff}{}", text.replace('\n', "\r\n")),
+        |text| text.replace('\n', "\n\n"),
+        |text| text.trim_end().to_owned(),
+        |text| text + "{\"batch\":{\"point\":\"q4_K 76",
+    ];
+    for change in changes {
+        assert_eq!(results(fixture(change)), expected);
+    }
+}
+
+#[test]
+fn a_journal_that_cannot_be_used_is_refused_and_the_outputs_stay() {
+    let cases: [(Change, &str); 5] = [
+        (|text| text.replacen("\"format\":1", "\"format\":2", 1), "version 2"),
+        (|text| text.replacen("\"stage\"", "stage", 1), "is damaged"),
+        (|_| String::new(), "empty"),
+        (
+            |text| text.lines().filter(|line| !line.starts_with("{\"done")).map(|line| format!("{line}\n")).collect(),
+            "resume",
+        ),
+        (
+            |text| text.replacen("mmq.cuh\":\"", "mmq.cuh\":\"0", 1),
+            "differs from the measured sources in ggml/src/ggml-cuda/mmq.cuh",
+        ),
+    ];
+    for (change, words) in cases {
+        let folder = fixture(change);
+        std::fs::write(folder.path().join("report.md"), "earlier").unwrap();
+        tool_in(&folder, "emit .").fails(1, &[words]);
+        assert_eq!(read(folder.path().join("report.md")), "earlier");
+    }
+    tool("emit nowhere").fails(1, &["nowhere", "output folder of a sweep"]);
+}
+
+#[test]
+fn names_stay_text_in_every_output() {
+    let name = "a|b <b> */ `x`\\n";
+    let folder = fixture(|text| text.replace("NVIDIA H100", name).replace("\"sweep\"", "\"sweep\",\"$(x) ```\""));
+    tool_in(&folder, "emit .").ok();
+    has(
+        &read(folder.path().join("report.md")),
+        &["a\\|b &lt;b&gt; \\*/ \\`x\\` ", "````sh\nmmq-tune sweep '$(x) ```'"],
+    );
+    run(std::process::Command::new("rustc")
+        .args(["--crate-type=lib", "-Dwarnings", "mmq_config.rs"])
+        .current_dir(&folder))
+    .ok();
+}

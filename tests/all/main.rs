@@ -1,0 +1,14 @@
+//! The end-to-end tests, as one binary. `scripts/test.sh` installs what they need and runs them.
+
+#[cfg(feature = "hip")]
+mod amd;
+mod apply;
+mod build;
+mod check;
+mod decision;
+mod journal;
+mod parsers;
+mod patches;
+mod plan;
+mod replay;
+mod support;

@@ -1,0 +1,115 @@
+//! The bundled H100 recording through the real search, decision and output, and the committed run.
+
+use std::collections::HashMap;
+
+use crate::support::*;
+
+fn number(row: &HashMap<String, String>, column: &str) -> f64 {
+    row[column].parse().unwrap()
+}
+
+#[test]
+fn a_replay_says_so_and_its_results_hold_together() {
+    let report = read(REPLAYED.join("report.md"));
+    has(
+        &report,
+        &[
+            "This is a replay",
+            "NVIDIA H100",
+            "nvcc 13",
+            "Noise floor",
+            "## Refused",
+            "Best ubatch",
+            "| Backend | GGML op | Op parameters |",
+            "## Each patch alone",
+        ],
+    );
+    assert!(report.chars().count() < 65536);
+    assert!(repository("generated/recording/h100.jsonl.zst").metadata().unwrap().len() <= 2_000_000);
+
+    let rows = csv_rows(REPLAYED.join("results.csv"));
+    let planned = tool("plan --json --replay").json();
+    assert_eq!(
+        rows.len(),
+        ["points", "float_points"].iter().map(|key| planned[key].as_array().unwrap().len()).sum::<usize>()
+    );
+    for row in rows.iter().chain(&csv_rows(REPLAYED.join("probes.csv"))) {
+        let [speedup, low, high] = ["speedup", "ci_low", "ci_high"].map(|column| number(row, column));
+        let flops = 2.0
+            * ["m", "k", "n"].iter().map(|column| number(row, column)).product::<f64>()
+            * number(row, "used").max(1.0);
+        assert!((flops / number(row, "tuned_us") / 1e6 / number(row, "tuned_tflops") - 1.0).abs() < 0.01, "{row:?}");
+        assert!(
+            (number(row, "base_us") / number(row, "tuned_us") / speedup - 1.0).abs() < 0.001
+                && low <= speedup
+                && speedup <= high,
+            "{row:?}"
+        );
+        assert!(speedup >= 0.98, "{row:?}");
+        if (&row["base_kernel"], &row["base_row"]) == (&row["tuned_kernel"], &row["tuned_row"]) {
+            assert_eq!((speedup, &*row["verdict"]), (1.0, "same"));
+        }
+    }
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch"] {
+        assert!(REPLAYED.join(patch).exists(), "{patch}");
+    }
+}
+
+#[test]
+fn emit_decides_again_for_other_levers_and_thresholds_and_removes_outdated_patches() {
+    let folder = scratch();
+    std::fs::copy(REPLAYED.join("run.jsonl"), folder.path().join("run.jsonl")).unwrap();
+    let patches = |flags: &str| {
+        tool_in(&folder, &format!("emit . {flags}")).ok();
+        ["table", "moe", "dense", "dispatch"]
+            .into_iter()
+            .filter(|name| folder.path().join(format!("{name}.patch")).exists())
+            .collect::<Vec<_>>()
+    };
+    assert!(patches("").contains(&"moe"));
+    assert_eq!(read(folder.path().join("report.md")), read(REPLAYED.join("report.md")));
+    assert_eq!(patches("--levers moe-width"), ["moe"]);
+    assert!(!read(folder.path().join("moe.patch")).contains("CASE(GGML_TYPE"));
+    assert_eq!(patches("--levers dispatch"), ["dispatch"]);
+    has(&read(folder.path().join("report.md")), &["mmq-tune emit RUN --levers dispatch"]);
+    assert!(patches("--levers table,dense-width --min-gain 90").is_empty());
+    assert!(csv_rows(folder.path().join("results.csv")).iter().all(|row| row["verdict"] == "same"));
+}
+
+#[test]
+fn a_replay_goes_beside_a_measured_run_and_refuses_what_was_not_recorded() {
+    let folder = scratch();
+    let measured = folder.path().join("generated/sm_90");
+    std::fs::create_dir_all(&measured).unwrap();
+    std::fs::copy(repository("generated/sm_90/run.jsonl"), measured.join("run.jsonl")).unwrap();
+    has(
+        &tool_in(&folder, "sweep --replay --types q8_0 --model Llama-3-8B --ubatch 64,100").ok().out,
+        &["generated/sm_90-replay"],
+    );
+    has(&read(folder.path().join("generated/sm_90-replay/report.md")), &["4 skipped point(s)", "not in the recording"]);
+    assert_eq!(std::fs::read_dir(&measured).unwrap().count(), 1);
+
+    tool("sweep --replay --types iq1_s").fails(1, &["the recording has no iq1_s", "q4_K"]);
+    tool("sweep --replay --arch gfx1100").fails(1, &["the recording is of an sm_90"]);
+    tool("sweep --replay --shape type_a=q4_K,m=128,n=77,k=256").fails(1, &["none of these points"]);
+}
+
+#[test]
+fn the_committed_run_is_what_emit_writes_from_its_journal() {
+    let (folder, committed) = (scratch(), repository("generated/sm_90"));
+    run(command("emit --out").arg(folder.path()).arg(&committed)).ok();
+    let names = |folder: &std::path::Path| {
+        std::fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .filter(|name| name != "run.jsonl")
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(names(folder.path()), names(&committed));
+    for name in names(&committed) {
+        assert!(
+            read(folder.path().join(&name)) == read(committed.join(&name)),
+            "{name:?} is outdated: run `mmq-tune emit generated/sm_90`"
+        );
+    }
+}

@@ -1,0 +1,48 @@
+//! Writes GGUF headers.
+
+pub const F32: u32 = 0;
+pub const Q8_0: u32 = 8;
+pub const Q4_K: u32 = 12;
+pub const Q6_K: u32 = 14;
+
+fn string(text: &str) -> Vec<u8> {
+    [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// A header with a vocabulary, these integer keys and these tensors, each 4096 bytes of data after the last.
+pub fn header(keys: &[(&str, u32)], tensors: &[(&str, &[u64], u32)]) -> Vec<u8> {
+    let mut bytes = [
+        b"GGUF".as_slice(),
+        &3u32.to_le_bytes(),
+        &(tensors.len() as u64).to_le_bytes(),
+        &(keys.len() as u64 + 1).to_le_bytes(),
+    ]
+    .concat();
+    bytes.extend(
+        [
+            string("tokenizer.ggml.tokens"),
+            [9, 0, 0, 0, 8, 0, 0, 0].into(),
+            2u64.to_le_bytes().into(),
+            string("a"),
+            string("bc"),
+        ]
+        .concat(),
+    );
+    for (key, value) in keys {
+        bytes.extend([string(key), 4u32.to_le_bytes().into(), value.to_le_bytes().into()].concat());
+    }
+    for (index, (name, dimensions, ty)) in tensors.iter().enumerate() {
+        bytes.extend([string(name), (dimensions.len() as u32).to_le_bytes().into()].concat());
+        bytes.extend(dimensions.iter().flat_map(|size| size.to_le_bytes()));
+        bytes.extend([ty.to_le_bytes().as_slice(), &(4096 * index as u64).to_le_bytes()].concat());
+    }
+    bytes
+}
+
+/// An imatrix with one layer's expert counts.
+pub fn imatrix(counts: &[f32]) -> Vec<u8> {
+    let mut bytes = header(&[], &[("blk.0.ffn_up_exps.weight.counts", &[1, counts.len() as u64], F32)]);
+    bytes.resize(bytes.len().next_multiple_of(32), 0);
+    bytes.extend(counts.iter().flat_map(|count| count.to_le_bytes()));
+    bytes
+}

@@ -1,0 +1,156 @@
+pub mod gguf;
+pub mod model_gpu;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+pub const NEW_TREE: &str = "0.1.161";
+pub const OLD_TREE: &str = "0.1.155";
+pub const CUDA_DIR: &str = "ggml/src/ggml-cuda";
+
+pub fn toolchains() -> PathBuf {
+    std::env::var_os("MMQ_TUNE_TOOLCHAINS")
+        .expect("run the tests with scripts/test.sh, which installs the toolchains")
+        .into()
+}
+
+/// The llama.cpp tree of one release of llama-cpp-sys-2. Not to be written to.
+pub fn tree(version: &str) -> PathBuf {
+    toolchains().join(format!("llama.cpp-{version}"))
+}
+
+pub fn scratch() -> TempDir {
+    tempfile::tempdir().unwrap()
+}
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// A folder that lasts between test runs.
+pub fn kept(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join(name)
+}
+
+/// A copy of the part of a tree that the tuner reads, to edit.
+pub fn checkout(version: &str) -> TempDir {
+    let folder = scratch();
+    let script = "tar -C \"$0\" --exclude='ggml-[b-z]*/*' --exclude=ggml-cann -cf - ggml | tar -x && \
+                  tar -C \"$0\" -cf - ggml/src/ggml-cuda ggml/src/ggml-cpu/ggml-cpu-impl.h | tar -x";
+    run(Command::new("sh").args(["-c", script]).arg(tree(version)).current_dir(&folder)).ok();
+    folder
+}
+
+pub fn read(path: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(&path).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()))
+}
+
+/// Replaces the first `from` in a file, which must have one.
+pub fn edit(path: impl AsRef<Path>, from: &str, to: &str) {
+    let text = read(&path);
+    assert!(text.contains(from), "{} has no `{from}`", path.as_ref().display());
+    std::fs::write(path, text.replacen(from, to, 1)).unwrap();
+}
+
+pub struct Ran {
+    pub code: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn ok(self) -> Ran {
+        assert_eq!(self.code, Some(0), "{}{}", self.out, self.err);
+        self
+    }
+
+    /// It ended with this code and said all of this, without a panic.
+    #[track_caller]
+    pub fn fails(self, code: i32, words: &[&str]) -> Ran {
+        let said = format!("{}{}", self.out, self.err);
+        assert!(self.code == Some(code) && !said.contains("panicked"), "exit {:?}: {said}", self.code);
+        has(&said, words);
+        self
+    }
+
+    pub fn json(self) -> serde_json::Value {
+        serde_json::from_str(&self.ok().out).unwrap()
+    }
+}
+
+#[track_caller]
+pub fn has(text: &str, words: &[&str]) {
+    for word in words {
+        assert!(text.contains(word), "no `{word}` in: {}", text.chars().take(6000).collect::<String>());
+    }
+}
+
+pub fn run(command: &mut Command) -> Ran {
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    Ran { code: output.status.code(), out: text(&output.stdout), err: text(&output.stderr) }
+}
+
+/// The binary, with the words of `line` as its arguments. It sees no NVIDIA GPU, even where there is one.
+pub fn command(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_mmq-tune"));
+    command.args(shlex::split(line).unwrap()).env("MMQ_TUNE_CACHE", kept("cache")).env("CUDA_VISIBLE_DEVICES", "");
+    command
+}
+
+pub fn tool(line: &str) -> Ran {
+    tool_in(scratch(), line)
+}
+
+pub fn tool_in(folder: impl AsRef<Path>, line: &str) -> Ran {
+    run(command(line).current_dir(&folder))
+}
+
+pub fn csv_rows(path: impl AsRef<Path>) -> Vec<HashMap<String, String>> {
+    csv::Reader::from_path(path).unwrap().deserialize().map(Result::unwrap).collect()
+}
+
+pub fn git_apply(checkout: impl AsRef<Path>, patch: impl AsRef<OsStr>) {
+    run(Command::new("git").args(["apply", "--whitespace=nowarn"]).arg(patch).current_dir(&checkout)).ok();
+}
+
+/// The folder of one replay of the bundled recording, for the tests that only read it.
+pub static REPLAYED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = kept("replayed");
+    _ = std::fs::remove_dir_all(&folder);
+    run(command("sweep --replay --out").arg(&folder)).ok();
+    folder
+});
+
+/// nvcc or HIP's clang, set up as the tree's CMake files would, in the checkout's root.
+pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
+    let rocm = toolchains().join("rocm");
+    let mut command;
+    if archs[0].starts_with("gfx") {
+        command = Command::new(rocm.join("llvm/bin/clang++"));
+        command.args(["-x", "hip", "-DGGML_USE_HIP", "-DGGML_HIP_NO_VMM", "-D__HIP_PLATFORM_AMD__", "-fPIC"]);
+        command
+            .args(archs.iter().map(|arch| format!("--offload-arch={arch}")))
+            .arg(format!("--rocm-path={}", rocm.display()));
+        command.arg(format!("--rocm-device-lib-path={}/lib/amdgcn/bitcode", rocm.display()));
+    } else {
+        command = Command::new(toolchains().join("cuda-13/bin/nvcc"));
+        command.args(["-use_fast_math", "-extended-lambda", "-Werror=all-warnings", "-Xcompiler=-fPIC"]);
+        command.args(archs.iter().map(|arch| format!("-gencode=arch={},code={arch}", arch.replace("sm", "compute"))));
+    }
+    command.args(["-std=c++17", "-O1", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);
+    command
+}
+
+/// Compiles files of a checkout's kernel folder.
+pub fn compile_in_tree(checkout: &Path, archs: &[&str], files: &[&str]) {
+    for file in files {
+        run(gpu_compiler(checkout, archs).args(["-c", &format!("{CUDA_DIR}/{file}"), "-o", "test.o"])).ok();
+    }
+}
