@@ -73,7 +73,7 @@ pub fn main() -> ExitCode {
     };
     result.unwrap_or_else(|error| {
         _ = writeln!(std::io::stderr(), "error: {error:#}");
-        ExitCode::FAILURE
+        if error.is::<crate::names::Unknown>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
 }
 

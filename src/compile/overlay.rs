@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
 
 use crate::upstream::Tree;
@@ -57,11 +57,6 @@ pub fn observe_dispatch(source: &mut Edited) -> Result<()> {
 
 /// Refuses a tree that the harness cannot run.
 pub fn check(tree: &Tree) -> Result<()> {
-    ensure!(
-        tree.cuda_file("mmq-moe.cuh").is_err(),
-        "{} has a moe.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
-        tree.name()
-    );
     let mut source = Edited::new(tree);
     observe_launches(&mut source).and_then(|()| observe_dispatch(&mut source)).with_context(|| {
         format!("mmq-tune's harness does not fit {}; try a newer mmq-tune or an older tree", tree.name())

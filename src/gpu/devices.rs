@@ -24,7 +24,7 @@ pub struct Device {
 
 impl Device {
     pub fn arch(&self) -> Result<Arch> {
-        self.arch_name.parse().with_context(|| format!("mmq-tune does not know {self}"))
+        self.arch_name.parse().ok().with_context(|| format!("mmq-tune does not know {self}; a newer release may"))
     }
 
     pub fn reading(&self) -> Option<Reading> {

@@ -5,13 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rayon::prelude::*;
-use strum::VariantArray;
 
 use crate::emit::{self, Findings, TypeFindings};
 use crate::journal::Run;
 use crate::tune::{self, Evidence, Policy, Problem};
-use crate::upstream::patch::Patcher;
-use crate::upstream::tuning::Patch;
+use crate::upstream::patch::{self, Patcher};
 use crate::upstream::{Target, Tree, Tuning};
 
 pub struct Written {
@@ -45,7 +43,8 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, target: &'a Target, policy: &P
     let evidence = |ty: &&_| (Problem::new(target, &job.workload, **ty), Evidence::new(run.records(**ty)));
     let inputs: Vec<(Problem, Evidence)> = done.par_iter().map(evidence).collect();
 
-    let (mut policy, mut left_out) = (policy.clone(), Vec::new());
+    let mut policy = policy.clone();
+    let mut left_out = patch::drop_unfit(tree, target, policy.scope, &mut policy.levers);
     loop {
         let decisions: Vec<_> =
             inputs.par_iter().map(|(problem, evidence)| tune::decide(problem, &policy, evidence)).collect();
@@ -55,11 +54,9 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, target: &'a Target, policy: &P
             .map(|((problem, _), decision)| (problem.ty, decision.tuning.clone()))
             .collect();
         let patcher = Patcher { tree, target, tuning: &tuning, scope: policy.scope };
-        if let Some((patch, error)) =
-            Patch::VARIANTS.iter().find_map(|patch| Some((*patch, patcher.edited(&[*patch]).err()?)))
-        {
-            policy.levers.retain(|lever| lever.patch() != patch);
-            left_out.push((patch, format!("{error:#}")));
+        let unfit = patcher.drop_unfit(&mut policy.levers);
+        if !unfit.is_empty() {
+            left_out.extend(unfit);
             continue;
         }
         let patches = patcher.files()?;

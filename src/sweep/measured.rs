@@ -17,7 +17,7 @@ use crate::gpu::devices;
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Journal, Record, Run, file};
 use crate::tune::{self, Evidence, Problem};
-use crate::upstream::{Target, Tree};
+use crate::upstream::{Target, Tree, patch};
 
 /// While one type is timed, the others compile.
 const TYPES_PER_GPU: usize = 4;
@@ -144,7 +144,9 @@ fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()
     let (ty, job) = (plan.ty, lab.job);
     let problem = Problem::new(lab.target, &job.workload, ty);
     let (mut evidence, mut bench) = (Evidence::new(earlier.records(ty)), Live::new(lab, gpu, ty));
-    tune::search(&problem, &job.policy, &job.strategy, &mut evidence, &mut bench)?;
+    let mut policy = job.policy.clone();
+    patch::drop_unfit(lab.tree, lab.target, policy.scope, &mut policy.levers);
+    tune::search(&problem, &policy, &job.strategy, &mut evidence, &mut bench)?;
     lab.journal.append(&Record::Done { ty, job: job.digest(ty), gpu_seconds: bench.gpu_time.as_secs_f32() })?;
     lab.progress.settle(plan.expected, bench.done);
     let skipped = problem

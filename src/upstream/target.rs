@@ -185,6 +185,11 @@ impl TypeRows {
 
 impl Target {
     pub fn new(tree: &Tree, arch: Arch, limits: Limits) -> Result<Target> {
+        ensure!(
+            tree.cuda_file("mmq-moe.cuh").is_err(),
+            "{} has a moe.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
+            tree.name()
+        );
         let resolve = || Resolver::new(tree, tree.tables()?.into_iter().collect::<Result<_>>()?)?.target(arch, limits);
         resolve().with_context(|| format!("cannot read the MMQ tables of {}", tree.name()))
     }

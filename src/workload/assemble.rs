@@ -97,7 +97,7 @@ impl Assembler<'_> {
         }
         let path = Path::new(name);
         if !path.exists() && !name.to_lowercase().ends_with(".gguf") {
-            bail!("{}; or pass the path of a .gguf file", names::unknown("model", name, catalog::MODELS.keys()));
+            bail!(names::unknown("model", name, catalog::MODELS.keys()).or("pass the path of a .gguf file"));
         }
         let found = matrices::read(path, self.tree)?;
         self.workload.notes.extend(found.notes);

@@ -15,7 +15,7 @@ pub const PRESETS: [(&str, &str); 4] = [
 ];
 
 /// The version that a spec without a `version` key has.
-const VERSION: i64 = 1;
+const VERSION: &str = "1";
 
 const MAX_BYTES: u64 = 1 << 20;
 
@@ -33,7 +33,7 @@ pub fn read(name: &str, keys: &[&str]) -> Result<Spec> {
     }
     let path = Path::new(name);
     if !path.exists() && path.extension().is_none() {
-        bail!("{}; or pass the path of a TOML file", names::unknown("preset", name, PRESETS.map(|(preset, _)| preset)));
+        bail!(names::unknown("preset", name, PRESETS.map(|(preset, _)| preset)).or("pass the path of a TOML file"));
     }
     let read = || {
         ensure!(path.metadata()?.len() <= MAX_BYTES, "it is larger than {MAX_BYTES} bytes, so it is no spec");
@@ -45,11 +45,13 @@ pub fn read(name: &str, keys: &[&str]) -> Result<Spec> {
 
 pub fn parse(text: &str, keys: &[&str]) -> Result<Vec<String>> {
     let mut flags = Vec::new();
-    for (written, value) in text.parse::<toml::Table>()? {
+    let table: toml::Table = text.parse()?;
+    ensure!(!table.is_empty(), "it has no keys; give it some, or leave out --spec for the default sweep");
+    for (written, value) in table {
         let name = written.to_lowercase().replace('_', "-");
         if name == "version" {
             ensure!(
-                value.as_integer() == Some(VERSION),
+                value.to_string().trim_matches(['"', '\'']) == VERSION,
                 "its version is {value}, and this mmq-tune reads version {VERSION}; upgrade it"
             );
             continue;
@@ -58,7 +60,7 @@ pub fn parse(text: &str, keys: &[&str]) -> Result<Vec<String>> {
         let means = |key: &&&str| {
             ["", "s", "es"].iter().any(|plural| name == format!("{key}{plural}")) || **key == format!("{name}s")
         };
-        let key = keys.iter().find(means).with_context(|| names::unknown("key", &written, keys))?;
+        let key = keys.iter().find(means).with_context(|| names::unknown("key", &written, keys).to_string())?;
         let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
         ensure!(!items.is_empty(), "`{written}` is an empty list; give it a value or remove it");
         for item in items {

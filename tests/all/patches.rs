@@ -166,6 +166,21 @@ fn a_patch_that_no_longer_fits_is_left_out_by_name_and_the_others_are_written() 
     git_apply(&folder, "run/moe.patch");
 }
 
+#[test]
+fn a_lever_that_a_tree_cannot_take_is_known_before_the_search() {
+    for (version, arch, unfit) in
+        [(NEW_TREE, "sm_90", vec![]), (NEW_TREE, "gfx906", vec![]), (OLD_TREE, "sm_90", vec![Patch::Dense])]
+    {
+        let (tree, mut levers) = (Tree::open(Some(&tree(version))).unwrap(), mmq_tune::tune::Policy::default().levers);
+        let dropped =
+            mmq_tune::upstream::patch::drop_unfit(&tree, &target(&tree, arch), TableScope::Generation, &mut levers);
+        assert_eq!(
+            (dropped.iter().map(|(patch, _)| *patch).collect_vec(), levers.len()),
+            (unfit.clone(), 5 - unfit.len())
+        );
+    }
+}
+
 /// Builds `selector.cu` in a checkout with the replay's patches applied.
 fn build_selector(root: &Path) {
     let cuda = root.join(CUDA_DIR);

@@ -170,6 +170,7 @@ fn a_spec_sets_the_flags_and_flags_win() {
         ("version = 9", "upgrade"),
         ("types = [", "line 1"),
         ("types = []", "empty"),
+        ("", "no keys"),
     ] {
         std::fs::write(folder.path().join("bad.toml"), text).unwrap();
         tool_in(&folder, "plan --spec bad.toml").fails(1, &["bad.toml", words]);
@@ -181,9 +182,9 @@ fn mistakes_name_their_cause_and_the_nearest_match() {
     for (flags, code, words) in [
         ("--arch gfx110", 2, "did you mean `gfx1100`"),
         ("--arch sm_9", 2, "did you mean `sm_90`"),
-        ("--types q4K", 1, "did you mean `q4_K`"),
-        ("--model Lama-3-8B", 1, "did you mean `Llama-3-8B`"),
-        ("--spec quik", 1, "did you mean `quick`"),
+        ("--types q4K", 2, "did you mean `q4_K`"),
+        ("--model Lama-3-8B", 2, "did you mean `Llama-3-8B`"),
+        ("--spec quik", 2, "did you mean `quick`"),
         ("--levers tabel", 2, "did you mean `table`"),
         ("--ubatch 0", 2, "from 1 to 16384"),
         ("--ubatch 64-16", 2, "backwards"),

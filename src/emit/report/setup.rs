@@ -159,11 +159,13 @@ pub fn setup(findings: &Findings) -> String {
     } else {
         String::new()
     };
-    rows.extend([
-        [
+    if launches > 0 {
+        rows.push([
             "Finished tables".into(),
             format!("{launches} launches through upstream's selector matched the reference and the expected row"),
-        ],
+        ]);
+    }
+    rows.extend([
         [
             "Decision".into(),
             format!(
@@ -185,7 +187,7 @@ pub fn setup(findings: &Findings) -> String {
     )
 }
 
-pub fn reproduce(Findings { job, policy, .. }: &Findings) -> String {
+pub fn reproduce(Findings { job, policy, left_out, .. }: &Findings) -> String {
     let mut text = "## Reproduce\n\n".to_owned();
     let sweep = markdown::command(["mmq-tune"].into_iter().chain(job.arguments.iter().map(String::as_str)));
     text += if sweep.len() <= MAX_COMMAND_BYTES {
@@ -193,7 +195,9 @@ pub fn reproduce(Findings { job, policy, .. }: &Findings) -> String {
     } else {
         "The command is too long to show; the last job in run.jsonl has it.\n"
     };
-    if *policy != job.policy {
+    let mut asked = job.policy.clone();
+    asked.levers.retain(|lever| left_out.iter().all(|(patch, _)| lever.patch() != *patch));
+    if *policy != asked {
         let mut flags = format!(
             "mmq-tune emit RUN --levers {} --min-gain {} --max-regression {} --blas-margin {} --scope {}",
             policy.levers.iter().join(","),

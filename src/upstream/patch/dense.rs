@@ -21,7 +21,8 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     }
     Edited::new(patcher.tree)
         .find("mmq.cuh", Scope::File, "args.ncols_opt")
-        .context("this tree always sizes J against n")?;
+        .ok()
+        .context("this tree's selector always sizes J against n")?;
     let fields = [("TEST", patcher.target.arch.host_test()), ("CASES", cases.join("\n"))];
     let function = fill(
         include_str!("../../../kernels/patches/dense-width.cu.in"),

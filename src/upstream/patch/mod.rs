@@ -2,6 +2,7 @@
 
 mod dense;
 mod dispatch;
+mod fit;
 mod moe;
 mod table;
 
@@ -17,6 +18,7 @@ use super::tree::cuda_path;
 use super::tuning::Patch;
 use super::{Target, Tree, Tuning};
 
+pub use fit::drop_unfit;
 pub use moe::instance_name as moe_instance_name;
 pub use table::tuned_table;
 
