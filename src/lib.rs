@@ -5,6 +5,7 @@
 #![doc(hidden)]
 
 pub mod cli;
+pub mod compare;
 pub mod compile;
 pub mod emit;
 mod files;

@@ -3,6 +3,7 @@
 mod apply;
 mod build;
 mod check;
+mod compare;
 mod doctor;
 mod emit;
 mod plan;
@@ -53,6 +54,9 @@ enum Command {
     /// Put a run's patches into a checkout, all or nothing, or take them out again
     #[command(after_help = "Example:\n  mmq-tune apply generated/sm_90 --llama-cpp ~/llama.cpp --only table,moe")]
     Apply(apply::Arguments),
+    /// Print the speedup table of two llama-bench or test-backend-ops outputs
+    #[command(after_help = "Example:\n  mmq-tune compare master.md patched.md --fail-below 0.98")]
+    Compare(compare::Arguments),
     /// Show the GPUs, compilers and sources found, and how to get what is missing
     #[command(after_help = "Example:\n  mmq-tune doctor")]
     Doctor(doctor::Arguments),
@@ -68,6 +72,7 @@ pub fn main() -> ExitCode {
         Command::Check(arguments) => check::run(arguments),
         Command::Emit(arguments) => emit::run(arguments),
         Command::Apply(arguments) => apply::run(arguments),
+        Command::Compare(arguments) => compare::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker => crate::gpu::worker::serve().map(|()| ExitCode::SUCCESS),
     };

@@ -12,7 +12,7 @@ pub fn escape(text: &str) -> String {
         '<' => "&lt;".into(),
         '>' => "&gt;".into(),
         '&' => "&amp;".into(),
-        '_' if inside_word(at) => c.to_string(),
+        '_' | '@' if inside_word(at) => c.to_string(),
         '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' | '@' | '!' => format!("\\{c}"),
         _ if c.is_control() => " ".into(),
         _ => c.to_string(),

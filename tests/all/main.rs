@@ -5,6 +5,7 @@ mod amd;
 mod apply;
 mod build;
 mod check;
+mod compare;
 mod decision;
 mod journal;
 mod parsers;
