@@ -7,15 +7,13 @@ use anyhow::{Context, Result, ensure};
 use regex::Regex;
 use serde_json::Value;
 
+use crate::upstream::regex;
+
 /// A row's values by their lower-case column names.
 pub type Record = BTreeMap<String, String>;
 
 /// A header has one of these.
 const SPEED_COLUMNS: [&str; 3] = ["t/s", "avg_ts", "flops"];
-
-fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("our patterns are valid")
-}
 
 pub fn records(text: &str) -> Result<Vec<Record>> {
     static COLOUR: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;]*m|\x{feff}"));
