@@ -20,6 +20,7 @@ fn main() -> Result<()> {
     let root = PathBuf::from(package.manifest_path.with_file_name("llama.cpp"));
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     pack(&root.join("ggml"), files::is_kernel_source, &out.join("ggml.tar.zst"))?;
+    pack(&root, is_needed_for_libllama, &out.join("llama.tar.zst"))?;
     std::fs::copy(root.join("LICENSE"), out.join("llama-cpp-license.txt"))?;
     if std::env::var_os("CARGO_FEATURE_HIP").is_some() {
         find_rocm_at_run_time();
@@ -35,6 +36,17 @@ fn find_rocm_at_run_time() {
     });
     for root in named.chain(["/opt/rocm".to_owned()]) {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{root}/lib");
+    }
+}
+
+/// What CMake needs to build libllama for the CPU, CUDA and HIP.
+fn is_needed_for_libllama(name: &str) -> bool {
+    match name.split('/').collect::<Vec<_>>()[..] {
+        ["CMakeLists.txt" | "LICENSE"] | ["cmake" | "include" | "src", ..] | ["vendor", "hash", ..] => true,
+        ["vendor", .., file] => file == "CMakeLists.txt",
+        ["ggml", "src", backend, _, ..] => ["ggml-cpu", "ggml-cuda", "ggml-hip"].contains(&backend),
+        ["ggml", ..] => true,
+        _ => false,
     }
 }
 

@@ -34,6 +34,9 @@ extern "C" {
 // No more than `memory_limit` bytes are ever allocated.
 void * mt_init(int32_t device, uint64_t cache_bytes, uint64_t memory_limit);
 
+// Quantizes a type's weights ahead of their use, which takes seconds for some. Any thread may call it.
+void mt_prepare(int32_t type);
+
 // These two return 0, or the bytes that they could not allocate. `experts` and `used` are 0 for MUL_MAT.
 uint64_t mt_set_weights(int32_t type, int64_t m, int64_t k, int64_t experts);
 // `ids` holds `routings` sets of n * used experts.

@@ -38,6 +38,7 @@ void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t 
     ggml_cuda_set_device(device);
     context = new ggml_backend_cuda_context(device);
     context->pools[device][0] = std::make_unique<scratch_pool>();
+    current.tensors = ggml_init({8 * ggml_tensor_overhead(), nullptr, /*no_alloc =*/true});
     current.stream = context->stream();
     current.cache_bytes = cache_bytes;
     current.memory_left = memory_limit;

@@ -5,7 +5,7 @@
 #include "ggml-backend-impl.h"
 
 #include <cstring>
-#include <map>
+#include <mutex>
 
 operands current;
 
@@ -67,7 +67,9 @@ static __global__ void mt_read_all(const int4 * data, const size_t count, int * 
 }
 
 static const std::vector<char> & quantized_sample(const ggml_type type) {
-    static std::map<ggml_type, std::vector<char>> samples;
+    static std::vector<char> samples[GGML_TYPE_COUNT];
+    static std::mutex locks[GGML_TYPE_COUNT];
+    const std::lock_guard<std::mutex> lock(locks[type]);
     std::vector<char> & sample = samples[type];
     if (sample.empty()) {
         std::vector<float> values(SAMPLE_ROWS * SAMPLE_ROW_LENGTH);
@@ -80,6 +82,10 @@ static const std::vector<char> & quantized_sample(const ggml_type type) {
                             ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
     }
     return sample;
+}
+
+void mt_prepare(const int32_t type) {
+    quantized_sample(ggml_type(type));
 }
 
 static void upload(device_buffer & to, const void * from, const size_t bytes) {
@@ -163,8 +169,8 @@ uint64_t mt_set_weights(const int32_t type, const int64_t m, const int64_t k, co
 
 static void describe_tensors() {
     operands & o = current;
-    ggml_free(o.tensors);
-    o.tensors = ggml_init({8 * ggml_tensor_overhead(), nullptr, /*no_alloc =*/true});
+    // ggml_init would wait for the lock that mt_prepare holds.
+    ggml_reset(o.tensors);
     ggml_tensor * weights = ggml_new_tensor_3d(o.tensors, o.type, o.k, o.m, o.matrices());
     if (o.experts) {
         ggml_tensor * x = ggml_new_tensor_3d(o.tensors, GGML_TYPE_F32, o.k, o.shared ? 1 : o.used, o.n);

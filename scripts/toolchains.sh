@@ -67,10 +67,11 @@ tree() {
     rm -rf "$1/fetch"
 }
 
-once cuda-13 cuda 13.0 libcublas-dev
+once cuda-13 cuda 13.0 libcublas-dev cuda-driver-dev=13.0
 once cuda-12 cuda 12.9 libcublas-dev
 once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
 once tools conda shellcheck cmake ninja
+once llama-cpu conda 'llama.cpp=9222=cpu*'
 once rocm rocm
 for version in 0.1.153 0.1.155 0.1.159 0.1.161; do
     once "llama.cpp-$version" tree "$version"

@@ -4,6 +4,9 @@
 //! and its tests, and promises nothing to other callers. `docs/architecture.md` explains the layout.
 #![doc(hidden)]
 
+mod arguments;
+pub mod cache;
+mod children;
 pub mod cli;
 pub mod compare;
 pub mod compile;
@@ -15,4 +18,10 @@ mod names;
 pub mod sweep;
 pub mod tune;
 pub mod upstream;
+pub mod verify;
 pub mod workload;
+
+/// Tells the user on standard error, which may have been closed.
+fn note(line: &str) {
+    _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
+}

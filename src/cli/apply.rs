@@ -1,16 +1,16 @@
 //! `mmq-tune apply`
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use strum::VariantArray;
 
 use super::say;
+use crate::arguments::named;
+use crate::emit;
 use crate::journal::Run;
-use crate::sweep::options::named;
 use crate::upstream::Tree;
 use crate::upstream::checkout::{self, Checkout};
 use crate::upstream::tuning::Patch;
@@ -37,17 +37,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    ensure!(arguments.run.is_dir(), "{} is not a folder; pass the output folder of a sweep", arguments.run.display());
+    let patches = emit::read_patches(&arguments.run)?;
     let run = Run::open(&arguments.run)?;
-    let mut patches = BTreeMap::new();
-    for (patch, path) in Patch::VARIANTS
-        .iter()
-        .map(|patch| (*patch, arguments.run.join(patch.file_name())))
-        .filter(|(_, path)| path.exists())
-    {
-        patches
-            .insert(patch, std::fs::read_to_string(&path).with_context(|| format!("cannot read {}", path.display()))?);
-    }
     for patch in arguments.only.iter().filter(|patch| !patches.contains_key(patch)) {
         say(format!("The run has no {}.", patch.file_name()))?;
     }
@@ -57,7 +48,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let tree = Tree::open(Some(&arguments.llama_cpp))?;
     let checkout = Checkout::new(&tree, &patches);
     let wanted = if arguments.revert { &checkout.applied - &chosen } else { &checkout.applied | &chosen };
-    let changed = checkout.changed_since(&run.header.sources)?.join(", ");
+    let changed = run.header.sources.changed_files(&checkout.unpatched()?.sources()).join(", ");
     if wanted == checkout.applied {
         say(if arguments.revert {
             "Nothing to revert: the checkout has none of these patches whole."

@@ -9,6 +9,7 @@ use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::{columns, say};
+use crate::cache::Root;
 use crate::compile::{self, Builder, BuiltRow};
 use crate::journal::Job;
 use crate::sweep::Options;
@@ -42,8 +43,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let target = Target::new(&tree, arch, arch.nominal_limits())?;
     let job = options.job(&tree, &target, Vec::new())?;
     let compiler = compile::find_compiler(arch.vendor())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &compile::cache::root(options.cache.as_deref())?)?;
-    let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.workload.types.iter().partition(|ty| ty.is_float());
+    let cache = Root::open(options.cache.as_deref())?;
+    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types().len())?;
+    let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.own_types().iter().partition(|ty| ty.is_float());
 
     let expected = |ty: &QuantType| {
         if arguments.stock {

@@ -52,7 +52,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     say(format!(
         "Cache: {}",
-        compile::cache::root(std::env::var_os("MMQ_TUNE_CACHE").map(PathBuf::from).as_deref())?.display()
+        crate::cache::location(std::env::var_os("MMQ_TUNE_CACHE").map(PathBuf::from).as_deref())?.display()
     ))?;
     let tree = Tree::open(arguments.llama_cpp.as_deref())?;
     let sources = tree.sources();

@@ -5,15 +5,16 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
+use crate::emit;
 use crate::journal::{Run, file};
 use crate::sweep::conclude;
-use crate::sweep::options::PolicyOptions;
+use crate::sweep::policy::PolicyOptions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// The output folder of a sweep
     run: PathBuf,
-    /// Where the outputs go [default: RUN]
+    /// Where the outputs go, with a copy of the journal [default: RUN]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
     /// The sources that were measured, if they have moved [default: where the journal says]
@@ -25,26 +26,23 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let run = Run::open(&arguments.run)?;
-    let tree = conclude::measured_tree(&run, arguments.llama_cpp.as_deref())?;
-    let own_folder =
-        if arguments.run.is_dir() { &arguments.run } else { arguments.run.parent().unwrap_or(Path::new("")) };
-    let out = Path::new(".").join(arguments.out.as_deref().unwrap_or(own_folder));
-    if out.join(file::FILE_NAME).exists() {
+    let beside = arguments.run.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let own_folder = if arguments.run.is_dir() { &arguments.run } else { beside };
+    let tree = conclude::measured_tree(&run, arguments.llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
+    let out = arguments.out.as_deref().unwrap_or(own_folder);
+    let held = out.join(file::FILE_NAME);
+    if held.exists() && held.canonicalize()? != arguments.run.join(file::FILE_NAME).canonicalize().unwrap_or_default() {
+        let held = Run::open(out)?;
         ensure!(
-            Run::open(&out)?.header == run.header,
+            held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one)),
             "{} holds another run; choose another folder with --out",
             out.display()
         );
     }
-    let policy = arguments.policy.over(&run.job()?.policy);
-    super::say(
-        conclude::write(
-            &run,
-            &tree,
-            &policy,
-            out.strip_prefix(".").ok().filter(|path| path != &Path::new("")).unwrap_or(&out),
-        )?
-        .summary,
-    )?;
+    let written = conclude::write(&run, &tree, &arguments.policy.over(&run.job()?.policy), out)?;
+    if !held.exists() || out.canonicalize()? != own_folder.canonicalize()? {
+        run.save(out)?;
+    }
+    super::say(written.summary)?;
     Ok(ExitCode::SUCCESS)
 }

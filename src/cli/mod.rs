@@ -2,18 +2,22 @@
 
 mod apply;
 mod build;
+mod cache;
 mod check;
 mod compare;
 mod doctor;
 mod emit;
+mod manual;
+mod merge;
 mod plan;
 mod sweep;
+mod verify;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::sweep::Options;
 use crate::upstream::Arch;
@@ -51,15 +55,36 @@ enum Command {
     /// Decide and write again from a run's journal, with other thresholds or levers
     #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers moe-width --out width-only")]
     Emit(emit::Arguments),
+    /// Join the shards of a sweep, or the runs of several cards, and decide for them all
+    #[command(
+        after_help = "Examples:\n  mmq-tune merge generated/sm_90-shard-* --out generated/sm_90\n  mmq-tune merge 7900xtx 7800xt --out rdna3"
+    )]
+    Merge(merge::Arguments),
     /// Put a run's patches into a checkout, all or nothing, or take them out again
     #[command(after_help = "Example:\n  mmq-tune apply generated/sm_90 --llama-cpp ~/llama.cpp --only table,moe")]
     Apply(apply::Arguments),
+    /// Build llama.cpp stock and patched, and compare their logits and tokens per second
+    #[command(
+        after_help = "Example:\n  mmq-tune verify generated/sm_90 --model model.gguf --model Qwen3-30B-A3B --layers 24"
+    )]
+    Verify(crate::verify::Options),
     /// Print the speedup table of two llama-bench or test-backend-ops outputs
     #[command(after_help = "Example:\n  mmq-tune compare master.md patched.md --fail-below 0.98")]
     Compare(compare::Arguments),
     /// Show the GPUs, compilers and sources found, and how to get what is missing
     #[command(after_help = "Example:\n  mmq-tune doctor")]
     Doctor(doctor::Arguments),
+    /// List or clear the compiled kernels, builds and models in the cache
+    #[command(after_help = "Example:\n  mmq-tune cache clear --only models")]
+    Cache(cache::Arguments),
+    /// Print the completions for a shell
+    #[command(
+        after_help = "Example:\n  mmq-tune completions bash > ~/.local/share/bash-completion/completions/mmq-tune"
+    )]
+    Completions(manual::Completions),
+    /// Print the man page, or write one for each command
+    #[command(after_help = "Example:\n  mmq-tune man --out ~/.local/share/man/man1")]
+    Man(manual::Man),
     #[command(hide = true)]
     Worker,
 }
@@ -74,12 +99,22 @@ pub fn main() -> ExitCode {
         Command::Apply(arguments) => apply::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
+        Command::Merge(arguments) => merge::run(arguments),
+        Command::Verify(options) => verify::run(options),
+        Command::Cache(arguments) => cache::run(arguments),
+        Command::Completions(arguments) => manual::completions(arguments, Cli::command()),
+        Command::Man(arguments) => manual::man(arguments, Cli::command()),
         Command::Worker => crate::gpu::worker::serve().map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
-        _ = writeln!(std::io::stderr(), "error: {error:#}");
+        crate::note(&format!("error: {error:#}"));
         if error.is::<crate::names::Unknown>() { ExitCode::from(2) } else { ExitCode::FAILURE }
     })
+}
+
+/// This command's words, for the journal.
+fn arguments() -> Vec<String> {
+    std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect()
 }
 
 /// Prints a line. A reader that has left, as `head` does, is no error.

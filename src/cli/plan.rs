@@ -26,23 +26,26 @@ pub struct Arguments {
 
 pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     let full = options.clone().with_spec()?;
-    let (target, job) = if full.replay.is_some() {
+    let (target, mut job) = if full.replay.is_some() {
         let (_, _, target, job) = replayed::prepare(&options, Vec::new())?;
         (target, job)
     } else {
         let tree = Tree::open(full.llama_cpp.as_deref())?;
         let arch = super::arch_of(&full).or_else(|_| {
-            eprintln!("no GPU found, so this is the plan for sm_90; --arch names another");
+            crate::note("no GPU found, so this is the plan for sm_90; --arch names another");
             "sm_90".parse()
         })?;
         let target = Target::new(&tree, arch, arch.nominal_limits())?;
         let job = full.job(&tree, &target, Vec::new())?;
         (target, job)
     };
-    let plans = job.workload.types.iter().map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
+    // A shard's plan is of its own types.
+    let own = job.own_types();
+    job.workload.keep_types(&own);
+    let plans = own.iter().map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
     let cores = full.jobs.map_or_else(rayon::current_num_threads, usize::from);
     if json {
-        job.workload.notes.iter().for_each(|note| eprintln!("note: {note}"));
+        job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));
         say(as_json(&target, &job, &plans, cores))?;
     } else {
         say(as_text(&target, &job, &plans, cores))?;

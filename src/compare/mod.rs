@@ -11,17 +11,11 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use crate::tune::results::Verdict;
-use crate::tune::stats::{Estimate, mean};
+use crate::tune::stats::{Estimate, mean, t95};
 pub use measurement::{Measurement, Tool, parse};
 
 /// A full test-backend-ops run prints under a megabyte.
 const MAX_BYTES: u64 = 64 << 20;
-
-/// The two-sided 95% points of Student's t, by degrees of freedom from 1.
-const T95: [f64; 20] = [
-    12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09,
-    2.09,
-];
 
 /// One side of a row. Higher is faster.
 #[derive(Clone, Copy, Debug)]
@@ -143,7 +137,6 @@ fn interval(base: Speed, new: Speed) -> Option<Estimate> {
     };
     let ((a, a_count), (b, b_count)) = (variance(base)?, variance(new)?);
     let freedom = (a + b).powi(2) / (a * a / (a_count - 1.0) + b * b / (b_count - 1.0));
-    let (gain, half) =
-        ((new.mean / base.mean).ln(), T95[((freedom + 1e-9) as usize).clamp(1, T95.len()) - 1] * (a + b).sqrt());
+    let (gain, half) = ((new.mean / base.mean).ln(), t95(freedom) * (a + b).sqrt());
     Some(Estimate { gain, low: gain - half, high: gain + half, samples: a_count.min(b_count) as usize })
 }

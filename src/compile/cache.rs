@@ -3,21 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use etcetera::BaseStrategy;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::files::write_atomically;
 use crate::upstream::tree::digest;
-
-/// The cache folder: the one named, or the user's.
-pub fn root(named: Option<&Path>) -> Result<PathBuf> {
-    let default = || etcetera::choose_base_strategy().map(|base| base.cache_dir().join("mmq-tune"));
-    let root = named
-        .map_or_else(default, |path| Ok(path.to_owned()))
-        .context("no home folder for the cache; pass --cache DIR")?;
-    Ok(std::path::absolute(root)?)
-}
 
 pub struct Cache {
     folder: PathBuf,

@@ -58,7 +58,7 @@ impl Builder<'_> {
             };
             let objects: Vec<String> = units.par_iter().with_max_len(1).map(object).collect::<Result<_>>()?;
             // nvcc passes paths through a shell, so it gets plain names.
-            let folder = tempfile::tempdir()?;
+            let folder = crate::children::scratch()?;
             let names: Vec<String> = (0..objects.len()).map(|index| format!("{index}.o")).collect();
             objects
                 .iter()

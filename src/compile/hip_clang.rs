@@ -133,6 +133,16 @@ impl Compiler for HipClang {
         [self.runtime_flags(), Vec::from_iter((blas && has_blas).then(|| "-lhipblas".to_owned()))].concat()
     }
 
+    fn cmake_flags(&self, arch: Arch) -> Vec<String> {
+        let compiler = format!("-DCMAKE_HIP_COMPILER={}", self.path.display());
+        vec!["-DGGML_HIP=ON".into(), format!("-DGPU_TARGETS={arch}"), compiler]
+    }
+
+    fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)> {
+        let device_libs = self.device_libs.clone().map(|dir| ("HIP_DEVICE_LIB_PATH", dir));
+        ["ROCM_PATH", "HIP_PATH"].map(|name| (name, self.root.clone())).into_iter().chain(device_libs).collect()
+    }
+
     fn supports(&self, arch: Arch) -> Result<()> {
         ensure!(
             self.root.join("include/hipblas/hipblas.h").is_file(),

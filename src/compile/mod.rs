@@ -1,6 +1,6 @@
 //! Builds the harness and the modules with nvcc or HIP's clang, into a cache.
 
-pub mod cache;
+mod cache;
 mod code_object;
 mod harness;
 mod hip_clang;
@@ -9,13 +9,14 @@ mod nvcc;
 mod overlay;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use crate::cache::{Part, Root};
 use crate::upstream::tree::digest;
 use crate::upstream::{Arch, Target, Tree, Vendor};
 use cache::Cache;
@@ -77,6 +78,11 @@ pub trait Compiler: Send + Sync {
     /// The flags that link a shared object with lazy binding, which binds its own symbols first.
     fn link_flags(&self, arch: Arch, blas: bool) -> Vec<String>;
 
+    /// What has llama.cpp's CMake files build for `arch` with this compiler.
+    fn cmake_flags(&self, arch: Arch) -> Vec<String>;
+
+    fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)>;
+
     /// Fails, with the remedy, if this compiler cannot build for `arch`.
     fn supports(&self, arch: Arch) -> Result<()>;
 
@@ -110,6 +116,8 @@ pub struct Builder<'a> {
     target: &'a Target,
     compiler: &'a dyn Compiler,
     cache: Cache,
+    /// How many types share the cores.
+    types_at_once: usize,
 }
 
 impl<'a> Builder<'a> {
@@ -117,7 +125,8 @@ impl<'a> Builder<'a> {
         tree: &'a Tree,
         target: &'a Target,
         compiler: &'a dyn Compiler,
-        cache_root: &Path,
+        cache_root: &Root,
+        types_at_once: usize,
     ) -> Result<Builder<'a>> {
         compiler.supports(target.arch)?;
         overlay::check(tree)?;
@@ -129,8 +138,8 @@ impl<'a> Builder<'a> {
             &flags.join("\n"),
             &overlay::COMMON_FLAGS.join(" "),
         ]);
-        let cache = Cache::open(&cache_root.join("modules").join(format!("{}-{key}", target.arch)))?;
-        Ok(Builder { tree, target, compiler, cache })
+        let cache = Cache::open(&cache_root.folder(Part::Modules).join(format!("{}-{key}", target.arch)))?;
+        Ok(Builder { tree, target, compiler, cache, types_at_once })
     }
 
     /// Compiles `source`, a path within the overlay `folder`, and returns the compiler's log.
@@ -150,7 +159,7 @@ impl<'a> Builder<'a> {
 
 /// Runs a compiler at low priority, so that it does not hold up the timing loop, and returns its log.
 fn run(compiler: &Path, folder: &Path, flags: &[String]) -> Result<String> {
-    let mut command = Command::new("nice");
+    let mut command = crate::children::command("nice")?;
     command.arg(compiler).args(flags).current_dir(folder).env("TMPDIR", folder).env("LC_ALL", "C");
     let output = command.output().with_context(|| format!("cannot run {}", compiler.display()))?;
     let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();

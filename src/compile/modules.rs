@@ -14,9 +14,8 @@ use crate::upstream::table::{RowEdit, file_name};
 use crate::upstream::tree::{cuda_path, digest};
 use crate::upstream::{QuantType, Row};
 
-/// Parsing the headers takes as long as compiling three kernels, so a module holds several;
-/// more than this would leave cores idle at the end of a stage.
-const ROWS_PER_MODULE: usize = 10;
+/// Parsing the headers takes as long as compiling five kernels, so a module holds as many as leave no core idle.
+const ROWS_PER_MODULE: [usize; 2] = [5, 24];
 
 /// A candidate's module and resources, or the compiler's complaint.
 pub type BuiltRow = Result<(PathBuf, Resources), String>;
@@ -34,7 +33,8 @@ impl Builder<'_> {
             rows.iter().filter_map(|row| Some((*row, Ok(self.cache.get(&row_key(ty, *row))?)))).collect();
         progress(built.len())?;
         let missing = rows.iter().copied().filter(|row| !built.contains_key(row)).collect_vec();
-        let modules = pack(missing);
+        let per_core = missing.len() * self.types_at_once / rayon::current_num_threads();
+        let modules = pack(missing, per_core.clamp(ROWS_PER_MODULE[0], ROWS_PER_MODULE[1]));
         let results: Vec<_> = modules
             .par_iter()
             .with_max_len(1)
@@ -120,7 +120,7 @@ fn row_key(ty: QuantType, row: Row) -> String {
 ///
 /// The two fallback variants of a J share a module only with equal threads and I, since the first
 /// launch of either sets the shared-memory limit of both.
-fn pack(mut rows: Vec<Row>) -> Vec<Vec<Row>> {
+fn pack(mut rows: Vec<Row>, most: usize) -> Vec<Vec<Row>> {
     rows.sort_by_key(|row| (row.setting.nthreads, row.setting.i, row.setting, row.j));
     let clash = |a: &Row, b: &Row| {
         a.j == b.j
@@ -128,10 +128,7 @@ fn pack(mut rows: Vec<Row>) -> Vec<Vec<Row>> {
     };
     let mut modules: Vec<Vec<Row>> = Vec::new();
     for row in rows {
-        match modules
-            .iter_mut()
-            .find(|module| module.len() < ROWS_PER_MODULE && !module.iter().any(|other| clash(&row, other)))
-        {
+        match modules.iter_mut().find(|module| module.len() < most && !module.iter().any(|other| clash(&row, other))) {
             Some(module) => module.push(row),
             None => modules.push(vec![row]),
         }

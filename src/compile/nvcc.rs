@@ -41,9 +41,12 @@ impl Nvcc {
 }
 
 /// Blackwell's FP4 instructions need the architecture-specific target, which upstream's CMake picks too.
+fn target(arch: Arch) -> String {
+    format!("{}{}", arch.cc() / 10, if arch.generation() == "blackwell" { "a" } else { "" })
+}
+
 fn gencode(arch: Arch) -> String {
-    let number = format!("{}{}", arch.cc() / 10, if arch.generation() == "blackwell" { "a" } else { "" });
-    format!("-gencode=arch=compute_{number},code=sm_{number}")
+    format!("-gencode=arch=compute_{0},code=sm_{0}", target(arch))
 }
 
 impl Compiler for Nvcc {
@@ -80,6 +83,16 @@ impl Compiler for Nvcc {
         flags.extend(strings(&["-Xlinker=-z,lazy,-Bsymbolic,-s"]));
         flags.extend(blas.then(|| "-lcublas".to_owned()));
         flags
+    }
+
+    fn cmake_flags(&self, arch: Arch) -> Vec<String> {
+        let compiler = format!("-DCMAKE_CUDA_COMPILER={}", self.path.display());
+        let toolkit = format!("-DCUDAToolkit_ROOT={}", self.path.ancestors().nth(2).unwrap_or(&self.path).display());
+        vec!["-DGGML_CUDA=ON".into(), format!("-DCMAKE_CUDA_ARCHITECTURES={}-real", target(arch)), compiler, toolkit]
+    }
+
+    fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)> {
+        Vec::new()
     }
 
     fn supports(&self, arch: Arch) -> Result<()> {

@@ -65,8 +65,7 @@ pub fn check(tree: &Tree) -> Result<()> {
 
 /// Writes the edited tree to a new scratch folder.
 pub fn write(source: &Edited) -> Result<TempDir> {
-    let folder =
-        tempfile::Builder::new().prefix("mmq-tune-").tempdir().context("cannot make a scratch folder; check TMPDIR")?;
+    let folder = crate::children::scratch()?;
     let put = |path: &str, text: &str| -> Result<()> {
         let path = folder.path().join(path);
         std::fs::create_dir_all(path.parent().unwrap_or(Path::new(".")))?;

@@ -28,6 +28,11 @@ const COLUMNS: [&str; 21] = [
     "tuned_row",
 ];
 
+/// `results.csv` for the first card of a run, `results-2.csv` for the second.
+pub fn file_name(stem: &str, card: usize) -> String {
+    if card == 0 { format!("{stem}.csv") } else { format!("{stem}-{}.csv", card + 1) }
+}
+
 pub fn render<'a>(results: impl Iterator<Item = &'a PointResult>) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(COLUMNS)?;

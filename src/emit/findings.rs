@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
+use crate::journal::verification::Verification;
 use crate::journal::{Job, Run};
 use crate::tune::results::{self, PointResult};
 use crate::tune::stats::{Estimate, mean};
 use crate::tune::{Decision, Evidence, Policy, Problem};
 use crate::upstream::tuning::Patch;
-use crate::upstream::{Target, Tree, Tuning};
+use crate::upstream::{QuantType, Target, Tree, Tuning};
 use crate::workload::{Model, Point};
 
 pub struct TypeFindings<'a> {
@@ -34,12 +35,15 @@ pub struct Findings<'a> {
     pub patches: BTreeMap<Patch, String>,
     /// The patches that do not fit the tree, and why.
     pub left_out: Vec<(Patch, String)>,
+    /// The same decision on the other cards of a merged run.
+    pub others: Vec<Findings<'a>>,
 }
 
 /// The time of one model's matmuls at one ubatch.
 #[derive(Clone, Copy)]
 pub struct ModelTime {
     pub n: u32,
+    pub flops: f64,
     pub base_us: f64,
     pub estimate: Estimate,
 }
@@ -74,7 +78,24 @@ impl<'a> TypeFindings<'a> {
     }
 }
 
-impl Findings<'_> {
+impl<'a> Findings<'a> {
+    pub fn cards(&self) -> impl Iterator<Item = &Findings<'a>> {
+        [self].into_iter().chain(&self.others)
+    }
+
+    /// The latest verification of each model, card and set of these patches.
+    pub fn verified(&self) -> Vec<&'a Verification> {
+        let current = self.run.verifications.iter().filter(|verification| verification.is_of(&self.patches));
+        let mut latest = current.rev().unique_by(|one| (&one.model, &one.card, &one.patches)).collect_vec();
+        latest.reverse();
+        latest
+    }
+
+    /// The types that the run was to tune, and has not.
+    pub fn unfinished(&self) -> Vec<QuantType> {
+        self.job.own_types().into_iter().filter(|ty| !self.tuning.contains_key(ty)).collect()
+    }
+
     pub fn results(&self) -> impl Iterator<Item = &PointResult> {
         self.types.iter().flat_map(|of_type| of_type.results.values())
     }
@@ -91,7 +112,7 @@ impl Findings<'_> {
             .min_by(|a, b| a.estimate.gain.total_cmp(&b.estimate.gain))
     }
 
-    /// Each model that has a measured point, with its time at each ubatch.
+    /// Each model that has a measured point, with its time at each ubatch. Those of the first type come first.
     pub fn models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
         let workload = &self.job.workload;
         let result = |point: &Point| {
@@ -104,9 +125,11 @@ impl Findings<'_> {
                 .filter_map(|runs| Some((f64::from(runs.count) * runs.share, result(&runs.point)?)))
                 .collect_vec();
             let base_us = parts.iter().map(|(runs, result)| runs * result.base.us).sum::<f64>();
-            (base_us > 0.0).then(|| ModelTime { n, base_us, estimate: results::total(&parts) })
+            let flops = parts.iter().map(|(runs, result)| runs * result.point.flops()).sum();
+            (base_us > 0.0).then(|| ModelTime { n, flops, base_us, estimate: results::total(&parts) })
         };
-        let models = workload.models.iter().filter(|model| !model.guard);
+        let rank = |model: &&Model| workload.types.iter().position(|ty| model.ops.iter().any(|op| op.shape.ty == *ty));
+        let models = workload.models.iter().filter(|model| !model.guard).sorted_by_key(rank);
         let timed = models.map(|model| (model, model.ubatches.iter().filter_map(|n| time(model, *n)).collect_vec()));
         timed.filter(|(_, times)| !times.is_empty()).collect()
     }

@@ -34,8 +34,18 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
             .worst()
             .map(|worst| format!("Worst point: {} at {}", with_interval(worst.estimate), worst.point.parameters())),
     );
+    for other in &findings.others {
+        let worst = other.worst().map_or("nothing changes".into(), |worst| with_interval(worst.estimate));
+        lines.push(format!("Worst point on {}: {worst}", other.run.header.card.name));
+    }
+    if !findings.others.is_empty() {
+        lines.push(
+            "Only changes that every card confirmed are kept; `sweep --confirm RUN` tries another card's.".into(),
+        );
+    }
+    lines.extend(findings.job.shard.map(|shard| format!("This is shard {shard}; `mmq-tune merge` joins them.")));
     lines.extend(findings.left_out.iter().map(|(patch, reason)| format!("Left out {}: {reason}", patch.file_name())));
-    let missing = findings.job.workload.types.iter().filter(|ty| !findings.tuning.contains_key(ty)).join(", ");
+    let missing = findings.unfinished().iter().join(", ");
     lines.extend((!missing.is_empty()).then(|| format!("Not done: {missing}. The same command resumes.")));
     lines.push(format!("Wrote {}: {}", folder.display(), files.join(", ")));
     lines.join("\n")

@@ -1,24 +1,24 @@
 //! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies or hangs.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::{Child, ChildStdin, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use serde::Serialize;
-use tempfile::NamedTempFile;
 
 use super::protocol::{Outcome, Reply, Setup, Task};
+use crate::children;
 
 /// Loading a BLAS library from a cold disk can take this long.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// These would make upstream's code choose otherwise than it does for everyone else.
-const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
+pub const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
 
 pub enum Answer {
     Done(Outcome),
@@ -44,7 +44,7 @@ struct Process {
     child: Child,
     tasks: ChildStdin,
     replies: Receiver<Reply>,
-    log: NamedTempFile,
+    log: File,
 }
 
 impl Client {
@@ -59,7 +59,7 @@ impl Client {
         let mut arm = None;
         let answer = loop {
             match process.receive(self.timeout) {
-                Ok(Reply::Ready) => {}
+                Ok(Reply::Ready | Reply::CannotStart(_)) => {}
                 Ok(Reply::Running(index)) => arm = index,
                 Ok(Reply::OutOfMemory { missing_bytes }) => break Answer::OutOfMemory { missing_bytes },
                 Ok(Reply::Done(outcome)) => break Answer::Done(outcome),
@@ -80,8 +80,8 @@ impl Client {
         let dirs = std::env::split_paths(&inherited)
             .filter(|dir| !dir.as_os_str().is_empty())
             .chain(self.library_dirs.iter().cloned());
-        let log = NamedTempFile::new()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let log = tempfile::tempfile()?;
+        let mut command = children::command(std::env::current_exe()?)?;
         command
             .arg("worker")
             .env("LD_LIBRARY_PATH", std::env::join_paths(dirs)?)
@@ -90,12 +90,10 @@ impl Client {
         for name in GGML_OVERRIDES {
             command.env_remove(name);
         }
-        // Ctrl-C must not kill it, or a candidate would be blamed. It ends when its input closes.
-        command.process_group(0);
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
-            .stderr(log.reopen()?)
+            .stderr(log.try_clone()?)
             .spawn()
             .context("cannot start the worker")?;
         let (tasks, output) = child.stdin.take().zip(child.stdout.take()).context("the worker has no pipes")?;
@@ -106,12 +104,12 @@ impl Client {
         });
         let mut process = Process { child, tasks, replies, log };
         process.send(&self.setup);
-        match process.receive(START_TIMEOUT).map_err(|reason| reason.replace("crashed: error:", "says:")) {
-            Ok(_) => Ok(process),
-            Err(reason) => {
-                bail!("the GPU worker does not start (`mmq-tune doctor` checks the driver and toolkit); it {reason}")
-            }
-        }
+        let reason = match process.receive(START_TIMEOUT) {
+            Ok(Reply::CannotStart(error)) => format!("says: {error}"),
+            Ok(_) => return Ok(process),
+            Err(reason) => reason,
+        };
+        bail!("the GPU worker does not start (`mmq-tune doctor` checks the driver and toolkit); it {reason}")
     }
 }
 
@@ -126,7 +124,8 @@ impl Process {
             RecvTimeoutError::Timeout => format!("hung for {} s", timeout.as_secs()),
             RecvTimeoutError::Disconnected => {
                 let status = self.child.wait().map_or("unknown status".into(), |status| status.to_string());
-                let log = std::fs::read(self.log.path()).unwrap_or_default();
+                let mut log = Vec::new();
+                _ = self.log.rewind().and_then(|()| self.log.read_to_end(&mut log));
                 let log = String::from_utf8_lossy(&log);
                 let cause = log.lines().find(|line| line.to_lowercase().contains("error")).or(log.lines().last());
                 format!(

@@ -75,11 +75,18 @@ fn candidates(arch: Option<Arch>) -> Result<Vec<Device>> {
     list(vendors[0]).or_else(|error| match (list(vendors[1]), arch) {
         (Ok(others), None) => Ok(others),
         (Ok(others), Some(arch)) => {
-            Err(error.context(format!("--arch is {arch}, but this machine has {}", others.iter().join("; "))))
+            Err(error.context(format!("{arch} is wanted, but this machine has {}", others.iter().join("; "))))
         }
         (Err(amd), None) if sysfs::has_amd_gpu() => Err(amd),
         (Err(_), _) => Err(error.context("no GPU to measure on")),
     })
+}
+
+/// The device numbered `ordinal`, or else the first, if it is of one of `archs`.
+pub fn choose_for(archs: &[Arch], ordinal: Option<u32>) -> Result<Device> {
+    let found = archs.iter().map(|arch| choose(Some(*arch), ordinal.as_slice()));
+    let chosen = found.find_or_first(Result::is_ok).context("no architecture was named")?;
+    Ok(chosen.with_context(|| format!("the run is for {}", archs.iter().dedup().join(" and ")))?.remove(0))
 }
 
 /// The devices numbered `ordinals`; with none, the first of `arch`, a discrete one before an integrated one.
@@ -100,7 +107,7 @@ pub fn choose(arch: Option<Arch>, ordinals: &[u32]) -> Result<Vec<Device>> {
     for device in &chosen {
         if let Some(arch) = arch.filter(|_| !is_wanted(device)) {
             bail!(
-                "--arch is {arch}, but {device} is not; leave --arch out, or pick another with --device (found {present})"
+                "{arch} is wanted, but {device} is not one; pick another with --device, or sweep with no --arch (found {present})"
             );
         }
         let reported = device.arch()?;

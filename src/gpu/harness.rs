@@ -91,6 +91,10 @@ impl Harness {
             !stream.is_null(),
             "too little GPU memory to start; close other programs that use the GPU, or raise --max-memory"
         );
+        // SAFETY: the type is that of abi.h, which lets any thread call it.
+        let (prepare, type_ids) =
+            (unsafe { *library.get::<extern "C" fn(i32)>("mt_prepare")? }, setup.type_ids.clone());
+        std::thread::spawn(move || type_ids.into_iter().for_each(|id| prepare(id as i32)));
         Ok((harness, Handle(stream)))
     }
 

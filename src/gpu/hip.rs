@@ -79,7 +79,7 @@ impl Runtime for Hip {
         check("hipRuntimeGetVersion", unsafe { sys::hipRuntimeGetVersion(&mut version) })?;
         let driver = format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100);
 
-        let folder = tempfile::tempdir()?;
+        let folder = crate::children::scratch()?;
         let probe = HipClang::find()?.build_probe(folder.path())?;
         let probe = unsafe { libloading::Library::new(&probe) }
             .context("cannot load ROCm's runtime; install mmq-tune again if ROCm's major version has changed")?;

@@ -6,6 +6,7 @@ pub mod devices;
 mod harness;
 #[cfg(feature = "hip")]
 mod hip;
+pub mod lock;
 pub mod protocol;
 mod rig;
 mod runtime;

@@ -19,6 +19,8 @@ pub struct Setup {
     pub memory_limit: u64,
     pub harness: PathBuf,
     pub recorded: Option<Recorded>,
+    /// The types that will be asked for, in that order.
+    pub type_ids: Vec<u32>,
 }
 
 /// One way to run the task's point.
@@ -34,9 +36,11 @@ pub struct Arm {
 pub struct Timing {
     /// Samples of each arm.
     pub rounds: u32,
+    /// As many are enough while the card is quiet.
+    pub quiet_rounds: u32,
     /// How long one sample of the first arm should last.
     pub span_us: f64,
-    /// The fewest routings that a MoE sample averages over.
+    /// The routings that a MoE sample averages over, as far as they fit into four spans.
     pub routings: u32,
     /// Clear losers get one sample.
     pub race: bool,
@@ -92,6 +96,7 @@ pub struct Outcome {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Reply {
     Ready,
+    CannotStart(String),
     /// Sent before an arm's first launch, so that a crash has a suspect; `None` once all have run.
     Running(Option<usize>),
     OutOfMemory {

@@ -1,5 +1,6 @@
 //! Times the arms of a task against each other.
 
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -23,6 +24,16 @@ const CLEAR_LOSS: f64 = 1.3;
 /// The baseline has drifted if the two halves of its samples differ by this factor.
 const DRIFT: f64 = 1.06;
 
+/// The card is quiet if the baseline's first two samples were this close in most of the last tasks.
+const QUIET_GAP: f64 = 1.008;
+const REMEMBERED_GAPS: usize = 15;
+
+/// On a quiet card, a task stops early only if all of the baseline's samples are this close.
+const QUIET_RANGE: f64 = 1.02;
+
+/// A sample this long, in nanoseconds, hides the upload of its graph, and needs no second one on a quiet card.
+const LONG_SAMPLE: f64 = 250e3;
+
 const RETRIES: u32 = 2;
 
 /// After this many tasks in a row that waiting did not settle, we stop waiting until one settles by itself.
@@ -37,6 +48,7 @@ pub struct Rig {
     last_read: Option<Instant>,
     disturbance: Option<&'static str>,
     unsettled_in_a_row: u32,
+    gaps: VecDeque<f64>,
 }
 
 pub struct Samples {
@@ -63,6 +75,7 @@ impl Rig {
             last_read: None,
             disturbance: None,
             unsettled_in_a_row: 0,
+            gaps: VecDeque::new(),
         }
     }
 
@@ -71,8 +84,10 @@ impl Rig {
         let single = Lane { entry: entries[0], graph: None, launches: 1 };
         self.warm_up(loaded, single)?;
         let once_ns = self.sample(loaded, &[single])?[0];
-        let launches =
-            ((1e3 * timing.span_us / once_ns).ceil() as u32).clamp(if moe { timing.routings } else { 1 }, MAX_LAUNCHES);
+        let in_a_span = 1e3 * timing.span_us / once_ns;
+        let routings = if moe { timing.routings.min((4.0 * in_a_span) as u32) } else { 1 };
+        let launches = (in_a_span.ceil() as u32).max(routings).clamp(1, MAX_LAUNCHES);
+        let brief = timing.race && once_ns * f64::from(launches) >= LONG_SAMPLE;
 
         let mut lanes = Vec::new();
         for &entry in entries {
@@ -82,7 +97,7 @@ impl Rig {
         }
         let mut retries = if self.unsettled_in_a_row < PATIENCE { RETRIES } else { 0 };
         let samples = loop {
-            let ns = self.rounds(loaded, &lanes, timing)?;
+            let ns = self.rounds(loaded, &lanes, timing, brief)?;
             let reading = self.poll();
             let unsettled = self.disturbance.or(drifted(&ns[0]).then_some("stock's time kept drifting"));
             if unsettled.is_none() || retries == 0 {
@@ -122,22 +137,36 @@ impl Rig {
     }
 
     /// Interleaves the lanes, each round starting one further on, so that drift and order hit all alike.
-    fn rounds(&mut self, loaded: Loaded, lanes: &[Lane], timing: Timing) -> Result<Vec<Vec<f64>>> {
+    /// On a quiet card it takes fewer rounds, and if `brief` just one, with the baseline before and after.
+    fn rounds(&mut self, loaded: Loaded, lanes: &[Lane], timing: Timing, brief: bool) -> Result<Vec<Vec<f64>>> {
         // A graph's first replay also uploads it.
-        for graph in lanes.iter().filter_map(|lane| lane.graph) {
+        for graph in lanes.iter().filter_map(|lane| lane.graph).filter(|_| !brief) {
             self.stream.launch(graph)?;
         }
-        let mut ns = vec![Vec::new(); lanes.len()];
+        let (quiet_rounds, mut ns) =
+            (if brief { 1 } else { timing.quiet_rounds as usize }, vec![Vec::new(); lanes.len()]);
         let mut running = (0..lanes.len()).collect_vec();
-        let first = if timing.race { 1 } else { timing.rounds as usize };
-        for rounds in [0..first, first..timing.rounds as usize] {
-            let order =
-                rounds.flat_map(|round| running.iter().copied().cycle().skip(round).take(running.len())).collect_vec();
+        let ends = [0, usize::from(timing.race), quiet_rounds, timing.rounds as usize];
+        for (first, end) in ends.into_iter().dedup().tuple_windows() {
+            let round = |round: usize| running.iter().copied().cycle().skip(round).take(running.len());
+            let order = (first..end).flat_map(round).chain((brief && first == 0).then_some(0)).collect_vec();
             let samples = self.sample(loaded, &order.iter().map(|lane| lanes[*lane]).collect_vec())?;
             order.iter().zip(samples).for_each(|(lane, sample)| ns[*lane].push(sample));
-            running.retain(|lane| ns[*lane][0] <= CLEAR_LOSS * ns[0][0]);
+            if timing.race {
+                running.retain(|lane| ns[*lane][0] <= CLEAR_LOSS * ns[0][0]);
+            }
+            if end == quiet_rounds && self.is_quiet(&ns[0]) {
+                break;
+            }
         }
         Ok(ns)
+    }
+
+    fn is_quiet(&mut self, baseline: &[f64]) -> bool {
+        self.gaps.push_front(range(&baseline[..2]));
+        self.gaps.truncate(REMEMBERED_GAPS);
+        let is_calm = self.gaps.len() == REMEMBERED_GAPS && median(self.gaps.make_contiguous()) < QUIET_GAP;
+        is_calm && range(baseline) < QUIET_RANGE
     }
 
     /// One sample of each lane, in nanoseconds per operation, with the weights out of the cache as in a model.
@@ -158,6 +187,11 @@ impl Rig {
         self.last_busy = Some(Instant::now());
         Ok(totals.iter().zip(lanes).map(|(total, lane)| total / f64::from(lane.launches)).collect())
     }
+}
+
+/// The largest sample over the smallest.
+fn range(samples: &[f64]) -> f64 {
+    samples.iter().minmax().into_option().map_or(1.0, |(least, most)| most / least)
 }
 
 fn drifted(baseline: &[f64]) -> bool {

@@ -40,10 +40,13 @@ pub fn serve() -> Result<()> {
 
     let mut lines = std::io::stdin().lock().lines();
     let setup: Setup = serde_json::from_str(&lines.next().context("no setup was sent")??)?;
-    let runtime = runtime::open(setup.runtime)?;
-    runtime.select(setup.ordinal)?;
-    let (harness, stream) = Harness::open(&setup)?;
-    let rig = Rig::new(Stream::new(runtime, stream), &setup.pci);
+    let start = || -> Result<(Harness, Rig)> {
+        let runtime = runtime::open(setup.runtime)?;
+        runtime.select(setup.ordinal)?;
+        let (harness, stream) = Harness::open(&setup)?;
+        Ok((harness, Rig::new(Stream::new(runtime, stream), &setup.pci)))
+    };
+    let (harness, rig) = start().inspect_err(|error| _ = send(&replies, &Reply::CannotStart(format!("{error:#}"))))?;
     let mut worker = Worker { setup, harness, rig, replies, weights: None };
     send(&worker.replies, &Reply::Ready)?;
     for line in lines {

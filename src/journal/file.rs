@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::record::{FORMAT, Header, Job, Record};
+use super::verification::Verification;
 use crate::upstream::QuantType;
 
 pub const FILE_NAME: &str = "run.jsonl";
@@ -24,6 +25,10 @@ pub struct Run {
     pub jobs: Vec<Job>,
     /// In the order of the file.
     pub by_type: BTreeMap<QuantType, Vec<Record>>,
+    /// Oldest first.
+    pub verifications: Vec<Verification>,
+    /// The runs of other cards that `merge` has joined to this one.
+    pub others: Vec<Run>,
     /// The bytes up to the end of the last whole record.
     length: u64,
 }
@@ -76,15 +81,56 @@ impl Run {
     }
 
     pub fn new(header: Header) -> Run {
-        Run { header, jobs: Vec::new(), by_type: BTreeMap::new(), length: 0 }
+        Run {
+            header,
+            jobs: Vec::new(),
+            by_type: BTreeMap::new(),
+            verifications: Vec::new(),
+            others: Vec::new(),
+            length: 0,
+        }
     }
 
     pub fn push(&mut self, record: Record) {
-        match (record.ty(), record) {
-            (Some(ty), record) => self.by_type.entry(ty).or_default().push(record),
-            (None, Record::Job(job)) => self.jobs.push(job),
-            (None, _) => {}
+        match (record, self.others.last_mut()) {
+            (Record::Verified(verification), _) => self.verifications.push(verification),
+            (Record::OtherCard(header), _) => self.others.push(Run::new(header)),
+            (record, Some(other)) => other.push(record),
+            (Record::Job(job), None) => self.jobs.push(job),
+            (record, None) => record
+                .ty()
+                .into_iter()
+                .zip([record])
+                .for_each(|(ty, record)| self.by_type.entry(ty).or_default().push(record)),
         }
+    }
+
+    /// This run, then those of the other cards.
+    pub fn cards(&self) -> impl Iterator<Item = &Run> {
+        [self].into_iter().chain(&self.others)
+    }
+
+    /// Whether `other` has all the samples of this run.
+    pub fn is_within(&self, other: &Run) -> bool {
+        let has = |own: &Run, other: &Run| {
+            own.header == other.header
+                && own.by_type.iter().all(|(ty, records)| other.records(*ty).starts_with(records))
+        };
+        self.cards().all(|own| other.cards().any(|other| has(own, other)))
+    }
+
+    /// Writes it as the journal of `folder`, whole or not at all.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        let mut text = Vec::new();
+        let mut put = |record: &Record| serde_json::to_writer(&mut text, record).map(|()| text.push(b'\n'));
+        for (index, run) in self.cards().enumerate() {
+            put(&if index == 0 { Record::Header } else { Record::OtherCard }(run.header.clone()))?;
+            run.jobs.iter().try_for_each(|job| put(&Record::Job(job.clone())))?;
+            run.by_type.values().flatten().try_for_each(&mut put)?;
+        }
+        self.verifications.iter().try_for_each(|verification| put(&Record::Verified(verification.clone())))?;
+        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        crate::files::write_atomically(&folder.join(FILE_NAME), &text)
     }
 
     pub fn job(&self) -> Result<&Job> {

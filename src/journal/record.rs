@@ -5,6 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Shard;
+use super::verification::Verification;
 use crate::compile::Resources;
 use crate::gpu::Reading;
 use crate::tune::{Policy, Strategy};
@@ -25,6 +27,13 @@ pub struct Card {
     pub overridden_from: Option<String>,
 }
 
+impl Card {
+    /// What tells one kind of card from another.
+    pub fn title(&self) -> String {
+        format!("{} ({}, {} SMs)", self.name, self.arch, self.limits.sms)
+    }
+}
+
 /// The first line: what every sample of the journal was measured with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {
@@ -34,17 +43,15 @@ pub struct Header {
     pub compiler: String,
     pub sources: Sources,
     /// The samples were copied from a recording, not measured by this run.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub replay: bool,
 }
 
 impl Header {
     /// How this journal's run differs from one that would have the header `now`, if samples of the two cannot be mixed.
     pub fn difference(&self, now: &Header) -> Option<String> {
-        let card =
-            |header: &Header| format!("{} ({}, {} SMs)", header.card.name, header.card.arch, header.card.limits.sms);
         let facts = [
-            ("of another card", card(self), card(now)),
+            ("of another card", self.card.title(), now.card.title()),
             ("with another driver", self.card.driver.clone(), now.card.driver.clone()),
             ("with another compiler", self.compiler.clone(), now.compiler.clone()),
             ("of other sources", self.sources.fingerprint.clone(), now.sources.fingerprint.clone()),
@@ -61,19 +68,27 @@ pub struct Job {
     /// `None` for the bundled sources.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shard: Option<Shard>,
     pub policy: Policy,
     pub strategy: Strategy,
     pub workload: Workload,
 }
 
 impl Job {
+    /// The workload's types that are this shard's.
+    pub fn own_types(&self) -> Vec<QuantType> {
+        let Shard { index, count } = self.shard.unwrap_or(Shard { index: 1, count: 1 });
+        self.workload.types.iter().copied().skip(index - 1).step_by(count).collect()
+    }
+
     /// Names all that decides the search of one type.
     pub fn digest(&self, ty: QuantType) -> String {
         digest(serde_json::to_vec(&(&self.policy, &self.strategy, self.workload.of_type(ty))))
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     /// Correctness alone, at a ragged n and with empty experts.
@@ -81,6 +96,7 @@ pub enum Stage {
     /// Correctness alone, on activations with outliers.
     Outliers,
     /// A few short samples, which rank candidates.
+    #[default]
     Screen,
     /// Fresh, longer samples, which alone are reported.
     Confirm,
@@ -108,11 +124,13 @@ pub struct Check {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
     pub point: Point,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub stage: Stage,
     /// The kernel that upstream picks.
+    #[serde(default, skip_serializing_if = "is_default")]
     pub kernel: Kernel,
     /// Launched from the host, not replayed as graphs.
-    #[serde(default, skip_serializing_if = "is_false")]
+    #[serde(default, skip_serializing_if = "is_default")]
     pub direct: bool,
     /// Nanoseconds per operation, for each candidate that passed its checks.
     pub ns: BTreeMap<Candidate, Vec<u32>>,
@@ -172,19 +190,22 @@ pub enum Record {
         job: String,
         gpu_seconds: f32,
     },
+    Verified(Verification),
+    /// In a merged journal: the jobs and samples that follow are this card's.
+    OtherCard(Header),
 }
 
 impl Record {
     /// The type that it is about, if it is about one.
     pub fn ty(&self) -> Option<QuantType> {
         match self {
-            Record::Header(_) | Record::Job(_) => None,
+            Record::Header(_) | Record::Job(_) | Record::Verified(_) | Record::OtherCard(_) => None,
             Record::Built { ty, .. } | Record::Done { ty, .. } | Record::Audit(Audit { ty, .. }) => Some(*ty),
             Record::Batch(Batch { point, .. }) | Record::Skipped { point, .. } => Some(point.ty),
         }
     }
 }
 
-fn is_false(flag: &bool) -> bool {
-    !flag
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

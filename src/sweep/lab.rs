@@ -14,7 +14,8 @@ use crate::compile::{Builder, Compiler};
 use crate::gpu::Device;
 use crate::gpu::client::Client;
 use crate::gpu::protocol::Setup;
-use crate::journal::{Job, Journal};
+use crate::journal::{Job, Journal, Run};
+use crate::tune::Policy;
 use crate::upstream::{Target, Tree};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,6 +25,10 @@ pub struct Lab<'a> {
     pub tree: &'a Tree,
     pub target: &'a Target,
     pub job: &'a Job,
+    /// The job's, without the levers that do not fit the tree.
+    pub policy: &'a Policy,
+    /// The runs that `--confirm` names.
+    pub peers: &'a [Run],
     pub compiler: &'a dyn Compiler,
     pub builder: &'a Builder<'a>,
     pub journal: &'a Journal,
@@ -72,28 +77,21 @@ impl Lab<'_> {
             memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),
             harness: self.harness()?,
             recorded: self.job.workload.recorded.clone(),
+            type_ids: self
+                .job
+                .own_types()
+                .into_iter()
+                .flat_map(|ty| self.tree.type_info(ty))
+                .map(|info| info.id)
+                .collect(),
         };
         let (client, _) = gpu.client.get_or_init(|| {
             let library_dirs = self.compiler.library_dirs().into_iter().map(PathBuf::from).collect();
             (
                 Mutex::new(Client::new(setup, library_dirs, self.options.timeout.unwrap_or(DEFAULT_TIMEOUT))),
-                self.reserve(device),
+                crate::gpu::lock::reserve(device, |line| self.progress.say(line), || self.stop.check().is_ok()),
             )
         });
         Ok(client.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// Waits until no other sweep uses `device`. Where no lock file can be had, the drift checks must do.
-    fn reserve(&self, device: &Device) -> Option<File> {
-        let path = std::env::temp_dir().join(format!("mmq-tune-gpu-{}.lock", device.pci));
-        let file = File::open(&path).or_else(|_| File::create_new(&path)).or_else(|_| File::open(&path)).ok()?;
-        let busy = || matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock));
-        if busy() {
-            self.progress.say(&format!("waiting for another sweep to leave {device}"));
-            while busy() && self.stop.check().is_ok() {
-                std::thread::sleep(Duration::from_millis(200));
-            }
-        }
-        Some(file)
     }
 }

@@ -26,8 +26,9 @@ use crate::workload::Point;
 const MAX_NMSE: f64 = 5e-4;
 const MAX_NMSE_FP4: f64 = 2e-2;
 
-const SCREEN: Timing = Timing { rounds: 3, span_us: 150.0, routings: 2, race: true, direct: false };
-const CONFIRM: Timing = Timing { rounds: 8, span_us: 500.0, routings: 4, race: false, direct: false };
+const SCREEN: Timing = Timing { rounds: 3, quiet_rounds: 2, span_us: 150.0, routings: 2, race: true, direct: false };
+const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 5, span_us: 500.0, routings: 4, race: false, direct: false };
+const STOCK_ALONE: Timing = Timing { rounds: 4, quiet_rounds: 2, ..CONFIRM };
 
 pub struct Live<'a> {
     lab: &'a Lab<'a>,
@@ -116,7 +117,7 @@ impl<'a> Live<'a> {
             Stage::Gate => (2, None),
             Stage::Outliers => (1, None),
             Stage::Screen => (1, Some(SCREEN)),
-            Stage::Confirm if candidates.is_empty() => (1, Some(Timing { rounds: CONFIRM.rounds / 2, ..CONFIRM })),
+            Stage::Confirm if candidates.is_empty() => (1, Some(STOCK_ALONE)),
             Stage::Confirm => (3, Some(CONFIRM)),
         };
         let timing = timing.map(|timing| Timing { direct: request.direct, ..timing });
@@ -195,6 +196,8 @@ impl<'a> Live<'a> {
     }
 
     fn keep(&self, records: Vec<Record>) -> Result<Vec<Record>> {
+        // A stop ends the worker and the compilers, for which no candidate is to blame.
+        self.lab.stop.check()?;
         records.iter().try_for_each(|record| self.lab.journal.append(record))?;
         Ok(records)
     }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
@@ -12,6 +13,8 @@ use super::plan::{self, TypePlan, Work};
 use super::progress::Progress;
 use super::stop::Stop;
 use super::{Options, conclude};
+use crate::cache::Root;
+use crate::children;
 use crate::compile::{self, Builder};
 use crate::gpu::devices;
 use crate::journal::record::FORMAT;
@@ -20,7 +23,7 @@ use crate::tune::{self, Evidence, Problem};
 use crate::upstream::{Target, Tree, patch};
 
 /// While one type is timed, the others compile.
-const TYPES_PER_GPU: usize = 4;
+const TYPES_PER_GPU: usize = 6;
 
 /// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
@@ -37,7 +40,8 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let target = Target::new(&tree, arch, device.limits)?;
     let job = options.job(&tree, &target, arguments)?;
     let compiler = compile::find_compiler(arch.vendor())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &compile::cache::root(options.cache.as_deref())?)?;
+    let cache = Root::open(options.cache.as_deref())?;
+    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types().len().min(TYPES_PER_GPU))?;
     let card = Card {
         name: device.name.clone(),
         arch,
@@ -55,18 +59,26 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         replay: false,
     };
 
+    let peers = options.peers(&header)?;
+    let mut policy = job.policy.clone();
+    patch::drop_unfit(&tree, &target, policy.scope, &mut policy.levers);
+
     let out = options.out_dir(arch);
     let (journal, earlier) = open_journal(&out, header, options.fresh)?;
     if earlier.jobs.last() != Some(&job) {
         journal.append(&Record::Job(job.clone()))?;
     }
-    let pending = job.workload.types.iter().filter(|ty| !earlier.is_done(&job, **ty));
+    let own = job.own_types();
+    let pending =
+        own.iter().filter(|ty| !earlier.is_done(&job, **ty) || peers.iter().any(|run| run.by_type.contains_key(ty)));
     let plans = pending.map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
     let lab = Lab {
         options: &options,
         tree: &tree,
         target: &target,
         job: &job,
+        policy: &policy,
+        peers: &peers,
         compiler: &*compiler,
         builder: &builder,
         journal: &journal,
@@ -76,7 +88,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         harness: Shared::default(),
         float_kernels: Shared::default(),
     };
-    let (done, all) = (job.workload.types.len() - plans.len(), job.workload.types.len());
+    let (done, all) = (own.iter().filter(|ty| earlier.is_done(&job, **ty)).count(), own.len());
     lab.progress.say(&format!(
         "{}, {}; {done} of {all} types are in the journal",
         devices.iter().join("; "),
@@ -86,13 +98,13 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     drop((lab, earlier));
 
     let run = Run::open(&out)?;
-    if !job.workload.types.iter().any(|ty| run.is_done(&job, *ty)) {
+    if !own.is_empty() && !own.iter().any(|ty| run.is_done(&job, *ty)) {
         bail!(
             "stopped before any type was done; the same command resumes from {}",
             out.join(file::FILE_NAME).display()
         );
     }
-    Ok(conclude::Written { interrupted: stop.interrupted(), ..conclude::write(&run, &tree, &job.policy, &out)? })
+    Ok(conclude::Written { interrupted: stop.interrupted(), ..conclude::finish(&run, &tree, &out)? })
 }
 
 /// The folder's journal, ready for more records of `header`'s kind, and what it holds already.
@@ -105,9 +117,11 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
         let aside: PathBuf = names.find(|path| !path.exists()).context("no name is free")?;
         std::fs::copy(out.join(file::FILE_NAME), &aside)
             .with_context(|| format!("cannot write {}", aside.display()))?;
-        eprintln!("the earlier journal is now {}", aside.display());
+        crate::note(&format!("the earlier journal is now {}", aside.display()));
     }
-    if let Some(difference) = earlier.as_ref().and_then(|run| run.header.difference(&header)) {
+    let difference =
+        |run: &Run| run.header.difference(&header).or(run.others.first().map(|_| "of several cards".into()));
+    if let Some(difference) = earlier.as_ref().and_then(difference) {
         bail!(
             "{} holds a run {difference}; pass --fresh to set its journal aside, or choose another folder with --out",
             out.display()
@@ -123,18 +137,22 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
 fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
     let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = |gpu: &Gpu| {
+        let result = std::iter::from_fn(next).try_for_each(|plan| search_one(lab, gpu, earlier, plan));
+        if let Some(error) = result.err().filter(|_| lab.stop.fail()) {
+            *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+        }
+    };
     std::thread::scope(|scope| {
         // Its longest file takes over a minute, so the harness starts first.
-        if !plans.is_empty() {
-            scope.spawn(|| lab.harness());
-        }
-        for gpu in lab.gpus.iter().cycle().take(lab.gpus.len() * TYPES_PER_GPU) {
-            scope.spawn(|| {
-                let result = std::iter::from_fn(next).try_for_each(|plan| search_one(lab, gpu, earlier, plan));
-                if let Some(error) = result.err().filter(|_| lab.stop.fail()) {
-                    *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
-                }
-            });
+        let mut threads = Vec::from_iter((!plans.is_empty()).then(|| scope.spawn(|| drop(lab.harness()))));
+        let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * TYPES_PER_GPU);
+        threads.extend(gpus.map(|gpu| scope.spawn(|| work(gpu))));
+        while !threads.iter().all(|thread| thread.is_finished()) {
+            if lab.stop.check().is_err() {
+                children::end_all();
+            }
+            std::thread::sleep(Duration::from_millis(50));
         }
     });
     failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
@@ -144,9 +162,10 @@ fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()
     let (ty, job) = (plan.ty, lab.job);
     let problem = Problem::new(lab.target, &job.workload, ty);
     let (mut evidence, mut bench) = (Evidence::new(earlier.records(ty)), Live::new(lab, gpu, ty));
-    let mut policy = job.policy.clone();
-    patch::drop_unfit(lab.tree, lab.target, policy.scope, &mut policy.levers);
-    tune::search(&problem, &policy, &job.strategy, &mut evidence, &mut bench)?;
+    for peer in lab.peers {
+        tune::confirm_as(&Evidence::new(peer.records(ty)), &problem, lab.policy, &mut evidence, &mut bench)?;
+    }
+    tune::search(&problem, lab.policy, &job.strategy, &mut evidence, &mut bench)?;
     lab.journal.append(&Record::Done { ty, job: job.digest(ty), gpu_seconds: bench.gpu_time.as_secs_f32() })?;
     lab.progress.settle(plan.expected, bench.done);
     let skipped = problem

@@ -7,6 +7,7 @@ mod live;
 pub mod measured;
 pub mod options;
 pub mod plan;
+pub mod policy;
 pub mod progress;
 pub mod replayed;
 pub mod stop;

@@ -3,44 +3,20 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use clap::{Args, FromArgMatches};
 use itertools::Itertools;
-use strum::VariantArray;
 
-use crate::journal::Job;
+use super::policy::PolicyOptions;
+use crate::arguments::{List, devices, flatten, or, ubatches, words};
+use crate::journal::{Header, Job, Run, Shard};
 use crate::names;
 use crate::tune::{Policy, Strategy};
-use crate::upstream::patch::TableScope;
 use crate::upstream::{Arch, Lever, Setting, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::Shape;
-use crate::workload::{catalog, spec, ubatch};
-
-/// What may change and on what proof. `emit` takes these too.
-#[derive(Args, Clone, Debug, Default)]
-#[command(next_help_heading = "Decision")]
-pub struct PolicyOptions {
-    /// What may change: table, moe-width, moe-rows, dense-width, dispatch [default: all]
-    #[arg(long, value_name = "LIST", value_parser = levers)]
-    levers: Vec<List<Lever>>,
-    /// Percent that a change must gain over the points that it touches [default: 2]
-    #[arg(long, value_name = "PCT", value_parser = percent)]
-    min_gain: Option<f64>,
-    /// Percent that any one point may lose [default: 2]
-    #[arg(long, value_name = "PCT", value_parser = percent)]
-    max_regression: Option<f64>,
-    /// Percent that BLAS must gain at every point that it takes over [default: 10]
-    #[arg(long, value_name = "PCT", value_parser = percent)]
-    blas_margin: Option<f64>,
-    /// For a table that several generations share: `generation` adds one for the measured GPU, `family` edits it in place [default: generation]
-    #[arg(long, value_parser = scope)]
-    scope: Option<TableScope>,
-    /// Accept AMD kernels past upstream's budget of 256 VGPRs where stock keeps it
-    #[arg(long)]
-    allow_vgpr_overrun: bool,
-}
+use crate::workload::{catalog, spec};
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
@@ -56,7 +32,7 @@ pub struct Options {
     /// A TOML file whose keys are these flags, or a preset: default, quick, dense, moe [default: default]
     #[arg(long, value_name = "FILE|PRESET")]
     spec: Option<String>,
-    /// Where the journal and the outputs go [default: generated/<arch>]
+    /// Where the journal and the outputs go [default: generated/<arch>, or generated/<arch>-shard-I-of-N]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Take the samples from a recorded run and not from a GPU [default: the bundled H100 recording]
@@ -94,6 +70,12 @@ pub struct Options {
     /// Stop after this long, such as 10m, and write the types that are done [default: none]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Search")]
     pub budget: Option<Duration>,
+    /// Also confirm what this run of another card changes, so that `merge` can keep it; repeatable
+    #[arg(long, value_name = "RUN", help_heading = "Search")]
+    pub confirm: Vec<PathBuf>,
+    /// Take only every Nth type, starting at the Ith; `merge` joins the shards [default: all types]
+    #[arg(long, value_name = "I/N", help_heading = "Machine")]
+    pub shard: Option<Shard>,
 
     /// Set the folder's journal aside and measure anew
     #[arg(long, help_heading = "Machine")]
@@ -113,54 +95,6 @@ pub struct Options {
 
     #[command(flatten)]
     policy: PolicyOptions,
-}
-
-/// The values of one argument that lists several.
-#[derive(Clone, Debug)]
-struct List<T>(Vec<T>);
-
-fn flatten<T: Clone>(lists: &[List<T>]) -> Vec<T> {
-    lists.iter().flat_map(|list| list.0.clone()).collect()
-}
-
-fn list<T>(text: &str, item: impl Fn(&str) -> Result<Vec<T>>) -> Result<List<T>> {
-    let items: Vec<T> =
-        text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(item).flatten_ok().try_collect()?;
-    if items.is_empty() { bail!("the list is empty") } else { Ok(List(items)) }
-}
-
-fn words(text: &str) -> Result<List<String>> {
-    list(text, |item| Ok(item.split_whitespace().map(str::to_owned).collect()))
-}
-
-fn ubatches(text: &str) -> Result<List<u32>> {
-    list(text, ubatch::parse)
-}
-
-fn devices(text: &str) -> Result<List<u32>> {
-    list(text, |item| Ok(vec![item.parse().with_context(|| format!("`{item}` is no device number"))?]))
-}
-
-/// One of an enum's values by its name, in any letter case.
-pub fn named<T: VariantArray + ToString + Copy>(kind: &str, text: &str) -> Result<T> {
-    let name = text.trim().to_lowercase().replace('_', "-");
-    let found = T::VARIANTS.iter().copied().find(|variant| variant.to_string() == name);
-    found.ok_or_else(|| anyhow!(names::unknown(kind, text, T::VARIANTS.iter().map(T::to_string))))
-}
-
-fn levers(text: &str) -> Result<List<Lever>> {
-    list(text, |item| {
-        if item.eq_ignore_ascii_case("all") { Ok(Lever::VARIANTS.to_vec()) } else { Ok(vec![named("lever", item)?]) }
-    })
-}
-
-fn scope(text: &str) -> Result<TableScope> {
-    named("scope", text)
-}
-
-fn percent(text: &str) -> Result<f64> {
-    let value = text.trim().trim_end_matches('%').trim().parse().ok().filter(|value| (0.0..100.0).contains(value));
-    value.context("a percentage is a number from 0 to below 100, such as 2.5")
 }
 
 fn setting(text: &str) -> Result<Setting> {
@@ -188,39 +122,6 @@ fn setting(text: &str) -> Result<Setting> {
     })
 }
 
-fn or<T>(own: Vec<T>, other: Vec<T>) -> Vec<T> {
-    if own.is_empty() { other } else { own }
-}
-
-impl PolicyOptions {
-    /// `base`, with what these options set.
-    pub fn over(&self, base: &Policy) -> Policy {
-        Policy {
-            levers: if self.levers.is_empty() {
-                base.levers.clone()
-            } else {
-                flatten(&self.levers).into_iter().collect()
-            },
-            min_gain: self.min_gain.unwrap_or(base.min_gain),
-            max_regression: self.max_regression.unwrap_or(base.max_regression),
-            blas_margin: self.blas_margin.unwrap_or(base.blas_margin),
-            scope: self.scope.unwrap_or(base.scope),
-            allow_vgpr_overrun: self.allow_vgpr_overrun || base.allow_vgpr_overrun,
-        }
-    }
-
-    fn or(self, other: PolicyOptions) -> PolicyOptions {
-        PolicyOptions {
-            levers: or(self.levers, other.levers),
-            min_gain: self.min_gain.or(other.min_gain),
-            max_regression: self.max_regression.or(other.max_regression),
-            blas_margin: self.blas_margin.or(other.blas_margin),
-            scope: self.scope.or(other.scope),
-            allow_vgpr_overrun: self.allow_vgpr_overrun || other.allow_vgpr_overrun,
-        }
-    }
-}
-
 impl Options {
     /// These options, with what they leave out taken from their spec and then from the default preset.
     pub fn with_spec(self) -> Result<Options> {
@@ -240,7 +141,12 @@ impl Options {
         let mut options = parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", first_line(error)))?;
 
         let paths = [&mut options.llama_cpp, &mut options.out, &mut options.imatrix, &mut options.cache];
-        paths.into_iter().chain(options.replay.as_mut()).flatten().for_each(|path| *path = spec.folder.join(&path));
+        paths
+            .into_iter()
+            .chain(options.replay.as_mut())
+            .flatten()
+            .chain(&mut options.confirm)
+            .for_each(|path| *path = spec.folder.join(&path));
         let is_file = |model: &&mut String| catalog::find(model).is_none() && model.to_lowercase().ends_with(".gguf");
         for model in options.model.iter_mut().chain(&mut options.guard).filter(is_file) {
             *model = spec.folder.join(&model).display().to_string();
@@ -265,6 +171,8 @@ impl Options {
             setting: or(self.setting, other.setting),
             null_test: self.null_test || other.null_test,
             budget: self.budget.or(other.budget),
+            confirm: or(self.confirm, other.confirm),
+            shard: self.shard.or(other.shard),
             fresh: self.fresh || other.fresh,
             cache: self.cache.or(other.cache),
             jobs: self.jobs.or(other.jobs),
@@ -292,8 +200,20 @@ impl Options {
             .filter(|types| !types.is_empty() && !types.iter().any(|name| name.eq_ignore_ascii_case("all")))
     }
 
+    /// The runs that `--confirm` names, which must be of the same sources as `header`'s.
+    pub fn peers(&self, header: &Header) -> Result<Vec<Run>> {
+        let open = |path: &PathBuf| {
+            let run = Run::open(path)?;
+            let changed = run.header.sources.changed_files(&header.sources).join(", ");
+            ensure!(changed.is_empty(), "{} measured other sources ({changed}); sweep the same commit", path.display());
+            Ok(run)
+        };
+        self.confirm.iter().map(open).collect()
+    }
+
     pub fn out_dir(&self, arch: Arch) -> PathBuf {
-        self.out.clone().unwrap_or_else(|| Path::new("generated").join(arch.to_string()))
+        let shard = self.shard.map_or(String::new(), |shard| format!("-shard-{}-of-{}", shard.index, shard.count));
+        self.out.clone().unwrap_or_else(|| Path::new("generated").join(format!("{arch}{shard}")))
     }
 
     /// What these options ask of `tree`. They must have been through [`Options::with_spec`].
@@ -311,6 +231,7 @@ impl Options {
         Ok(Job {
             arguments,
             tree: tree.root.as_deref().map(std::path::absolute).transpose()?,
+            shard: self.shard,
             policy,
             strategy: Strategy {
                 exhaustive: self.exhaustive,

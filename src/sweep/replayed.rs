@@ -11,7 +11,7 @@ use crate::journal::replay::{self, Replay};
 use crate::journal::{Header, Job, Journal, Record, Run};
 use crate::tune::{self, Bench, Evidence, Problem, Request};
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{QuantType, Row, Target, Tree};
+use crate::upstream::{QuantType, Row, Target, Tree, patch};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
@@ -52,7 +52,7 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
             card.name
         );
     }
-    let tree = conclude::measured_tree(&recording, full.llama_cpp.as_deref())?;
+    let tree = conclude::measured_tree(&recording, full.llama_cpp.as_deref(), &Default::default())?;
     let target = Target::new(&tree, card.arch, card.limits)?;
     let mut job = full.job(&tree, &target, arguments)?;
 
@@ -74,11 +74,14 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
     let (recording, tree, target, job) = prepare(&options, arguments)?;
     let options = options.with_spec()?;
+    ensure!(options.confirm.is_empty(), "--confirm measures, which a replay cannot; leave one of the two out");
+    let mut policy = job.policy.clone();
+    patch::drop_unfit(&tree, &target, policy.scope, &mut policy.levers);
     let search = |ty: &QuantType| {
         let mut bench = Copying { bench: Replay::new(&recording, *ty), records: Vec::new() };
         tune::search(
             &Problem::new(&target, &job.workload, *ty),
-            &job.policy,
+            &policy,
             &job.strategy,
             &mut Evidence::default(),
             &mut bench,
@@ -86,10 +89,10 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         bench.records.push(Record::Done { ty: *ty, job: job.digest(*ty), gpu_seconds: 0.0 });
         Ok(bench.records)
     };
-    let records: Vec<Vec<Record>> = job.workload.types.par_iter().map(search).collect::<Result<_>>()?;
+    let records: Vec<Vec<Record>> = job.own_types().par_iter().map(search).collect::<Result<_>>()?;
     let has_samples = |record: &Record| matches!(record, Record::Batch(batch) if !batch.ns.is_empty());
     ensure!(
-        records.iter().flatten().any(has_samples),
+        records.is_empty() || records.iter().flatten().any(has_samples),
         "the recording has none of these points; leave out --model, --shape and --ubatch to replay its own"
     );
 
@@ -99,7 +102,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     };
     let mut out = options.out_dir(target.arch);
     if options.out.is_none() && is_measured(&out) {
-        out.set_file_name(format!("{}-replay", target.arch));
+        out.as_mut_os_string().push("-replay");
     }
     let (journal, earlier) = Journal::lock(&out)?;
     ensure!(
@@ -110,5 +113,5 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     journal.keep(None)?;
     let start = [Record::Header(Header { replay: true, ..recording.header.clone() }), Record::Job(job.clone())];
     start.iter().chain(records.iter().flatten()).try_for_each(|record| journal.append(record))?;
-    conclude::write(&Run::open(&out)?, &tree, &job.policy, &out)
+    conclude::finish(&Run::open(&out)?, &tree, &out)
 }

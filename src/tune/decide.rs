@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::judge::{Judge, Need, row_objection};
-use super::{Evidence, Policy, Problem, Refusal, dense, dispatch, moe, table};
+use super::{Evidence, Policy, Problem, Refusal, dense, dispatch, moe, results, table};
 use crate::upstream::Lever;
 use crate::upstream::tuning::TypeTuning;
 
@@ -21,8 +21,7 @@ pub fn decide(problem: &Problem, policy: &Policy, evidence: &Evidence) -> Decisi
         (decision, needs) if needs.is_empty() => decision,
         _ => run(Judge::new(problem, policy, evidence, false)).0,
     };
-    let audit = evidence.audits.get(&decision.tuning.mmq_digest());
-    let Some(fault) = audit.and_then(|audit| audit.fault.clone()).filter(|_| decision.tuning.changes_mmq()) else {
+    let Some(fault) = audit_fault(evidence, &decision.tuning) else {
         return decision;
     };
     let levers = policy.levers.iter().copied().filter(|lever| *lever == Lever::Dispatch).collect();
@@ -33,6 +32,34 @@ pub fn decide(problem: &Problem, policy: &Policy, evidence: &Evidence) -> Decisi
         point: None,
     });
     rest
+}
+
+/// The best tuning that loses on none of the cards. Each card in turn leads, with a veto for the others.
+pub fn decide_for_all(cards: &[(Problem, Evidence)], policy: &Policy) -> Decision {
+    if let [(problem, evidence)] = cards {
+        return decide(problem, policy, evidence);
+    }
+    let led_by = |leader: usize| {
+        let mut judges =
+            cards.iter().map(|(problem, evidence)| Judge::new(problem, policy, evidence, false)).collect_vec();
+        let mut judge = judges.remove(leader);
+        judge.peers = judges;
+        run(judge).0
+    };
+    let worth = |Decision { tuning, .. }: &Decision| {
+        let on_card = |(problem, evidence): &(Problem, Evidence)| {
+            let gain = |(point, weight)| Some(weight * results::at(problem, evidence, tuning, point)?.estimate.gain);
+            problem.weights(evidence).into_iter().filter_map(gain).sum::<f64>()
+        };
+        cards.iter().map(on_card).sum::<f64>()
+    };
+    let passes_audits =
+        |decision: &Decision| cards.iter().all(|(_, evidence)| audit_fault(evidence, &decision.tuning).is_none());
+    (0..cards.len()).map(led_by).filter(passes_audits).max_by(|a, b| worth(a).total_cmp(&worth(b))).unwrap_or_default()
+}
+
+fn audit_fault(evidence: &Evidence, tuning: &TypeTuning) -> Option<String> {
+    evidence.audits.get(&tuning.mmq_digest())?.fault.clone().filter(|_| tuning.changes_mmq())
 }
 
 /// The best tuning if all that is unconfirmed holds, and the samples that would confirm it.

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::{Itertools, iproduct};
 
 use super::judge::{Judge, Need, times};
+use super::rectangle::{Cell, best_rectangle, close_gaps};
 use super::stats::{self, gain_of};
 use super::{Evidence, Problem};
 use crate::journal::{Fault, Stage};
@@ -71,18 +72,6 @@ pub fn candidates(problem: &Problem, tuning: &TypeTuning, point: &Point, kernel:
 /// MUL_MAT_ID's BLAS path waits for the host, so it cannot be captured in a graph.
 pub fn synchronizes(point: &Point, kernel: Kernel) -> bool {
     kernel == Kernel::Blas && point.moe.is_some()
-}
-
-/// One kernel at one size and n.
-#[derive(Clone, Copy, PartialEq)]
-enum Cell {
-    /// Upstream picks it already.
-    Stock,
-    /// An earlier rule gives it this cell.
-    Taken,
-    /// It may take over, and this is worth so much of the models' time.
-    Open(f64),
-    Closed,
 }
 
 struct Grid<'a, 'b> {
@@ -151,10 +140,9 @@ impl Grid<'_, '_> {
     }
 
     /// What runs at `point` with no rule.
-    fn incumbent(&self, point: &Point) -> Candidate {
-        let Judge { problem, evidence, .. } = *self.judge;
-        if problem.runs_mmq(evidence, point) {
-            self.judge.candidate(self.tuning.class(point), point)
+    fn incumbent(&self, judge: &Judge, point: &Point) -> Candidate {
+        if judge.problem.runs_mmq(judge.evidence, point) {
+            judge.candidate(self.tuning.class(point), point)
         } else {
             Candidate::Stock
         }
@@ -164,28 +152,18 @@ impl Grid<'_, '_> {
         if kernel == Kernel::Blas { gain_of(self.judge.policy.blas_margin) } else { self.judge.loss_limit() }
     }
 
-    /// BLAS computes in f16, so it must also be right on activations with outliers.
-    fn outlier_fault(&self, series: &Point) -> Option<String> {
-        let points = self.judge.evidence.points.range(series.with_n(0)..=series.with_n(u32::MAX));
-        let trials = points.filter_map(|(_, at)| at.trials.get(&Candidate::Kernel(Kernel::Blas))).collect_vec();
-        match trials.iter().find_map(|trial| trial.fault.as_ref().filter(|fault| matches!(fault, Fault::Failed(_)))) {
-            Some(Fault::Failed(reason)) => Some(reason.clone()),
-            _ => trials.iter().all(|trial| trial.outliers.is_none()).then(|| "is unchecked on outliers".into()),
-        }
-    }
-
     /// The gain of `kernel` over the incumbent by screening, and by confirmation if there is one.
-    fn lead(&self, point: &Point, kernel: Kernel) -> Option<(f64, Option<f64>)> {
-        let judge = &*self.judge;
-        let (candidates, incumbent) = (candidates(judge.problem, self.tuning, point, kernel), self.incumbent(point));
+    fn lead(&self, judge: &Judge, point: &Point, kernel: Kernel) -> Option<(f64, Option<f64>)> {
+        let (candidates, incumbent) =
+            (candidates(judge.problem, self.tuning, point, kernel), self.incumbent(judge, point));
         let tuned = *candidates.first()?;
-        let own = judge.expect(point, tuned, false).ok()?;
-        candidates.iter().try_for_each(|candidate| judge.expect(point, *candidate, true).ok().map(drop))?;
+        let own = judge.expect_here(point, tuned, false).ok()?;
+        candidates.iter().try_for_each(|candidate| judge.expect_here(point, *candidate, true).ok().map(drop))?;
         let confirmed = |candidate| {
             judge.evidence.confirmed(point, candidate, synchronizes(point, kernel)).map(|estimate| estimate.gain)
         };
         let confirmed = confirmed(tuned).zip(confirmed(incumbent)).map(|(own, other)| own - other);
-        let other = judge.expect(point, incumbent, true).unwrap_or(0.0);
+        let other = judge.expect_here(point, incumbent, true).unwrap_or(0.0);
         let can_wait = judge.may_sample(Need { point: *point, direct: false, candidate: incumbent }, 0);
         (confirmed.is_some() || can_wait).then_some((own - other, confirmed))
     }
@@ -195,10 +173,13 @@ impl Grid<'_, '_> {
         let changed =
             of_size.map(|series| series.with_n(n)).filter(|point| self.judge.evidence.kernel(point) != Some(kernel));
         let worth = |point: Point| {
-            let (screened, confirmed) = self.lead(&point, kernel)?;
-            let sound = kernel != Kernel::Blas || self.outlier_fault(&point).is_none();
-            (sound && screened.min(confirmed.unwrap_or(screened)) >= self.margin(kernel))
-                .then(|| self.weights.get(&point).unwrap_or(&0.0) * (screened - self.judge.min_gain()))
+            let on_card = |judge: &Judge| {
+                let (screened, confirmed) = self.lead(judge, &point, kernel)?;
+                let sound = kernel != Kernel::Blas || outlier_fault(judge.evidence, &point).is_none();
+                (sound && screened.min(confirmed.unwrap_or(screened)) >= self.margin(kernel))
+                    .then(|| self.weights.get(&point).unwrap_or(&0.0) * (screened - self.judge.min_gain()))
+            };
+            self.judge.cards().map(on_card).sum::<Option<f64>>()
         };
         match changed.map(worth).collect::<Option<Vec<f64>>>() {
             None => Cell::Closed,
@@ -217,7 +198,7 @@ impl Grid<'_, '_> {
             }
             let need = |candidate| Need { point, direct: synchronizes(&point, rule.kernel), candidate };
             let candidates = candidates(self.judge.problem, self.tuning, &point, rule.kernel);
-            let old = self.judge.confirm(need(self.incumbent(&point)));
+            let old = self.judge.confirm(need(self.incumbent(self.judge, &point)));
             let new = candidates.iter().map(|candidate| self.judge.confirm(need(*candidate))).collect_vec();
             match (old, new.first()) {
                 (Some(old), Some(Some(new))) => parts.push((1.0, old, *new)),
@@ -238,9 +219,9 @@ impl Grid<'_, '_> {
         let mut seen = BTreeSet::new();
         let mut refusals = Vec::new();
         for point in left_out {
-            let Some((screened, confirmed)) = self.lead(&point, Kernel::Blas) else { continue };
+            let Some((screened, confirmed)) = self.lead(self.judge, &point, Kernel::Blas) else { continue };
             let lead = confirmed.unwrap_or(screened);
-            let reason = match self.outlier_fault(&point) {
+            let reason = match outlier_fault(self.judge.evidence, &point) {
                 _ if lead < self.judge.min_gain() => continue,
                 Some(fault) => fault,
                 None if lead < self.margin(Kernel::Blas) => format!("{} is within the margin for BLAS", times(lead)),
@@ -254,51 +235,12 @@ impl Grid<'_, '_> {
     }
 }
 
-/// The most valuable rectangle without a closed cell that touches an end of the grid or an n at which its kernel already runs:
-/// its value, its first and last size, and its first and last n. Of equals, the smallest.
-fn best_rectangle(cells: &[Vec<Cell>]) -> Option<(f64, [usize; 2], [usize; 2])> {
-    let mut best: Option<(f64, [usize; 2], [usize; 2])> = None;
-    let area = |sizes: [usize; 2], ns: [usize; 2]| (sizes[1] - sizes[0] + 1) * (ns[1] - ns[0] + 1);
-    for (smallest, largest) in iproduct!(0..cells.len(), 0..cells.len()).filter(|(a, b)| a <= b) {
-        let band = &cells[smallest..=largest];
-        let column = |n: usize| {
-            band.iter().try_fold(0.0, |sum, row| match row[n] {
-                Cell::Stock | Cell::Taken => Some(sum),
-                Cell::Open(value) => Some(sum + value),
-                Cell::Closed => None,
-            })
-        };
-        let columns = (0..band[0].len()).map(column).collect_vec();
-        let is_stock = |n: usize| band.iter().all(|row| matches!(row.get(n), Some(Cell::Stock | Cell::Taken)));
-        for first in 0..columns.len() {
-            let (mut value, mut anchored) = (0.0, first == 0 || is_stock(first - 1) || is_stock(first));
-            for (last, column) in
-                columns.iter().enumerate().skip(first).map_while(|(last, column)| Some((last, (*column)?)))
-            {
-                value += column;
-                anchored |= last + 1 == columns.len() || is_stock(last + 1);
-                let (sizes, ns) = ([smallest, largest], [first, last]);
-                let better = |(most, old_sizes, old_ns): (f64, _, _)| {
-                    value > most + 1e-9 || (value > most - 1e-9 && area(sizes, ns) < area(old_sizes, old_ns))
-                };
-                if anchored && value > 0.0 && best.is_none_or(better) {
-                    best = Some((value, sizes, ns));
-                }
-            }
-        }
+/// BLAS computes in f16, so it must also be right on activations with outliers.
+fn outlier_fault(evidence: &Evidence, series: &Point) -> Option<String> {
+    let points = evidence.points.range(series.with_n(0)..=series.with_n(u32::MAX));
+    let trials = points.filter_map(|(_, at)| at.trials.get(&Candidate::Kernel(Kernel::Blas))).collect_vec();
+    match trials.iter().find_map(|trial| trial.fault.as_ref().filter(|fault| matches!(fault, Fault::Failed(_)))) {
+        Some(Fault::Failed(reason)) => Some(reason.clone()),
+        _ => trials.iter().all(|trial| trial.outliers.is_none()).then(|| "is unchecked on outliers".into()),
     }
-    best
-}
-
-/// Stretches a range of n to where its kernel already runs, so that the n between two grid points are not left out.
-fn close_gaps(band: &[Vec<Cell>], [mut first, mut last]: [usize; 2]) -> [usize; 2] {
-    let all = |n: usize, allowed: &[Cell]| band.iter().all(|row| row.get(n).is_some_and(|cell| allowed.contains(cell)));
-    while all(last + 1, &[Cell::Taken]) {
-        last += 1;
-    }
-    while first > 0 && all(first - 1, &[Cell::Taken]) {
-        first -= 1;
-    }
-    let has_it = |n: usize| all(n, &[Cell::Stock, Cell::Taken]);
-    [first - usize::from(first > 0 && has_it(first - 1)), last + usize::from(has_it(last + 1))]
 }

@@ -104,7 +104,7 @@ impl Evidence {
                     self.points.entry(*point).or_default().skipped = Some(reason.clone())
                 }
                 Record::Audit(audit) => _ = self.audits.insert(audit.tuning.clone(), audit.clone()),
-                Record::Header(_) | Record::Job(_) | Record::Done { .. } => {}
+                _ => {}
             }
         }
     }

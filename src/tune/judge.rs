@@ -62,6 +62,8 @@ pub struct Judge<'a> {
     pub evidence: &'a Evidence,
     /// More can be measured: what is unconfirmed is taken on trust, and noted in `needs`.
     pub exploring: bool,
+    /// The other cards of a merged run, on each of which a change must hold too.
+    pub peers: Vec<Judge<'a>>,
     pub needs: BTreeSet<Need>,
     pub refusals: Vec<Refusal>,
     weights: BTreeMap<Point, f64>,
@@ -101,7 +103,17 @@ pub fn row_objection(problem: &Problem, policy: &Policy, evidence: &Evidence, ro
 impl<'a> Judge<'a> {
     pub fn new(problem: &'a Problem, policy: &'a Policy, evidence: &'a Evidence, exploring: bool) -> Judge<'a> {
         let (weights, noise) = (problem.weights(evidence), evidence.screening_noise());
-        Judge { problem, policy, evidence, exploring, needs: BTreeSet::new(), refusals: Vec::new(), weights, noise }
+        Judge {
+            problem,
+            policy,
+            evidence,
+            exploring,
+            peers: Vec::new(),
+            needs: BTreeSet::new(),
+            refusals: Vec::new(),
+            weights,
+            noise,
+        }
     }
 
     pub fn min_gain(&self) -> f64 {
@@ -137,7 +149,7 @@ impl<'a> Judge<'a> {
             row.fallback == fallback
                 && rules::is_legal(target, ty, *row)
                 && (!in_family || rules::is_legal_in_family(target, ty, *row))
-                && row_objection(self.problem, self.policy, self.evidence, *row).is_none()
+                && self.cards().all(|card| row_objection(card.problem, card.policy, card.evidence, *row).is_none())
         };
         self.evidence.built.keys().copied().filter(usable).into_group_map_by(|row| row.j).into_iter().collect()
     }
@@ -159,6 +171,17 @@ impl<'a> Judge<'a> {
     /// The gain to rank by, which is screening's, unless something speaks against the candidate here.
     /// With `trusting`, one that can still be measured counts as equal to stock.
     pub fn expect(&self, point: &Point, candidate: Candidate, trusting: bool) -> Result<f64, Objection> {
+        let gains = self.cards().map(|card| card.expect_here(point, candidate, trusting));
+        Ok(gains.sum::<Result<f64, _>>()? / (1 + self.peers.len()) as f64)
+    }
+
+    /// This judge and its peers.
+    pub fn cards(&self) -> impl Iterator<Item = &Judge<'a>> {
+        [self].into_iter().chain(&self.peers)
+    }
+
+    /// [`Judge::expect`] on this card alone.
+    pub fn expect_here(&self, point: &Point, candidate: Candidate, trusting: bool) -> Result<f64, Objection> {
         if candidate == Candidate::Stock {
             return Ok(0.0);
         }
@@ -193,7 +216,12 @@ impl<'a> Judge<'a> {
 
     /// A voter's weighted time under `candidate`; infinite if something speaks against it.
     pub fn cost(&self, voter: &Voter, candidate: Candidate) -> f64 {
-        self.expect(&voter.point, candidate, voter.probe).map_or(f64::INFINITY, |gain| voter.weight * (-gain).exp())
+        match self.expect(&voter.point, candidate, voter.probe) {
+            Ok(gain) => voter.weight * (-gain).exp(),
+            // Which probes a change needs is for its proof to say.
+            Err(Objection::Unmeasured) if voter.probe && !self.exploring => 0.0,
+            Err(_) => f64::INFINITY,
+        }
     }
 
     /// The confirmed estimate. Asks for samples if there are none, or if they leave a loss open.

@@ -11,6 +11,7 @@ mod judge;
 mod moe;
 mod problem;
 mod proof;
+mod rectangle;
 pub mod results;
 mod scout;
 mod search;
@@ -27,11 +28,11 @@ use crate::upstream::tuning::TypeTuning;
 use crate::upstream::{Candidate, Levers, Row, Setting};
 use crate::workload::Point;
 
-pub use decide::{Decision, decide};
+pub use decide::{Decision, decide, decide_for_all};
 pub use evidence::Evidence;
 pub use judge::Refusal;
 pub use problem::Problem;
-pub use search::search;
+pub use search::{confirm_as, search};
 
 /// What may change, and on what proof. The thresholds are in percent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -65,7 +65,9 @@ pub fn decide(
 
     let (with_rows, width_only): (Vec<MoeRule>, Vec<MoeRule>) =
         options.into_iter().map(|(_, rule)| rule).partition(|rule| rule.rows.is_some());
-    with_rows.into_iter().take(ATTEMPTS).chain(width_only).find(|rule| {
+    // When nothing more can be measured, an attempt costs only arithmetic.
+    let attempts = if judge.exploring { ATTEMPTS } else { 8 * ATTEMPTS };
+    with_rows.into_iter().take(attempts).chain(width_only).find(|rule| {
         let (change, tuned) = (describe(rule, fallback), with(rule));
         judge.loses_nothing(&change, &tuned, fallback, voters) && judge.gains(&change, class, &tuned, &covered)
     })

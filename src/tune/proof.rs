@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::judge::{Judge, Need, Objection, Voter, times};
+use super::judge::{Judge, Need, Objection, Refusal, Voter, times};
 use super::problem::MMVQ_MAX_N;
 use super::stats;
 use crate::upstream::row::MAX_J;
@@ -64,7 +64,7 @@ impl Judge<'_> {
                 let verdict = if self.evidence.is_skipped(&point) {
                     Err(Objection::Unmeasured)
                 } else {
-                    self.expect(&point, candidate, true)
+                    self.expect_here(&point, candidate, true)
                 };
                 match verdict {
                     Ok(_) => _ = self.confirm(Need { point, direct: false, candidate }),
@@ -73,6 +73,14 @@ impl Judge<'_> {
                         return false;
                     }
                 }
+            }
+        }
+        for peer in &mut self.peers {
+            if !peer.loses_nothing(change, class, fallback, &peer.voters(fallback)) {
+                let on_peer =
+                    |refusal: Refusal| Refusal { reason: format!("{} on another card", refusal.reason), ..refusal };
+                self.refusals.extend(peer.refusals.pop().map(on_peer));
+                return false;
             }
         }
         true

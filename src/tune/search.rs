@@ -12,11 +12,11 @@ use super::space::{Key, Space};
 use super::{Bench, Evidence, Policy, Problem, Request, Strategy, dispatch};
 use crate::journal::Stage;
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Candidate, Kernel, Lever, Levers, Row};
+use crate::upstream::{Candidate, Kernel, Lever, Levers, Row, rules};
 use crate::workload::{Moe, Point, Routing};
 
-/// Every third point also times stock against itself.
-const TWIN_SPACING: usize = 3;
+/// Every fifth point also times stock against itself.
+const TWIN_SPACING: usize = 5;
 
 /// Confirming one proposal can bring up the next; after this many rounds, what is proven stands.
 const CONFIRM_ROUNDS: usize = 12;
@@ -67,6 +67,29 @@ pub fn search(
     search.confirm()?;
     let tuning = decide(problem, policy, search.evidence).tuning;
     if tuning.changes_mmq() { search.audit(&tuning) } else { Ok(()) }
+}
+
+/// Confirms here all that another card has confirmed, so that a merge can judge that card's changes on this one.
+pub fn confirm_as(
+    other: &Evidence,
+    problem: &Problem,
+    policy: &Policy,
+    evidence: &mut Evidence,
+    bench: &mut dyn Bench,
+) -> Result<()> {
+    let mut search = Search { problem, policy, strategy: &Strategy::default(), evidence, bench };
+    let can_run = |point: &Point, candidate: Candidate| match candidate {
+        Candidate::Row(row) => problem.target.fits(problem.ty, row.j, row.setting) && rules::is_legal(problem.target, problem.ty, row),
+        _ => candidate != Candidate::Twin,
+    } && problem.series.contains(&point.with_n(1));
+    let trials = other.points.iter().flat_map(|(point, at)| at.trials.iter().map(move |trial| (*point, trial)));
+    let confirmed =
+        trials.filter(|(point, (candidate, trial))| trial.confirmed(false).is_some() && can_run(point, **candidate));
+    let synchronizes = |point: &Point, candidate: Candidate| matches!(candidate, Candidate::Kernel(kernel) if dispatch::synchronizes(point, kernel));
+    search.once(
+        Stage::Confirm,
+        confirmed.map(|(point, (candidate, _))| (point, synchronizes(&point, *candidate), *candidate)).collect_vec(),
+    )
 }
 
 /// Small operations that no tile fits evenly: ragged in n, in k, and with fallback in m; for MoE, with empty experts.

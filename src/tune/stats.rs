@@ -8,6 +8,12 @@ const RESAMPLES: usize = 400;
 /// The 95% interval's half-width in standard errors.
 const Z95: f64 = 1.96;
 
+/// The two-sided 95% points of Student's t, by degrees of freedom from 1.
+const T95: [f64; 20] = [
+    12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12, 2.11, 2.10, 2.09,
+    2.09,
+];
+
 /// A gain with its 95% interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Estimate {
@@ -74,6 +80,19 @@ pub fn bootstrap(gains: &[f64]) -> Estimate {
     let widening = (1.0 + 1.0 / freedom).sqrt() * (1.0 + 1.4 / freedom);
     let bound = |share: f64| gain + widening * (quantile(&estimates, share) - gain);
     Estimate { gain, low: bound(0.025).min(gain), high: bound(0.975).max(gain), samples: gains.len() }
+}
+
+/// The half-width of a 95% interval in standard errors.
+pub fn t95(freedom: f64) -> f64 {
+    T95[((freedom + 1e-9) as usize).clamp(1, T95.len()) - 1]
+}
+
+/// The mean of at least two per-round gains, with Student's interval.
+pub fn student(gains: &[f64]) -> Estimate {
+    let (gain, count) = (mean(gains.iter().copied()), gains.len() as f64);
+    let variance = gains.iter().map(|one| (one - gain).powi(2)).sum::<f64>() / (count - 1.0);
+    let half = t95(count - 1.0) * (variance / count).sqrt();
+    Estimate { gain, low: gain - half, high: gain + half, samples: gains.len() }
 }
 
 /// The gain of a sum of times. Each part is stock's time, the estimate before a change, and the one after.

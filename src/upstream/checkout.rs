@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use super::Tree;
-use super::tree::{Sources, cuda_path};
+use super::tree::cuda_path;
 use super::tuning::Patch;
 use crate::files;
 
@@ -61,9 +61,9 @@ impl<'a> Checkout<'a> {
         Checkout { tree, patches, unpatched, applied }
     }
 
-    /// The kernel files that differ from those that were measured, the run's own patches aside.
-    pub fn changed_since(&self, measured: &Sources) -> Result<Vec<String>> {
-        Ok(measured.changed_files(&Tree::new(None, &self.tree.prefix, self.unpatched.clone())?.sources()))
+    /// The tree without the run's patches.
+    pub fn unpatched(&self) -> Result<Tree> {
+        Tree::new(self.tree.root.clone(), &self.tree.prefix, self.unpatched.clone())
     }
 
     /// The files to write, or with `None` to remove, so that exactly `wanted` are applied.

@@ -84,6 +84,7 @@ impl FromStr for Row {
     Clone,
     Copy,
     Debug,
+    Default,
     PartialEq,
     Eq,
     PartialOrd,
@@ -100,6 +101,7 @@ impl FromStr for Row {
 #[repr(i32)]
 pub enum Kernel {
     Mmvq = 1,
+    #[default]
     Mmq = 2,
     Mmvf = 3,
     Mmf = 4,

@@ -2,14 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use super::imatrix::Recorded;
 use super::shape::Shape;
-use super::ubatch::MAX_UBATCHES;
-use super::{Model, Op, Point, Workload, catalog, matrices, type_names};
-use crate::names;
+use super::{Model, Op, Point, Workload, catalog, matrices, type_names, ubatch};
 use crate::upstream::{QuantType, Target, Tree};
 
 /// The default sweep has about 12,000 points.
@@ -37,12 +35,7 @@ struct Assembler<'a> {
 pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workload> {
     let floats = tree.types.iter().map(|info| info.ty).filter(|ty| ty.is_float());
     let known = type_names::commonest_first(target.types.keys().copied().chain(floats));
-    let ubatches = request.ubatches.iter().copied().sorted().dedup().collect_vec();
-    ensure!(
-        ubatches.len() <= MAX_UBATCHES,
-        "{} ubatch sizes are past the limit of {MAX_UBATCHES}; name fewer",
-        ubatches.len()
-    );
+    let ubatches = ubatch::distinct(request.ubatches)?;
     let wanted = type_names::resolve(request.types, &known)?;
     let mut assembler = Assembler { tree, known, wanted, ubatches, workload: Workload::default() };
 
@@ -95,11 +88,7 @@ impl Assembler<'_> {
             }
             return Ok(());
         }
-        let path = Path::new(name);
-        if !path.exists() && !name.to_lowercase().ends_with(".gguf") {
-            bail!(names::unknown("model", name, catalog::MODELS.keys()).or("pass the path of a .gguf file"));
-        }
-        let found = matrices::read(path, self.tree)?;
+        let found = matrices::read(catalog::file(name)?, self.tree)?;
         self.workload.notes.extend(found.notes);
         for ty in found.ops.iter().map(|op| op.shape.ty).unique().filter(|ty| !self.known.contains(ty)) {
             self.workload.notes.push(format!("{}: skipped its {ty} tensors, which MMQ does not run", found.name));

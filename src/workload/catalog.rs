@@ -1,18 +1,22 @@
 //! The models that are known by name, and the matrices that their dimensions give.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::LazyLock;
 
+use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde::Deserialize;
 
 use super::{Moe, Op, Point, Routing};
+use crate::names;
 use crate::upstream::QuantType;
 
 /// A model of `sweeps/models.toml`, which explains the fields.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dimensions {
+    pub architecture: Architecture,
     pub hidden: u32,
     pub layers: u32,
     pub attention: Vec<Attention>,
@@ -21,6 +25,24 @@ pub struct Dimensions {
     pub convolution_layers: u32,
     pub ffn: Option<Ffn>,
     pub moe: Option<Experts>,
+}
+
+/// llama.cpp's name for a family of models.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Architecture {
+    Gemma4,
+    #[serde(rename = "gpt-oss")]
+    #[strum(serialize = "gpt-oss")]
+    GptOss,
+    GraniteMoe,
+    Lfm2Moe,
+    Llama,
+    Qwen35,
+    Qwen35Moe,
+    Qwen3Moe,
+    Qwen3Next,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -70,6 +92,14 @@ pub fn find(name: &str) -> Option<(&'static str, &'static Dimensions)> {
         .iter()
         .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
         .map(|(known, model)| (known.as_str(), model))
+}
+
+/// `name` as a file, for a name that [`find`] does not know.
+pub fn file(name: &str) -> Result<&Path> {
+    if !Path::new(name).exists() && !name.to_lowercase().ends_with(".gguf") {
+        bail!(names::unknown("model", name, MODELS.keys()).or("pass the path of a .gguf file"));
+    }
+    Ok(Path::new(name))
 }
 
 impl Dimensions {

@@ -19,7 +19,7 @@ pub struct Matrices {
 }
 
 /// All the files of a split model, given any one of them.
-fn parts(path: &Path) -> Vec<PathBuf> {
+pub fn parts(path: &Path) -> Vec<PathBuf> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let split = || {
         let (start, end) = name.rsplit_once("-of-")?;

@@ -4,7 +4,7 @@ pub mod assemble;
 pub mod catalog;
 pub mod gguf;
 pub mod imatrix;
-mod matrices;
+pub mod matrices;
 mod point;
 pub mod routing;
 pub mod shape;

@@ -1,11 +1,23 @@
 //! Lists of ubatch sizes, in llama-bench's syntax.
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 
 use super::MAX_TOKENS;
 
 /// More than this many sizes would take hours to sweep.
-pub const MAX_UBATCHES: usize = 256;
+const MAX_UBATCHES: usize = 256;
+
+/// Each size once, in order.
+pub fn distinct(sizes: &[u32]) -> Result<Vec<u32>> {
+    let sizes = sizes.iter().copied().sorted().dedup().collect_vec();
+    ensure!(
+        sizes.len() <= MAX_UBATCHES,
+        "{} ubatch sizes are past the limit of {MAX_UBATCHES}; name fewer",
+        sizes.len()
+    );
+    Ok(sizes)
+}
 
 /// One item of a list: `512`, `16-64+16`, `16-2048*2`, or `1-8` for every number between.
 pub fn parse(text: &str) -> Result<Vec<u32>> {

@@ -13,3 +13,4 @@ mod patches;
 mod plan;
 mod replay;
 mod support;
+mod verify;

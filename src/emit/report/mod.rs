@@ -1,9 +1,11 @@
 //! `report.md`: data and method for a pull request. Each section has a budget, so the whole fits a GitHub comment.
 
+mod cards;
 mod changes;
 mod operations;
 mod overview;
 mod setup;
+mod verified;
 
 use super::Findings;
 use super::markdown::escape;
@@ -12,16 +14,19 @@ use super::markdown::escape;
 const MAX_BYTES: usize = 62_000;
 
 pub fn render(findings: &Findings) -> String {
-    let card = &findings.run.header.card;
-    let mut top = vec![format!("# MMQ tuning: {} ({})\n", escape(&card.name), card.arch)];
+    let names = findings.run.cards().map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch));
+    let mut top = vec![format!("# MMQ tuning: {}\n", itertools::join(names, ", ")), verified::warnings(findings)];
     if findings.run.header.replay {
-        top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. Nothing was measured for this report, and only what the recording confirmed can be proven here.\n".into());
+        top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. No operation was measured for this report, and only what the recording confirmed can be proven here.\n".into());
     }
     top.extend([
         overview::summary(findings),
+        verified::models(findings),
+        cards::cards(findings),
         overview::models(findings),
-        overview::patches(findings),
         setup::not_measured(findings),
+        overview::plots(),
+        overview::patches(findings),
         changes::changes(findings),
         changes::refused(findings),
         overview::best_ubatch(findings),

@@ -1,10 +1,13 @@
 //! The top of the report: what changed, what it gains, and the worst point.
 
+use std::ops::Range;
+
 use itertools::Itertools;
 
 use crate::emit::Findings;
 use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
+use crate::emit::plots::{SPEEDUP, TFLOPS};
 use crate::tune::results::PointResult;
 use crate::upstream::tuning::{Patch, TypeTuning};
 
@@ -12,7 +15,7 @@ use crate::upstream::tuning::{Patch, TypeTuning};
 const USUAL_UBATCHES: [u32; 5] = [16, 64, 128, 512, 2048];
 
 /// Past this many models, the table shows the first and folds the rest.
-const OPEN_MODELS: usize = 15;
+const OPEN_MODELS: usize = 10;
 
 fn purpose(patch: Patch) -> &'static str {
     match patch {
@@ -28,12 +31,9 @@ pub fn summary(findings: &Findings) -> String {
     for patch in findings.patches.keys() {
         let changed =
             findings.types.iter().filter(|of_type| of_type.decision.tuning.only(&[*patch]) != TypeTuning::default());
-        lines.push(format!(
-            "- `{}` {} for {}.\n",
-            patch.file_name(),
-            purpose(*patch),
-            changed.map(|of_type| of_type.problem.ty).join(", ")
-        ));
+        let changed = changed.map(|of_type| of_type.problem.ty).collect_vec();
+        let types = if changed.len() > 6 { format!("{} types", changed.len()) } else { changed.iter().join(", ") };
+        lines.push(format!("- `{}` {} for {types}.\n", patch.file_name(), purpose(*patch)));
     }
     if lines.is_empty() {
         lines.push("- **Nothing changes.** No candidate gains enough without a loss elsewhere.\n".into());
@@ -48,42 +48,52 @@ pub fn summary(findings: &Findings) -> String {
         let changed = findings.results().chain(findings.probes()).filter(|result| !result.unchanged()).count();
         let place = format!("{}({})", worst.point.op(), worst.point.parameters());
         lines.push(format!(
-            "- The worst of {changed} changed points runs at **{}**: `{place}`.\n",
+            "- The worst of {changed} changed operations runs at **{}**: `{place}`.\n",
             with_interval(worst.estimate)
         ));
     }
     lines.concat()
 }
 
-pub fn models(findings: &Findings) -> String {
-    let models = findings.models();
-    let all = models.iter().flat_map(|(_, times)| times).map(|time| time.n).sorted().dedup().collect_vec();
+/// A few of these ubatches, to head a table.
+pub fn columns(ubatches: impl Iterator<Item = u32>) -> Vec<u32> {
+    let all = ubatches.sorted().dedup().collect_vec();
     let usual = USUAL_UBATCHES.into_iter().filter(|n| all.contains(n)).collect_vec();
-    let columns = if all.len() > 6 && usual.len() > 1 {
+    if all.len() > 6 && usual.len() > 1 {
         usual
     } else {
         all.iter().copied().step_by(all.len().div_ceil(6).max(1)).collect()
-    };
+    }
+}
+
+/// The models numbered `shown`, within `budget` bytes.
+pub fn model_table(findings: &Findings, shown: Range<usize>, budget: usize) -> String {
+    let models = findings.models();
+    let columns = columns(models.iter().flat_map(|(_, times)| times).map(|time| time.n));
     let titles =
         [vec!["Model".to_owned(), "All ubatches".to_owned()], columns.iter().map(u32::to_string).collect()].concat();
-    let lines = models.iter().map(|(model, times)| {
+    let lines = models.iter().take(shown.end).skip(shown.start).map(|(model, times)| {
         let at = |n: &u32| mean_speedup(times.iter().filter(|time| time.n == *n).map(|time| time.estimate.gain));
         let overall = format!("**{}**", mean_speedup(times.iter().map(|time| time.estimate.gain)));
         row([escape(&findings.title(model)), overall].into_iter().chain(columns.iter().map(at)))
     });
-    let mut text = String::from(
+    within(budget, head(&titles, 1), lines, "models follow from the points in the CSV file")
+}
+
+pub fn models(findings: &Findings) -> String {
+    let mut parts = vec![
         "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch. These are per-operation timings, \
-         not tokens per second: a model also spends time elsewhere, and gains less.\n\n",
-    );
-    text += &within(4000, head(&titles, 1), lines.clone().take(OPEN_MODELS), "models follow from results.csv");
-    if models.len() > OPEN_MODELS {
-        text += "\n";
-        text += &details(
-            "More models",
-            &within(9000, head(&titles, 1), lines.skip(OPEN_MODELS), "models follow from results.csv"),
-        );
+         not tokens per second: a model also spends time elsewhere, and gains less.\n".to_owned(),
+        model_table(findings, 0..OPEN_MODELS, 3000),
+    ];
+    if findings.models().len() > OPEN_MODELS {
+        parts.push(details("More models", &model_table(findings, OPEN_MODELS..usize::MAX, 9000)));
     }
-    text
+    parts.join("\n")
+}
+
+pub fn plots() -> String {
+    format!("## Plots\n\n![TFLOPS against ubatch]({TFLOPS})\n\n![Speedup by type and ubatch]({SPEEDUP})\n")
 }
 
 pub fn patches(findings: &Findings) -> String {

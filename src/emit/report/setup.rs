@@ -46,12 +46,18 @@ fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String
 
 pub fn not_measured(findings: &Findings) -> String {
     let workload = &findings.job.workload;
-    let mut lines = vec!["Tokens per second of whole models.".to_owned()];
+    let tokens = match (findings.verified().is_empty(), findings.run.verifications.is_empty()) {
+        (true, true) => "Tokens per second of whole models.",
+        (true, false) => "Tokens per second with these patches: `verify` ran on others.",
+        (false, _) => "Tokens per second of other models and types than those in the first table.",
+    };
+    let mut lines = vec![tokens.to_owned()];
+    lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
-    let unfinished = workload.types.iter().filter(|ty| !findings.tuning.contains_key(ty)).join(", ");
+    let unfinished = findings.unfinished().iter().join(", ");
     lines.extend(
         (!unfinished.is_empty())
-            .then(|| format!("{unfinished}: the sweep stopped before these types were done. They keep stock.")),
+            .then(|| format!("{unfinished}: the run ended before these types were done. They keep stock.")),
     );
     let others = findings.target.types.keys().filter(|ty| !workload.types.contains(ty)).join(", ");
     lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
@@ -187,14 +193,21 @@ pub fn setup(findings: &Findings) -> String {
     )
 }
 
-pub fn reproduce(Findings { job, policy, left_out, .. }: &Findings) -> String {
+pub fn reproduce(findings: &Findings) -> String {
+    let Findings { job, policy, left_out, .. } = findings;
     let mut text = "## Reproduce\n\n".to_owned();
-    let sweep = markdown::command(["mmq-tune"].into_iter().chain(job.arguments.iter().map(String::as_str)));
-    text += if sweep.len() <= MAX_COMMAND_BYTES {
-        &sweep
-    } else {
-        "The command is too long to show; the last job in run.jsonl has it.\n"
+    let command = |arguments: &Vec<String>| {
+        let command = markdown::command(["mmq-tune"].into_iter().chain(arguments.iter().map(String::as_str)));
+        if command.len() <= MAX_COMMAND_BYTES {
+            command
+        } else {
+            "The command is too long to show; run.jsonl has it.\n".into()
+        }
     };
+    text += &command(&job.arguments);
+    if !findings.others.is_empty() {
+        text += "\nRun it on each card, then `mmq-tune merge` the output folders.\n";
+    }
     let mut asked = job.policy.clone();
     asked.levers.retain(|lever| left_out.iter().all(|(patch, _)| lever.patch() != *patch));
     if *policy != asked {
@@ -209,5 +222,12 @@ pub fn reproduce(Findings { job, policy, left_out, .. }: &Findings) -> String {
         flags += if policy.allow_vgpr_overrun { " --allow-vgpr-overrun" } else { "" };
         text += &format!("\nThen, on its output folder:\n\n{}", markdown::command(flags.split(' ')));
     }
-    text
+    let verified = findings.verified();
+    let commands = verified.iter().map(|verification| &verification.arguments).unique().map(command);
+    text + &within(
+        MAX_COMMAND_BYTES + 100,
+        String::new(),
+        commands.map(|command| format!("\n{command}")),
+        "commands are in run.jsonl",
+    )
 }

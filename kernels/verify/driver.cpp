@@ -1,0 +1,143 @@
+// What `verify` asks of a build of llama.cpp. Results go to standard output.
+//
+//   sample TYPE_ID WEIGHTS               that many random weights, as blocks from the tree's quantizer
+//   logits MODEL GPU UBATCH:TOKENS...    for each prompt, a count and that many logits, from up to POSITIONS tokens
+//   time MODEL GPU UBATCH:TOKENS...      for each test, a line like llama-bench's jsonl; ubatch 0 generates
+#include "llama.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <string>
+#include <vector>
+
+constexpr int POSITIONS = 24;
+
+// The spread that trained weights have: a standard deviation of 0.02.
+constexpr float WEIGHT_RANGE = 0.035f;
+
+constexpr int WARM_UP_UBATCHES = 4;
+constexpr double LEAST_SECONDS = 0.3;
+
+struct test {
+    int ubatch;
+    int tokens;
+};
+
+static void require(const bool holds, const char * complaint) {
+    if (!holds) {
+        fprintf(stderr, "error: %s\n", complaint);
+        exit(1);
+    }
+}
+
+static void sample(const ggml_type type, const int64_t count) {
+    constexpr int64_t ROW = 4096;
+    std::mt19937 random(1);
+    std::uniform_real_distribution<float> weight(-WEIGHT_RANGE, WEIGHT_RANGE);
+    std::vector<float> values(count);
+    std::generate(values.begin(), values.end(), [&] { return weight(random); });
+    const std::vector<float> importance(ROW, 1.0f);
+    std::vector<char> blocks(ggml_row_size(type, count));
+    ggml_quantize_chunk(type, values.data(), blocks.data(), 0, count / ROW, ROW,
+                        ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
+    fwrite(blocks.data(), 1, blocks.size(), stdout);
+}
+
+class session {
+  public:
+    session(llama_model * model, const test wanted)
+        : vocabulary(llama_vocab_n_tokens(llama_model_get_vocab(model))), step(wanted.ubatch ? wanted.tokens : 1),
+          batch(llama_batch_init(wanted.tokens, 0, 1)) {
+        llama_context_params params = llama_context_default_params();
+        params.n_ctx = params.n_batch = wanted.tokens;
+        params.n_ubatch = wanted.ubatch ? wanted.ubatch : wanted.tokens;
+        context = llama_init_from_model(model, params);
+        require(context, "llama.cpp cannot create a context");
+    }
+
+    ~session() {
+        llama_batch_free(batch);
+        llama_free(context);
+    }
+
+    // Runs the same random tokens each time, with logits at every `spacing`-th from the end. Returns the seconds.
+    double run(const int tokens, const int spacing) {
+        llama_memory_clear(llama_get_memory(context), false);
+        std::mt19937 random(1);
+        const auto start = std::chrono::steady_clock::now();
+        for (int first = 0; first < tokens; first += step) {
+            batch.n_tokens = std::min(step, tokens - first);
+            for (int i = 0; i < batch.n_tokens; ++i) {
+                batch.token[i] = random() % vocabulary;
+                batch.pos[i] = first + i;
+                batch.n_seq_id[i] = 1;
+                batch.seq_id[i][0] = 0;
+                batch.logits[i] = (batch.n_tokens - 1 - i) % spacing == 0;
+            }
+            require(llama_decode(context, batch) == 0, "llama_decode failed");
+            llama_synchronize(context);
+        }
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    }
+
+    void write_logits() const {
+        const uint32_t count = vocabulary * std::count(batch.logits, batch.logits + batch.n_tokens, 1);
+        fwrite(&count, sizeof(count), 1, stdout);
+        for (int i = 0; i < batch.n_tokens; ++i) {
+            if (batch.logits[i]) {
+                fwrite(llama_get_logits_ith(context, i), sizeof(float), vocabulary, stdout);
+            }
+        }
+    }
+
+  private:
+    int vocabulary;
+    int step;
+    llama_batch batch;
+    llama_context * context;
+};
+
+static void logits(llama_model * model, const test wanted) {
+    session s(model, wanted);
+    // An odd spacing falls on all columns of a tile.
+    s.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
+    s.write_logits();
+}
+
+static void time(llama_model * model, const test wanted) {
+    session s(model, wanted);
+    s.run(std::min(wanted.tokens, WARM_UP_UBATCHES * std::max(wanted.ubatch, 1)), wanted.tokens);
+    double seconds = 0.0, tokens = 0.0;
+    while (seconds < LEAST_SECONDS) {
+        seconds += s.run(wanted.tokens, wanted.tokens);
+        tokens += wanted.tokens;
+    }
+    printf("{\"n_gen\": %d, \"n_ubatch\": %d, \"avg_ts\": %f}\n", wanted.ubatch ? 0 : wanted.tokens, wanted.ubatch,
+           tokens / seconds);
+}
+
+int main(const int argc, char ** argv) {
+    require(argc >= 4, "too few arguments");
+    const std::string verb = argv[1];
+    if (verb == "sample") {
+        sample(ggml_type(atoi(argv[2])), atoll(argv[3]));
+        return 0;
+    }
+    llama_backend_init();
+    require(llama_supports_gpu_offload(), "this build of llama.cpp finds no GPU");
+    llama_model_params params = llama_model_default_params();
+    params.n_gpu_layers = 999;
+    params.split_mode = LLAMA_SPLIT_MODE_NONE;
+    params.main_gpu = atoi(argv[3]);
+    llama_model * model = llama_model_load_from_file(argv[2], params);
+    require(model, "llama.cpp cannot load the model");
+    for (int i = 4; i < argc; ++i) {
+        test wanted;
+        require(sscanf(argv[i], "%d:%d", &wanted.ubatch, &wanted.tokens) == 2, "a test is UBATCH:TOKENS");
+        verb == "logits" ? logits(model, wanted) : time(model, wanted);
+    }
+    llama_model_free(model);
+}

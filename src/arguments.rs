@@ -1,0 +1,46 @@
+//! Parsers for the values of flags that several commands share.
+
+use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
+use strum::VariantArray;
+
+use crate::names;
+use crate::workload::ubatch;
+
+/// The values of one argument that lists several.
+#[derive(Clone, Debug)]
+pub struct List<T>(Vec<T>);
+
+pub fn flatten<T: Clone>(lists: &[List<T>]) -> Vec<T> {
+    lists.iter().flat_map(|list| list.0.clone()).collect()
+}
+
+pub fn list<T>(text: &str, item: impl Fn(&str) -> Result<Vec<T>>) -> Result<List<T>> {
+    let items: Vec<T> =
+        text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(item).flatten_ok().try_collect()?;
+    if items.is_empty() { bail!("the list is empty") } else { Ok(List(items)) }
+}
+
+pub fn words(text: &str) -> Result<List<String>> {
+    list(text, |item| Ok(item.split_whitespace().map(str::to_owned).collect()))
+}
+
+pub fn ubatches(text: &str) -> Result<List<u32>> {
+    list(text, ubatch::parse)
+}
+
+pub fn devices(text: &str) -> Result<List<u32>> {
+    list(text, |item| Ok(vec![item.parse().with_context(|| format!("`{item}` is no device number"))?]))
+}
+
+/// One of an enum's values by its name, in any letter case.
+pub fn named<T: VariantArray + ToString + Copy>(kind: &str, text: &str) -> Result<T> {
+    let name = text.trim().to_lowercase().replace('_', "-");
+    let found = T::VARIANTS.iter().copied().find(|variant| variant.to_string() == name);
+    found.ok_or_else(|| anyhow!(names::unknown(kind, text, T::VARIANTS.iter().map(T::to_string))))
+}
+
+/// `own`, unless it is empty.
+pub fn or<T>(own: Vec<T>, other: Vec<T>) -> Vec<T> {
+    if own.is_empty() { other } else { own }
+}

@@ -1,0 +1,51 @@
+//! `mmq-tune merge`
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use crate::journal::merge::{Named, merge};
+use crate::journal::{Journal, Run};
+use crate::sweep::conclude;
+use crate::sweep::policy::PolicyOptions;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The output folders of all shards of a sweep, or of sweeps on several cards of one family
+    #[arg(value_name = "RUN", required = true)]
+    runs: Vec<PathBuf>,
+    /// Where the merged journal and its outputs go
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// The sources that were measured, if they have moved [default: where the first journal says]
+    #[arg(long, value_name = "DIR")]
+    llama_cpp: Option<PathBuf>,
+    #[command(flatten)]
+    policy: PolicyOptions,
+}
+
+pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<ExitCode> {
+    let runs: Vec<Named> =
+        runs.iter().map(|path| Run::open(path).map(|run| (path.display().to_string(), run))).try_collect()?;
+    let mut run = merge(runs)?;
+    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &Default::default())?;
+    let policy = policy.over(&run.job()?.policy);
+    // What cannot be decided leaves no folder behind.
+    conclude::patches(&run, &tree, &policy)?;
+
+    let (_lock, earlier) = Journal::lock(&out)?;
+    if let Some(earlier) = earlier {
+        ensure!(
+            earlier.header.replay || earlier.is_within(&run),
+            "{} holds samples that these runs lack; choose another folder with --out",
+            out.display()
+        );
+        let kept = earlier.verifications.into_iter().filter(|kept| !run.verifications.contains(kept)).collect_vec();
+        run.verifications.splice(..0, kept);
+    }
+    run.save(&out)?;
+    super::say(conclude::write(&run, &tree, &policy, &out)?.summary)?;
+    Ok(ExitCode::SUCCESS)
+}

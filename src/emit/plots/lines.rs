@@ -1,0 +1,60 @@
+//! Stock and tuned against the ubatch, a panel per model.
+
+use anyhow::Result;
+use itertools::Itertools;
+use plotters::prelude::*;
+
+use super::{Area, INK, WIDTH, figure, font, label};
+use crate::emit::Findings;
+
+const PANEL_HEIGHT: u32 = 280;
+const COLOURS: [RGBColor; 2] = [RGBColor(0x8c, 0x95, 0x9f), RGBColor(0x09, 0x69, 0xda)];
+const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
+
+pub struct Panel {
+    pub title: String,
+    /// Stock's value and the tuned one, by rising ubatch.
+    pub points: Vec<(u32, [f64; 2])>,
+}
+
+pub fn render(title: &str, findings: &Findings, tuned: &str, panels: &[Panel]) -> Result<String> {
+    let columns = if panels.len() == 4 { 2 } else { panels.len().clamp(1, 3) };
+    let rows = panels.len().div_ceil(columns).max(1);
+    figure(title, findings, PANEL_HEIGHT * rows as u32, |area| {
+        let mut panels = panels.iter().zip(area.split_evenly((rows, columns)));
+        panels.try_for_each(|(panel, area)| draw(panel, &area, ["stock", tuned], WIDTH as usize / columns / 7))
+    })
+}
+
+fn draw(panel: &Panel, area: &Area, names: [&str; 2], title_length: usize) -> Result<()> {
+    let x = |n: u32| f64::from(n).log2();
+    let (first, last) = panel.points.iter().map(|(n, _)| x(*n)).minmax().into_option().unwrap_or_default();
+    let top = panel.points.iter().flat_map(|(_, values)| *values).fold(f64::MIN_POSITIVE, f64::max);
+    let mut chart = ChartBuilder::on(area)
+        .caption(label(&panel.title, title_length), font(16))
+        .margin(12)
+        .x_label_area_size(36)
+        .y_label_area_size(46)
+        .build_cartesian_2d(first.floor() - 0.3..last.ceil() + 0.3, 0.0..1.08 * top)?;
+    let ubatch = |x: &f64| if x.fract() == 0.0 { format!("{:.0}", x.exp2()) } else { String::new() };
+    chart
+        .configure_mesh()
+        .max_light_lines(0)
+        .bold_line_style(GRID)
+        .axis_style(INK)
+        .label_style(font(14))
+        .x_labels(9)
+        .y_labels(6)
+        .x_label_formatter(&ubatch)
+        .y_label_formatter(&|y| format!("{}", *y as f32))
+        .x_desc("ubatch")
+        .draw()?;
+    for (side, colour) in COLOURS.into_iter().enumerate() {
+        let points = panel.points.iter().map(|(n, values)| (x(*n), values[side]));
+        chart
+            .draw_series(LineSeries::new(points, colour.filled().stroke_width(2)).point_size(3))?
+            .label(names[side])
+            .legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(3)));
+    }
+    Ok(chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft).label_font(font(14)).draw()?)
+}

@@ -1,0 +1,40 @@
+//! A merged run's results, card by card.
+
+use crate::emit::Findings;
+use crate::emit::findings::{mean_speedup, with_interval};
+use crate::emit::markdown::{details, escape, head, row};
+
+pub fn cards(findings: &Findings) -> String {
+    if findings.others.is_empty() {
+        return String::new();
+    }
+    let line = |(index, card): (usize, &Findings)| {
+        let header = &card.run.header;
+        let mean = |moe: bool| {
+            let results = card.results().filter(|result| result.point.moe.is_some() == moe);
+            mean_speedup(results.map(|result| result.estimate.gain))
+        };
+        row([
+            format!("{} ({})", escape(&header.card.name), header.card.arch),
+            format!("{}; {}", escape(&header.card.driver), escape(&header.compiler)),
+            crate::emit::csv::file_name("results", index),
+            mean(false),
+            mean(true),
+            card.worst().map_or("–".into(), |worst| with_interval(worst.estimate)),
+        ])
+    };
+    let models = |card: &Findings| {
+        let name = escape(&card.run.header.card.name);
+        details(
+            &format!("Matmul speedup per model on {name}"),
+            &super::overview::model_table(card, 0..usize::MAX, 1500),
+        )
+    };
+    format!(
+        "## Per card\n\nEvery change was confirmed on each card, and loses on none. These are geometric means over the models' \
+         operations. The sections below are the first card's.\n\n{}{}\n{}",
+        head(&["Card", "Driver; compiler", "Points", "Dense", "MoE", "Worst point"], 3),
+        findings.cards().enumerate().map(line).collect::<String>(),
+        findings.others.iter().map(models).collect::<String>()
+    )
+}

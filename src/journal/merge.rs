@@ -1,0 +1,106 @@
+//! Joins the shards of a sweep into one run, and the runs of several cards into one journal.
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+use super::{Job, Run};
+
+/// The report has room for this many.
+const MAX_CARDS: usize = 8;
+
+/// A run, and what to call it in an error.
+pub type Named = (String, Run);
+
+/// The cards come in the order of their first runs.
+pub fn merge(runs: Vec<Named>) -> Result<Run> {
+    let mut by_card: Vec<Vec<Named>> = Vec::new();
+    for (name, mut run) in runs {
+        let others = std::mem::take(&mut run.others);
+        for run in [run].into_iter().chain(others) {
+            run.job().with_context(|| format!("cannot merge {name}"))?;
+            let (card, named) = (run.header.card.title(), name.clone());
+            match by_card.iter_mut().find(|group| group[0].1.header.card.title() == card) {
+                Some(group) => group.push((named, run)),
+                None => by_card.push(vec![(named, run)]),
+            }
+        }
+    }
+    ensure!(by_card.len() <= MAX_CARDS, "{} cards are past the limit of {MAX_CARDS}; merge fewer", by_card.len());
+    let mut cards = by_card.into_iter().map(join_shards);
+    let (name, mut merged) = cards.next().context("name at least one run")??;
+    for card in cards {
+        let (other_name, mut other) = card?;
+        check_cards(&merged, &other).with_context(|| format!("cannot merge {name} with {other_name}"))?;
+        merged.verifications.append(&mut other.verifications);
+        merged.others.push(other);
+    }
+    Ok(merged)
+}
+
+fn check_cards(first: &Run, other: &Run) -> Result<()> {
+    let changed = first.header.sources.changed_files(&other.header.sources).join(", ");
+    ensure!(changed.is_empty(), "they measured other sources ({changed}); sweep the same commit on both cards");
+    ensure!(first.header.replay == other.header.replay, "one is a replay and the other was measured");
+    let (a, b) = (&first.job()?.workload, &other.job()?.workload);
+    for ty in a.types.iter().filter(|ty| b.types.contains(ty)) {
+        ensure!(
+            a.of_type(*ty).all_points() == b.of_type(*ty).all_points(),
+            "they have other {ty} points; sweep both cards with the same models and ubatches"
+        );
+    }
+    Ok(())
+}
+
+/// The runs of one card as one.
+fn join_shards(mut runs: Vec<Named>) -> Result<Named> {
+    let shard = |(_, run): &Named| run.jobs.last().and_then(|job| job.shard);
+    let whole = |run: &Run| run.job().map(|job| Job { shard: None, arguments: Vec::new(), tree: None, ..job.clone() });
+    runs.sort_by_key(|named| shard(named).map(|shard| shard.index));
+    for (a, b) in runs.iter().tuple_windows() {
+        let pair = format!("{} and {}", a.0, b.0);
+        match (shard(a), shard(b)) {
+            (Some(x), Some(y)) if x == y => bail!("shard {x} is repeated, in {pair}; name each shard once"),
+            (Some(x), Some(y)) if x.count != y.count => bail!("{pair} are shards {x} and {y} of two different splits"),
+            (Some(_), Some(_)) => {}
+            _ => bail!("{pair} are of one kind of card, and not shards of one sweep; keep one of them"),
+        }
+        if let Some(difference) = b.1.header.difference(&a.1.header) {
+            bail!("beside {}, {} is a run {difference}; sweep it again like the other", a.0, b.0);
+        }
+        ensure!(a.1.header.replay == b.1.header.replay, "of {pair}, one is a replay and the other was measured");
+        ensure!(whole(&a.1)? == whole(&b.1)?, "{pair} are shards of different sweeps; give all the same arguments");
+    }
+    let Some(count) = shard(&runs[0]).map(|shard| shard.count) else { return Ok(runs.remove(0)) };
+    let missing = (1..=count).filter(|index| !runs.iter().any(|run| shard(run).is_some_and(|s| s.index == *index)));
+    let missing = missing.map(|index| format!("{index}/{count}")).join(", ");
+    ensure!(
+        missing.is_empty(),
+        "shard {missing} is missing for {}; sweep it, and name its folder too",
+        runs[0].1.header.card.name
+    );
+
+    let (name, mut job) = (runs[0].0.clone(), runs[0].1.job()?.clone());
+    (job.shard, job.arguments) = (None, without_flags(&job.arguments, &["--shard", "--out"]));
+    let mut joined = Run::new(runs[0].1.header.clone());
+    joined.jobs.push(job);
+    for (name, mut run) in runs {
+        let job = run.job()?.clone();
+        for ty in job.own_types() {
+            ensure!(run.is_done(&job, ty), "{name} has not finished {ty}; run its sweep again to resume it");
+            joined.by_type.extend(run.by_type.remove_entry(&ty));
+        }
+    }
+    Ok((name, joined))
+}
+
+/// `arguments` without these flags and their values.
+fn without_flags(arguments: &[String], flags: &[&str]) -> Vec<String> {
+    let is_flag = |word: &str| flags.contains(&word.split('=').next().unwrap_or(word));
+    let is_value = |index: usize| index > 0 && flags.contains(&arguments[index - 1].as_str());
+    arguments
+        .iter()
+        .enumerate()
+        .filter(|(index, word)| !is_flag(word) && !is_value(*index))
+        .map(|(_, word)| word.clone())
+        .collect()
+}

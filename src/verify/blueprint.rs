@@ -1,0 +1,250 @@
+//! The keys and tensors that llama.cpp wants of a model in the catalog.
+
+use crate::workload::catalog::{Architecture, Attention, Dimensions, Experts, LinearAttention};
+
+/// Prompt processing hardly sees the vocabulary, and a small one keeps the file small.
+const VOCABULARY: u32 = 8192;
+
+/// Random attention averages the tokens. At full strength they would all come to look alike, and take the same experts.
+const ATTENTION_STRENGTH: f32 = 0.2;
+
+/// Random floats of this range have the standard deviation of the quantized weights.
+const WEIGHT_RANGE: f32 = 0.035;
+
+pub enum Value {
+    Number(u32),
+    Numbers(Vec<u32>),
+    Float(f32),
+    Text(String),
+}
+
+#[derive(Clone, Copy)]
+pub enum Fill {
+    Quantized,
+    Constant(f32),
+    /// Floats from minus this to this.
+    Random(f32),
+}
+
+pub struct Tensor {
+    pub name: String,
+    /// The row length first.
+    pub dimensions: Vec<u32>,
+    pub fill: Fill,
+}
+
+pub struct Blueprint<'a> {
+    model: &'a Dimensions,
+    pub keys: Vec<(String, Value)>,
+    pub tensors: Vec<Tensor>,
+    /// What the names of the tensors now being added start with.
+    prefix: String,
+}
+
+/// Whether `layer` is one of `some` that are spread evenly over `all`.
+fn is_among(layer: u32, some: u32, all: u32) -> bool {
+    (layer + 1) * some / all > layer * some / all
+}
+
+impl<'a> Blueprint<'a> {
+    /// The first `layers` of `model`.
+    pub fn new(model: &'a Dimensions, layers: u32) -> Blueprint<'a> {
+        let mut plan = Blueprint { model, keys: Vec::new(), tensors: Vec::new(), prefix: String::new() };
+        plan.describe(layers);
+        let (hidden, architecture) = (model.hidden, model.architecture);
+        // Gemma scales its embeddings up by as much.
+        let scale = if architecture == Architecture::Gemma4 { (hidden as f32).sqrt() } else { 1.0 };
+        plan.add("token_embd.weight", &[hidden, VOCABULARY], Fill::Random(3f32.sqrt() / scale));
+        plan.norm(if architecture == Architecture::Lfm2Moe { "token_embd_norm" } else { "output_norm" }, hidden, 1.0);
+        plan.matrix("output", &[hidden, VOCABULARY]);
+        if let Some(global) = model.attention.get(1).filter(|_| (0..layers).any(|layer| plan.is_global(layer))) {
+            plan.norm("rope_freqs", global.head_dim / 2, 1.0);
+        }
+        for layer in 0..layers {
+            plan.prefix = format!("blk.{layer}.");
+            plan.norm("attn_norm", hidden, ATTENTION_STRENGTH);
+            match (plan.attention_of(layer), model.linear_attention) {
+                (Some(attention), _) => plan.attention(attention),
+                (None, Some(linear)) => plan.linear_attention(linear),
+                (None, None) => plan.convolution(),
+            }
+            plan.feed_forward(layer);
+        }
+        plan
+    }
+
+    /// Whether `layer` has the second of two kinds of attention.
+    fn is_global(&self, layer: u32) -> bool {
+        self.model.attention.get(1).is_some_and(|global| is_among(layer, global.layers, self.model.layers))
+    }
+
+    fn attention_of(&self, layer: u32) -> Option<Attention> {
+        let all = self.model.attention.iter().map(|kind| kind.layers).sum();
+        is_among(layer, all, self.model.layers).then(|| self.model.attention[usize::from(self.is_global(layer))])
+    }
+
+    fn key(&mut self, name: &str, value: Value) {
+        self.keys.push((format!("{}.{name}", self.model.architecture), value));
+    }
+
+    fn numbers<const N: usize>(&mut self, keys: [(&str, u32); N]) {
+        keys.into_iter().for_each(|(name, number)| self.key(name, Value::Number(number)));
+    }
+
+    fn describe(&mut self, layers: u32) {
+        let Dimensions { architecture, hidden, ffn, moe, .. } = *self.model;
+        let (first, last) = (self.model.attention[0], self.model.attention[self.model.attention.len() - 1]);
+        self.keys.push(("general.architecture".into(), Value::Text(architecture.to_string())));
+        self.keys.push(("tokenizer.ggml.model".into(), Value::Text("none".into())));
+        self.numbers([
+            ("vocab_size", VOCABULARY),
+            ("context_length", 1 << 17),
+            ("embedding_length", hidden),
+            ("block_count", layers),
+            ("feed_forward_length", ffn.map(|ffn| ffn.width).or(moe.map(|moe| moe.width)).unwrap_or(0)),
+            ("attention.head_count", first.heads),
+            ("attention.key_length", last.head_dim),
+            ("attention.value_length", last.head_dim),
+        ]);
+        let other_kv_heads = if self.model.convolution_layers > 0 { 0 } else { first.kv_heads };
+        let kv_heads = (0..layers).map(|layer| self.attention_of(layer).map_or(other_kv_heads, |kind| kind.kv_heads));
+        self.key("attention.head_count_kv", Value::Numbers(kv_heads.collect()));
+        self.key("attention.layer_norm_rms_epsilon", Value::Float(1e-5));
+        if let Some(Experts { experts, used, width, .. }) = moe {
+            self.numbers([("expert_count", experts), ("expert_used_count", used)]);
+            self.numbers([("expert_feed_forward_length", width)]);
+        }
+        if let Some(LinearAttention { key_heads, value_heads, head_dim, .. }) = self.model.linear_attention {
+            self.numbers([
+                ("ssm.conv_kernel", 4),
+                ("ssm.inner_size", value_heads * head_dim),
+                ("ssm.state_size", head_dim),
+                ("ssm.time_step_rank", value_heads),
+                ("ssm.group_count", key_heads),
+                ("rope.dimension_count", 64),
+            ]);
+            self.key("rope.dimension_sections", Value::Numbers(vec![11, 11, 10, 0]));
+        }
+        match architecture {
+            Architecture::GptOss => self.numbers([("attention.sliding_window", 128)]),
+            Architecture::GraniteMoe => self.key("logit_scale", Value::Float(1.0)),
+            Architecture::Lfm2Moe => self.numbers([
+                ("shortconv.l_cache", 3),
+                ("leading_dense_block_count", ffn.map_or(0, |ffn| ffn.layers)),
+                ("expert_gating_func", 2),
+            ]),
+            Architecture::Gemma4 => {
+                self.numbers([
+                    ("attention.sliding_window", 1024),
+                    ("attention.key_length_swa", first.head_dim),
+                    ("attention.value_length_swa", first.head_dim),
+                    ("embedding_length_per_layer_input", 0),
+                ]);
+                let is_local = (0..layers).map(|layer| u32::from(!self.is_global(layer))).collect();
+                self.key("attention.sliding_window_pattern", Value::Numbers(is_local));
+            }
+            _ => {}
+        }
+    }
+
+    fn add(&mut self, name: &str, dimensions: &[u32], fill: Fill) {
+        self.tensors.push(Tensor { name: format!("{}{name}", self.prefix), dimensions: dimensions.to_vec(), fill });
+    }
+
+    fn matrix(&mut self, name: &str, dimensions: &[u32]) {
+        self.add(&format!("{name}.weight"), dimensions, Fill::Quantized);
+    }
+
+    fn floats(&mut self, name: &str, dimensions: &[u32]) {
+        self.add(name, dimensions, Fill::Random(WEIGHT_RANGE));
+    }
+
+    fn norm(&mut self, name: &str, length: u32, value: f32) {
+        self.add(&format!("{name}.weight"), &[length], Fill::Constant(value));
+    }
+
+    fn attention(&mut self, Attention { heads, kv_heads, head_dim, gated, v_shares_k, .. }: Attention) {
+        let hidden = self.model.hidden;
+        self.matrix("attn_q", &[hidden, heads * head_dim * (1 + u32::from(gated))]);
+        self.matrix("attn_k", &[hidden, kv_heads * head_dim]);
+        if !v_shares_k {
+            self.matrix("attn_v", &[hidden, kv_heads * head_dim]);
+        }
+        self.matrix("attn_output", &[heads * head_dim, hidden]);
+        match self.model.architecture {
+            Architecture::Llama | Architecture::GraniteMoe => {}
+            Architecture::GptOss => {
+                self.floats("attn_sinks.weight", &[heads]);
+                self.floats("attn_output.bias", &[hidden]);
+            }
+            _ => ["attn_q_norm", "attn_k_norm"].iter().for_each(|name| self.norm(name, head_dim, ATTENTION_STRENGTH)),
+        }
+    }
+
+    fn linear_attention(&mut self, LinearAttention { key_heads, value_heads, head_dim, .. }: LinearAttention) {
+        let (hidden, joint) = (self.model.hidden, (2 * key_heads + value_heads) * head_dim);
+        self.matrix("attn_qkv", &[hidden, joint]);
+        self.matrix("attn_gate", &[hidden, value_heads * head_dim]);
+        self.matrix("ssm_out", &[value_heads * head_dim, hidden]);
+        self.add("ssm_conv1d.weight", &[4, joint], Fill::Random(1.0));
+        self.floats("ssm_dt.bias", &[value_heads]);
+        self.add("ssm_a", &[value_heads], Fill::Constant(-1.0));
+        self.norm("ssm_norm", head_dim, 1.0);
+        if self.model.architecture == Architecture::Qwen3Next {
+            self.matrix("ssm_ba", &[hidden, 2 * value_heads]);
+        } else {
+            ["ssm_alpha", "ssm_beta"].iter().for_each(|name| self.matrix(name, &[hidden, value_heads]));
+        }
+    }
+
+    fn convolution(&mut self) {
+        let hidden = self.model.hidden;
+        self.add("shortconv.conv.weight", &[3, hidden], Fill::Random(1.0));
+        self.matrix("shortconv.in_proj", &[hidden, 3 * hidden]);
+        self.matrix("shortconv.out_proj", &[hidden, hidden]);
+    }
+
+    fn gate_up_down(&mut self, suffix: &str, width: u32, experts: &[u32]) {
+        let hidden = self.model.hidden;
+        for (name, shape) in [("gate", [hidden, width]), ("up", [hidden, width]), ("down", [width, hidden])] {
+            self.matrix(&format!("ffn_{name}{suffix}"), &[&shape, experts].concat());
+        }
+    }
+
+    fn feed_forward(&mut self, layer: u32) {
+        let Dimensions { architecture, hidden, layers, ffn, moe, linear_attention, .. } = *self.model;
+        let (ffn, moe) = (ffn.filter(|ffn| layer < ffn.layers), moe.filter(|moe| layer >= layers - moe.layers));
+        let named_for_attention = linear_attention.is_some() || architecture == Architecture::GptOss;
+        self.norm(if named_for_attention { "post_attention_norm" } else { "ffn_norm" }, hidden, 1.0);
+        if architecture == Architecture::Gemma4 {
+            self.norm("post_attention_norm", hidden, ATTENTION_STRENGTH);
+            self.norm("post_ffw_norm", hidden, ATTENTION_STRENGTH);
+        }
+        if let Some(ffn) = ffn {
+            let is_shared_expert = moe.is_some() && linear_attention.is_some();
+            self.gate_up_down(if is_shared_expert { "_shexp" } else { "" }, ffn.width, &[]);
+            if is_shared_expert {
+                self.floats("ffn_gate_inp_shexp.weight", &[hidden]);
+            }
+        }
+        let Some(Experts { experts, width, .. }) = moe else { return };
+        self.floats("ffn_gate_inp.weight", &[hidden, experts]);
+        self.gate_up_down("_exps", width, &[experts]);
+        match architecture {
+            Architecture::GptOss => {
+                self.floats("ffn_gate_inp.bias", &[experts]);
+                for (name, length) in [("gate", width), ("up", width), ("down", hidden)] {
+                    self.floats(&format!("ffn_{name}_exps.bias"), &[length, experts]);
+                }
+            }
+            Architecture::Lfm2Moe => self.floats("exp_probs_b.bias", &[experts]),
+            Architecture::Gemma4 => {
+                self.add("ffn_gate_inp.scale", &[hidden], Fill::Constant((hidden as f32).sqrt()));
+                for name in ["pre_ffw_norm_2", "post_ffw_norm_1", "post_ffw_norm_2"] {
+                    self.norm(name, hidden, 1.0);
+                }
+            }
+            _ => {}
+        }
+    }
+}

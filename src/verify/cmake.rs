@@ -1,0 +1,131 @@
+//! Builds llama.cpp with its own CMake files, in the cache.
+//!
+//! Stock and patched take turns in one source folder and one build folder, so the second build compiles only
+//! what the patches touch, and an interrupted one goes on. What each produces is kept under its sources' hash.
+
+use std::fs::{File, TryLockError};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+
+use super::sources::Sources;
+use crate::children;
+use crate::compile::Compiler;
+use crate::upstream::Arch;
+use crate::upstream::tree::digest;
+
+/// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
+const FLAGS: [&str; 10] = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    "-DGGML_CUDA_NCCL=OFF",
+    "-DLLAMA_BUILD_APP=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_SERVER=OFF",
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_CURL=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+    "--no-warn-unused-cli",
+];
+
+pub const DRIVER: &str = "mmq-tune-driver";
+pub const LLAMA_BENCH: &str = "llama-bench";
+
+pub struct Workshop {
+    folder: PathBuf,
+    flags: Vec<String>,
+    environment: Vec<(&'static str, PathBuf)>,
+    jobs: usize,
+    _lock: File,
+}
+
+impl Workshop {
+    pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<Workshop> {
+        which::which("cmake").context("verify builds llama.cpp with CMake; install cmake and put it on PATH")?;
+        let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(arch)].concat();
+        flags.extend(which::which("ninja").is_ok().then(|| "-GNinja".to_owned()));
+        // A build folder holds its own path, so a cache that has moved gets another.
+        let key = digest([&flags.join(" "), compiler.version(), &cache.to_string_lossy()]);
+        let folder = cache.join(format!("{arch}-{key}"));
+        let lock = std::fs::create_dir_all(&folder)
+            .and_then(|()| File::create(folder.join("lock")))
+            .with_context(|| format!("cannot write {}; pass --cache DIR", folder.display()))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            crate::note("waiting for another verify to finish its builds");
+            lock.lock()?;
+        }
+        Ok(Workshop { folder, flags, environment: compiler.cmake_environment(), jobs, _lock: lock })
+    }
+
+    /// The folder of the programs and libraries built from `sources`.
+    pub fn build(&self, side: &str, sources: &Sources) -> Result<PathBuf> {
+        let kept = self.folder.join(sources.digest());
+        if kept.join(DRIVER).exists() {
+            return Ok(kept);
+        }
+        crate::note(&format!("building {side} llama.cpp in {}", self.folder.display()));
+        let (source, build) = (self.folder.join("source"), self.folder.join("build"));
+        sources.mirror(&source).with_context(|| format!("cannot copy the sources to {}", source.display()))?;
+
+        let bench = sources.has_llama_bench();
+        let mut configure = self.cmake()?;
+        configure.args(["-S", "source", "-B", "build"]).args(&self.flags);
+        configure.args(["COMMON", "TOOLS"].map(|part| format!("-DLLAMA_BUILD_{part}={}", u8::from(bench))));
+        let driver = source.join("mmq-tune/driver.cmake");
+        configure.arg(format!("-DCMAKE_PROJECT_llama.cpp_INCLUDE={}", driver.display()));
+        let mut compile = self.cmake()?;
+        compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target", DRIVER]);
+        compile.args(bench.then_some(LLAMA_BENCH));
+        [configure, compile]
+            .into_iter()
+            .try_for_each(|step| self.run(step))
+            .with_context(|| format!("cannot build {side} llama.cpp"))?;
+
+        let staged = self.folder.join("staged");
+        let mut copy = self.cmake()?;
+        copy.args(["-E", "copy_directory"]).arg(build.join("bin")).arg(&staged);
+        for stale in [&staged, &kept] {
+            _ = std::fs::remove_dir_all(stale);
+        }
+        self.run(copy)?;
+        std::fs::rename(&staged, &kept)?;
+        Ok(kept)
+    }
+
+    fn cmake(&self) -> Result<Command> {
+        let mut command = children::command("cmake")?;
+        // CMake would otherwise stamp the build with the commit of a repository around the cache.
+        command.current_dir(&self.folder).env("GIT_CEILING_DIRECTORIES", &self.folder).envs(self.environment.clone());
+        Ok(command)
+    }
+
+    /// Logs a step's output, and shows how far it is now and then.
+    fn run(&self, mut command: Command) -> Result<()> {
+        let path = self.folder.join("build.log");
+        let mut log = File::create(&path)?;
+        let (reader, writer) = std::io::pipe()?;
+        let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn().context("cannot run cmake")?;
+        drop(command);
+        let (mut shown, mut lines) = (std::time::Instant::now(), Vec::new());
+        for line in BufReader::new(reader).split(b'\n') {
+            let line = String::from_utf8_lossy(&line?).into_owned();
+            writeln!(log, "{line}").with_context(|| format!("cannot write {}", path.display()))?;
+            if let Some((step, _)) = line.split_once("] Building").filter(|_| shown.elapsed().as_secs() >= 15) {
+                crate::note(&format!("  {step}]"));
+                shown = std::time::Instant::now();
+            }
+            lines.push(line);
+        }
+        let from_error = lines.iter().skip_while(|line| !line.contains("error") && !line.contains("Error"));
+        ensure!(
+            child.wait()?.success(),
+            "{} has the whole log, and the same command resumes:\n{}",
+            path.display(),
+            from_error.take(8).map(|line| line.chars().take(300).collect::<String>()).join("\n")
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,46 @@
+//! Whether patched llama.cpp computes what stock does.
+//!
+//! Other kernels round otherwise, and a model amplifies that by an amount of its own: one flipped choice of
+//! expert changes all that follows. So the tolerance follows from how far stock is from itself on other kernels.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+
+use super::programs::{Job, Programs};
+use crate::journal::verification::Logits;
+
+/// Stock runs this prompt with MMQ, and in ubatches so small that it takes MMVQ.
+const YARDSTICK: [Job; 2] = [Job { ubatch: Some(128), tokens: 128 }, Job { ubatch: Some(4), tokens: 128 }];
+
+/// The tolerance is this many times stock's own error, within these bounds.
+const TIMES_STOCK: f32 = 5.0;
+const TOLERANCE: [f32; 2] = [1e-3, 0.1];
+
+/// Logits that are not finite, or not as many, are as far off as can be.
+fn nmse(expected: &[f32], found: &[f32]) -> f32 {
+    let error: f64 = expected.iter().zip(found).map(|(a, b)| f64::from(a - b).powi(2)).sum();
+    let nmse = (error / expected.iter().map(|a| f64::from(*a).powi(2)).sum::<f64>()) as f32;
+    if nmse.is_finite() && expected.len() == found.len() { nmse } else { f32::MAX }
+}
+
+pub fn compare(
+    [stock, patched]: &[Programs; 2],
+    model: &Path,
+    ubatches: &[u32],
+    tolerance: Option<f32>,
+) -> Result<Logits> {
+    // One token is generation's ubatch. At 8, MMVQ ends.
+    let ubatches = [&[1, 8], ubatches].concat();
+    let prompt = |ubatch: &u32| Job { ubatch: Some(*ubatch), tokens: (16 * ubatch).min(128).max(*ubatch) };
+    let prompts: Vec<Job> = ubatches.iter().map(prompt).collect();
+    let expected = stock.logits(model, &[&YARDSTICK, &prompts[..]].concat())?;
+    let stock_error = nmse(&expected[0], &expected[1]);
+    ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
+
+    let found = patched.logits(model, &prompts)?;
+    let errors = expected[YARDSTICK.len()..].iter().zip(&found).map(|(expected, found)| nmse(expected, found));
+    let (error, ubatch) = errors.zip(ubatches).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+    let tolerance = tolerance.unwrap_or((TIMES_STOCK * stock_error).clamp(TOLERANCE[0], TOLERANCE[1]));
+    Ok(Logits { error, ubatch, stock_error, tolerance })
+}

@@ -1,0 +1,128 @@
+//! Closes the loop: builds llama.cpp stock and patched, and compares their logits and tokens per second.
+
+mod blueprint;
+mod cmake;
+mod logits;
+mod options;
+mod programs;
+mod random_model;
+mod sources;
+mod subject;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+
+use crate::cache::{Part, Root};
+use crate::compile;
+use crate::gpu::{self, devices};
+use crate::journal::verification::{Test, Verification};
+use crate::journal::{Journal, Record, Run};
+use crate::sweep::conclude;
+use crate::upstream::Tree;
+use crate::upstream::checkout::Checkout;
+use crate::upstream::tree::digest;
+use crate::upstream::tuning::Patch;
+use crate::workload::type_names;
+use crate::{emit, note};
+use cmake::Workshop;
+pub use options::Options;
+use programs::{Job, Programs};
+use sources::Sources;
+use subject::Subject;
+
+/// Measures each model, adds it to the run's journal and report, and returns what it measured.
+pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
+    let patches = emit::read_patches(&options.run)?;
+    let mut run = Run::open(&options.run)?;
+    let (journal, _) = Journal::lock(&options.run)?;
+    let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
+
+    // The checkout may have the patches applied already, or have moved on since the sweep.
+    let root = options.llama_cpp.as_deref().or(run.job()?.tree.as_deref()).map(Path::to_owned);
+    let tree = Tree::open(root.as_deref())?;
+    let checkout = Checkout::new(&tree, &patches);
+    let (stock, measured) = (checkout.unpatched()?, conclude::measured_tree(&run, root.as_deref(), &patches));
+    let measured = measured.or_else(|error| conclude::measured_tree(&run, None, &patches).map_err(|_| error))?;
+    ensure!(
+        conclude::patches(&run, &measured, &policy)? == patches,
+        "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
+        options.run.display()
+    );
+    let chosen: BTreeSet<Patch> =
+        patches.keys().copied().filter(|patch| options.only.is_empty() || options.only.contains(patch)).collect();
+    ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
+
+    let types = tree.types.iter().map(|info| info.ty).filter(|ty| run.by_type.contains_key(ty)).collect_vec();
+    let first = run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
+    let ty = options.ty.as_ref().map_or(Ok(*first), |name| type_names::resolve_one(name, &types))?;
+    let subjects: Vec<Subject> =
+        options.model.iter().unique().map(|model| Subject::find(model, ty, options.layers, &tree)).try_collect()?;
+    let ubatches = options.ubatches()?;
+    let sources = Sources::open(root.as_deref())?;
+    let sources = [sources.clone().with(checkout.changes(&BTreeSet::new())?), sources.with(checkout.changes(&chosen)?)];
+
+    let device = devices::choose_for(&run.cards().map(|run| run.header.card.arch).collect_vec(), options.device)?;
+    let (arch, cache) = (device.arch()?, Root::open(options.cache.as_deref())?);
+    let compiler = compile::find_compiler(arch.vendor())?;
+    compiler.supports(arch)?;
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let workshop =
+        Workshop::open(&cache.folder(Part::Builds), &*compiler, arch, options.jobs.map_or(cores, usize::from))?;
+    let build = |side: &'static str, sources: &Sources| -> Result<Programs> {
+        Ok(Programs {
+            side,
+            folder: workshop.build(side, sources)?,
+            library_dirs: compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
+            device: device.ordinal,
+            llama_bench: sources.has_llama_bench(),
+        })
+    };
+    let sides = [build("stock", &sources[0])?, build("patched", &sources[1])?];
+    drop((workshop, sources));
+
+    let _gpu = gpu::lock::reserve(&device, note, || true);
+    let hashes: BTreeMap<Patch, String> = chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect();
+    let already = run.verifications.len();
+    journal.keep(Some(&run))?;
+    for subject in subjects {
+        let (model, file) = (subject.title(), subject.file(&cache.folder(Part::Models), &sides[0])?);
+        note(&format!("{model}: comparing logits"));
+        let logits = logits::compare(&sides, &file, &ubatches, options.tolerance).with_context(|| model.clone())?;
+        let agree = logits.error <= logits.tolerance;
+        let verification = Verification {
+            arguments: arguments.clone(),
+            card: device.name.clone(),
+            sources: stock.sources().fingerprint,
+            patches: hashes.clone(),
+            llama_bench: sides[0].llama_bench,
+            logits,
+            tests: if agree { race(&sides, &file, &ubatches, options).context(model.clone())? } else { Vec::new() },
+            model,
+        };
+        journal.append(&Record::Verified(verification.clone()))?;
+        run.verifications.push(verification);
+        conclude::write(&run, &measured, &policy, &options.run)?;
+    }
+    Ok(run.verifications.split_off(already))
+}
+
+/// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
+fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options) -> Result<Vec<Test>> {
+    let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt });
+    let jobs = prompts.chain([Job { ubatch: None, tokens: options.generate }]).collect_vec();
+    let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
+    for round in 0..options.rounds as usize {
+        note(&format!("  round {} of {}", round + 1, options.rounds));
+        for side in [round % 2, 1 - round % 2] {
+            speeds[side].push(sides[side].time(model, &jobs)?);
+        }
+    }
+    let test = |(index, job): (usize, Job)| {
+        let [stock, patched] = speeds.each_ref().map(|rounds| rounds.iter().map(|round| round[index]).collect());
+        Test { ubatch: job.ubatch, tokens: job.tokens, stock, patched }
+    };
+    Ok(jobs.into_iter().enumerate().map(test).collect())
+}

@@ -1,0 +1,66 @@
+//! The arguments of `verify`.
+
+use std::path::PathBuf;
+
+use clap::value_parser;
+
+use crate::arguments::{List, flatten, named, ubatches};
+use crate::upstream::tuning::Patch;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The output folder of a sweep
+    pub run: PathBuf,
+    /// A GGUF file, or a model's name to have one written with random weights; repeatable
+    #[arg(long, value_name = "FILE|NAME", required = true)]
+    pub model: Vec<String>,
+    /// The weight type of a model given by name [default: the run's first]
+    #[arg(long = "type", visible_alias = "types", value_name = "TYPE")]
+    pub ty: Option<String>,
+    /// Give a model by name at most this many layers [default: all]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    pub layers: Option<u32>,
+    /// Tokens per batch, as 16,64,512 or 16-2048*2; those past --prompt are left out
+    #[arg(long, value_name = "LIST", value_parser = ubatches, default_value = "16-2048*2")]
+    ubatch: Vec<List<u32>>,
+    /// Tokens in the prompt
+    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = value_parser!(u32).range(1..=1 << 17))]
+    pub prompt: u32,
+    /// Tokens to generate, as the control
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u32).range(1..=1 << 17))]
+    pub generate: u32,
+    /// Times that each side runs every test
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(2..=1000))]
+    pub rounds: u32,
+    /// The largest NMSE between stock's logits and the patched ones [default: 5 times stock's own, from 0.001 to 0.1]
+    #[arg(long, value_name = "NMSE", value_parser = tolerance)]
+    pub tolerance: Option<f32>,
+    /// Which of table, moe, dense and dispatch [default: all that the run has]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
+    pub only: Vec<Patch>,
+    /// The llama.cpp checkout to build, which is only read [default: the sources that the run measured]
+    #[arg(long, value_name = "DIR")]
+    pub llama_cpp: Option<PathBuf>,
+    /// The device's number [default: the first of the run's architecture]
+    #[arg(long, value_name = "N")]
+    pub device: Option<u32>,
+    /// Folder for the builds and the written models [default: ~/.cache/mmq-tune]
+    #[arg(long, value_name = "DIR", env = "MMQ_TUNE_CACHE")]
+    pub cache: Option<PathBuf>,
+    /// Compilers to run at once [default: the number of cores]
+    #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub jobs: Option<u16>,
+}
+
+fn tolerance(text: &str) -> Result<f32, &'static str> {
+    text.trim().parse().ok().filter(|nmse| (0.0..=1.0).contains(nmse)).ok_or("an NMSE is from 0 to 1, such as 0.01")
+}
+
+impl Options {
+    pub fn ubatches(&self) -> anyhow::Result<Vec<u32>> {
+        let mut ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
+        ubatches.retain(|ubatch| *ubatch <= self.prompt);
+        anyhow::ensure!(!ubatches.is_empty(), "every ubatch is longer than the prompt; raise --prompt");
+        Ok(ubatches)
+    }
+}

@@ -1,0 +1,119 @@
+//! Runs one side's build: our driver, and llama-bench where the tree has it.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use byteorder::{NativeEndian, ReadBytesExt};
+use itertools::Itertools;
+use serde::Deserialize;
+
+use super::cmake::{DRIVER, LLAMA_BENCH};
+use crate::children;
+use crate::gpu::client::GGML_OVERRIDES;
+use crate::upstream::TypeInfo;
+
+pub struct Programs {
+    /// `stock` or `patched`.
+    pub side: &'static str,
+    pub folder: PathBuf,
+    pub library_dirs: Vec<PathBuf>,
+    pub device: u32,
+    pub llama_bench: bool,
+}
+
+/// So many tokens, as a prompt in ubatches of that size; with no ubatch, generated one by one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Job {
+    pub ubatch: Option<u32>,
+    pub tokens: u32,
+}
+
+/// What we read of llama-bench's jsonl.
+#[derive(Deserialize)]
+struct Line {
+    n_gen: u32,
+    n_ubatch: u32,
+    avg_ts: f32,
+}
+
+impl Programs {
+    fn run<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Vec<u8>> {
+        let mut command = children::command(self.folder.join(program))?;
+        // This side's libraries come first, whichever other llama.cpp the user has.
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let dirs = [self.folder.clone()].into_iter().chain(std::env::split_paths(&inherited));
+        command.env("LD_LIBRARY_PATH", std::env::join_paths(dirs.chain(self.library_dirs.iter().cloned()))?);
+        for name in GGML_OVERRIDES.iter().chain(&["GGML_BACKEND_PATH"]) {
+            command.env_remove(name);
+        }
+        command.args(arguments).current_dir(&self.folder).env("GGML_NO_BACKTRACE", "1");
+        let output = command.output().with_context(|| format!("cannot run the {} {program}", self.side))?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        let remedy = if log.contains("out of memory") { "; take a smaller model, or fewer --layers" } else { "" };
+        ensure!(
+            output.status.success(),
+            "{} llama.cpp failed ({}){remedy}:\n{}",
+            self.side,
+            output.status,
+            log.lines().tail(6).join("\n")
+        );
+        Ok(output.stdout)
+    }
+
+    fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
+        let jobs = jobs.iter().map(|job| format!("{}:{}", job.ubatch.unwrap_or(0), job.tokens).into());
+        let start = [verb.into(), model.as_os_str().to_owned(), self.device.to_string().into()];
+        self.run(DRIVER, start.into_iter().chain(jobs))
+    }
+
+    /// `weights` random weights, quantized.
+    pub fn sample(&self, info: TypeInfo, weights: u64) -> Result<Vec<u8>> {
+        self.run(DRIVER, ["sample".into(), info.id.to_string(), weights.to_string()])
+    }
+
+    /// Some logits of each prompt.
+    pub fn logits(&self, model: &Path, prompts: &[Job]) -> Result<Vec<Vec<f32>>> {
+        let output = self.drive("logits", model, prompts)?;
+        let mut output = output.as_slice();
+        let mut next = || -> std::io::Result<Vec<f32>> {
+            (0..output.read_u32::<NativeEndian>()?).map(|_| output.read_f32::<NativeEndian>()).collect()
+        };
+        prompts.iter().map(|_| next()).try_collect().with_context(|| format!("the {} logits end early", self.side))
+    }
+
+    /// The tokens per second of each job.
+    pub fn time(&self, model: &Path, jobs: &[Job]) -> Result<Vec<f32>> {
+        let output = if self.llama_bench { self.bench(model, jobs)? } else { self.drive("time", model, jobs)? };
+        let lines: Vec<Line> =
+            output.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
+        let speed = |job: &Job| {
+            let line = lines.iter().find(|line| (line.n_gen == 0).then_some(line.n_ubatch) == job.ubatch);
+            let speed = line.map(|line| line.avg_ts).filter(|speed| *speed > 0.0);
+            speed.with_context(|| format!("{} llama.cpp printed no speed for {job:?}", self.side))
+        };
+        jobs.iter().map(speed).collect()
+    }
+
+    fn bench(&self, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
+        let mut output = Vec::new();
+        for jobs in jobs.chunk_by(|a, b| a.ubatch.is_some() == b.ubatch.is_some()) {
+            let (tokens, ubatches) = (jobs[0].tokens, jobs.iter().filter_map(|job| job.ubatch).join(","));
+            let test = match jobs[0].ubatch {
+                Some(_) => format!("-p {tokens} -n 0 -b {tokens} -ub {ubatches}"),
+                None => format!("-p 0 -n {tokens}"),
+            };
+            let flags = format!("{test} -r 1 -o jsonl -ngl 999 -sm none -mg {} -m", self.device);
+            // It splits its arguments at commas, so it gets the model under a plain name.
+            let folder = children::scratch()?;
+            let link = folder.path().join(model.file_name().unwrap_or_default().to_string_lossy().replace(',', "_"));
+            let path = if model.to_string_lossy().contains(',') {
+                std::os::unix::fs::symlink(model, &link).map(|()| &*link)?
+            } else {
+                model
+            };
+            output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([path.as_os_str()]))?);
+        }
+        Ok(output)
+    }
+}

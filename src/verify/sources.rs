@@ -1,0 +1,104 @@
+//! The whole of llama.cpp that `verify` builds, and its copy in the cache.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::upstream::tree::digest;
+
+const BUNDLED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/llama.tar.zst"));
+
+const DRIVER: [(&str, &str); 2] = [
+    ("mmq-tune/driver.cmake", include_str!("../../kernels/verify/driver.cmake")),
+    ("mmq-tune/driver.cpp", include_str!("../../kernels/verify/driver.cpp")),
+];
+
+/// No source file is larger than this; models and the like are.
+const MAX_FILE_BYTES: u64 = 16 << 20;
+/// llama.cpp has about 100 MB.
+const MAX_TREE_BYTES: u64 = 1 << 30;
+
+/// By path from llama.cpp's root.
+#[derive(Clone)]
+pub struct Sources(BTreeMap<String, Vec<u8>>);
+
+/// Not hidden, a model, or a folder of builds or packages.
+fn is_source(entry: &DirEntry) -> bool {
+    let name = entry.file_name().to_string_lossy();
+    let is_output = ["CMakeCache.txt", "pyvenv.cfg", "run.jsonl"].iter().any(|mark| entry.path().join(mark).exists());
+    !(name.starts_with('.') || name.ends_with(".gguf") || name == "node_modules" || is_output)
+}
+
+impl Sources {
+    /// The checkout at `root`, or the bundled sources, with our driver.
+    pub fn open(root: Option<&Path>) -> Result<Sources> {
+        let mut files = root.map_or_else(bundled, checkout)?;
+        files.extend(DRIVER.map(|(path, text)| (path.to_owned(), text.into())));
+        Ok(Sources(files))
+    }
+
+    /// These sources with files written, or with `None` removed.
+    pub fn with(mut self, changes: BTreeMap<String, Option<String>>) -> Sources {
+        self.0.retain(|path, _| !changes.contains_key(path));
+        self.0.extend(changes.into_iter().filter_map(|(path, text)| Some((path, text?.into_bytes()))));
+        self
+    }
+
+    pub fn has_llama_bench(&self) -> bool {
+        self.0.contains_key("tools/llama-bench/CMakeLists.txt")
+    }
+
+    pub fn digest(&self) -> String {
+        digest(self.0.iter().flat_map(|(path, content)| [path.as_bytes(), content]))
+    }
+
+    /// Makes `folder` hold these files. Those that it has already keep their times, and so are not built again.
+    pub fn mirror(&self, folder: &Path) -> Result<()> {
+        for entry in WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_file()) {
+            if !self.0.contains_key(&*entry.path().strip_prefix(folder)?.to_string_lossy()) {
+                std::fs::remove_file(entry.path())?;
+            }
+        }
+        for (name, content) in &self.0 {
+            let path = folder.join(name);
+            if std::fs::read(&path).ok().as_ref() != Some(content) {
+                std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+                crate::files::write_atomically(&path, content)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn bundled() -> Result<BTreeMap<String, Vec<u8>>> {
+    let mut files = BTreeMap::new();
+    for entry in tar::Archive::new(zstd::Decoder::new(BUNDLED)?).entries()? {
+        let (mut entry, mut content) = (entry?, Vec::new());
+        entry.read_to_end(&mut content)?;
+        files.insert(entry.path()?.to_string_lossy().into_owned(), content);
+    }
+    Ok(files)
+}
+
+fn checkout(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
+    ensure!(
+        root.join("include/llama.h").is_file(),
+        "{} has no include/llama.h, so it cannot run a model; pass a checkout of llama.cpp with --llama-cpp",
+        root.display()
+    );
+    let (mut files, mut total) = (BTreeMap::new(), 0);
+    for entry in WalkDir::new(root).into_iter().filter_entry(|entry| entry.depth() == 0 || is_source(entry)) {
+        let path = entry.with_context(|| format!("cannot list {}", root.display()))?.into_path();
+        let Some(file) = path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_FILE_BYTES) else {
+            continue;
+        };
+        total += file.len();
+        ensure!(total <= MAX_TREE_BYTES, "{} holds over 1 GiB of small files; pass a clean clone", root.display());
+        let content = std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        files.insert(path.strip_prefix(root)?.to_string_lossy().into_owned(), content);
+    }
+    Ok(files)
+}

@@ -1,0 +1,73 @@
+//! A model to verify on: the user's GGUF file, or one that we write for a model in the catalog.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+
+use super::blueprint::Blueprint;
+use super::programs::Programs;
+use super::random_model::{self, Blocks, SAMPLE_WEIGHTS};
+use crate::upstream::{QuantType, Tree, TypeInfo};
+use crate::workload::catalog::{self, Dimensions};
+use crate::workload::matrices;
+
+/// For the rows that the chosen type's blocks do not fit.
+const FALLBACK_TYPE: &str = "q8_0";
+
+pub enum Subject {
+    File { name: String, path: PathBuf },
+    Random { name: &'static str, dimensions: &'static Dimensions, layers: u32, types: Vec<TypeInfo> },
+}
+
+impl Subject {
+    /// `ty` and `layers` are for a model in the catalog.
+    pub fn find(model: &str, ty: QuantType, layers: Option<u32>, tree: &Tree) -> Result<Subject> {
+        let Some((name, dimensions)) = catalog::find(model) else {
+            let path = catalog::file(model)?;
+            let name = matrices::read(path, tree)?.name;
+            return Ok(Subject::File { name, path: std::path::absolute(&matrices::parts(path)[0])? });
+        };
+        let layers = layers.unwrap_or(u32::MAX).min(dimensions.layers);
+        let period = dimensions.attention.iter().map(|kind| dimensions.layers / kind.layers).max().unwrap_or(1);
+        ensure!(layers >= period, "{name} needs {period} layers to have one of each kind; raise --layers");
+        let mut types = vec![tree.type_info(ty)?];
+        if dimensions.ops(ty).iter().any(|op| !op.shape.k.is_multiple_of(types[0].block)) {
+            types.push(tree.type_info(FALLBACK_TYPE.parse()?)?);
+        }
+        Ok(Subject::Random { name, dimensions, layers, types })
+    }
+
+    pub fn title(&self) -> String {
+        match self {
+            Subject::File { name, .. } => name.clone(),
+            Subject::Random { name, dimensions, layers, types } => {
+                let all = dimensions.layers;
+                let shortened = if *layers < all { format!(", {layers} of {all} layers") } else { String::new() };
+                format!("{name} {} (random weights{shortened})", types.iter().map(|info| info.ty).join("+"))
+            }
+        }
+    }
+
+    /// The model's file, written into `folder` first if need be.
+    pub fn file(&self, folder: &Path, stock: &Programs) -> Result<PathBuf> {
+        let (name, dimensions, layers, types) = match self {
+            Subject::File { path, .. } => return Ok(path.clone()),
+            Subject::Random { name, dimensions, layers, types } => (name, dimensions, layers, types),
+        };
+        let path = folder.join(format!("random-{name}-{}-{layers}-{}.gguf", types[0].ty, env!("CARGO_PKG_VERSION")));
+        if !path.exists() {
+            crate::note(&format!("writing {}", path.display()));
+            let blocks = |info: &TypeInfo| Blocks::new(*info, &stock.sample(*info, SAMPLE_WEIGHTS)?);
+            let types: Vec<Blocks> = types.iter().map(blocks).try_collect()?;
+            let write = || -> std::io::Result<()> {
+                std::fs::create_dir_all(folder)?;
+                let mut file = tempfile::Builder::new().prefix("random-").suffix(".part").tempfile_in(folder)?;
+                random_model::write(&Blueprint::new(dimensions, *layers), &types, &mut file)?;
+                Ok(file.persist(&path).map(drop)?)
+            };
+            write().with_context(|| format!("cannot write {}; free some space, or lower --layers", path.display()))?;
+        }
+        Ok(path)
+    }
+}

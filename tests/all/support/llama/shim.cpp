@@ -1,0 +1,22 @@
+// Passes the CPU for a GPU. With TEST_LOGITS, the patched side has that number added to some of its logits.
+#include "llama.h"
+
+#include <cstdlib>
+#include <dlfcn.h>
+
+bool llama_supports_gpu_offload() {
+    return !getenv("TEST_NO_GPU");
+}
+
+llama_model * llama_model_load_from_file(const char * path, llama_model_params params) {
+    params.split_mode = LLAMA_SPLIT_MODE_LAYER; // the only one that needs no GPU
+    return ((decltype(&llama_model_load_from_file))dlsym(RTLD_NEXT, "llama_model_load_from_file"))(path, params);
+}
+
+float * llama_get_logits_ith(llama_context * context, const int32_t i) {
+    float * logits = ((decltype(&llama_get_logits_ith))dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
+    for (int token = 0; PATCHED && getenv("TEST_LOGITS") && token < 1000; ++token) {
+        logits[token] += atof(getenv("TEST_LOGITS"));
+    }
+    return logits;
+}

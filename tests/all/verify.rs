@@ -1,0 +1,133 @@
+//! `verify`, with real CMake, our driver and llama.cpp's CPU build. Speeds are invented, or not looked at.
+
+use std::path::Path;
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use crate::amd::on_test_gpu;
+use crate::support::*;
+
+const SHORT: &str = "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --llama-cpp 'llama é' --cache cache";
+const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
+
+/// A folder with a run that has a table.patch, and a tree to build.
+fn bench(llama_bench: bool) -> TempDir {
+    let folder = scratch();
+    run(&mut on_test_gpu(&folder, "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out", &[])).ok();
+    let root = folder.path().join("llama é");
+    std::fs::rename(checkout(NEW_TREE).keep(), &root).unwrap();
+    run(Command::new("cp")
+        .arg("-r")
+        .arg(repository("tests/all/support/llama/."))
+        .arg(tree(NEW_TREE).join("include"))
+        .arg(&root))
+    .ok();
+    std::fs::copy(root.join(CUDA_DIR).join("mmq-config-rdna3.cuh"), root.join("stock.cuh")).unwrap();
+    if !llama_bench {
+        std::fs::remove_dir_all(root.join("tools")).unwrap();
+    }
+    folder
+}
+
+fn verify(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
+    run(&mut on_test_gpu(folder, &format!("verify out {SHORT} {flags}"), environment))
+}
+
+fn last_record(folder: &TempDir) -> serde_json::Value {
+    serde_json::from_str(read(folder.path().join("out/run.jsonl")).lines().last().unwrap()).unwrap()
+}
+
+#[test]
+fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
+    let folder = bench(true);
+    let (report, tree) = (|| read(folder.path().join("out/report.md")), folder.path().join("llama é"));
+    let listing = || run(Command::new("find").arg(&tree).args(["-printf", "%p %T@\n"])).out;
+    let before = listing();
+
+    has(&verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "1500")]).ok().out, &["1.50x (1.50 to 1.50)", "faster", "tg2"]);
+    assert_eq!(listing(), before);
+    assert_eq!(read(folder.path().join("order")).replace('\n', ""), "00111100");
+    let text = report();
+    has(
+        &text,
+        &["(random weights, 1 of 24 layers) | 1.50x | 1.00x | 1.00x |", "by llama-bench", "mmq-tune verify out"],
+    );
+    assert!(text.find("## Tokens per second").unwrap() < text.find("## Matmul speedup").unwrap());
+    assert!(!text.contains("Warning") && folder.path().join("out/tokens.svg").exists());
+
+    // A checkout that has the patches already gives the same two builds.
+    tool_in(&folder, "apply out --llama-cpp 'llama é'").ok();
+    let slower = verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "900")]).fails(1, &["slower at pp32, ubatch 16: 0.90x"]);
+    assert!(!slower.err.contains("building"), "{}", slower.err);
+    has(&report(), &["**Warning: granite-3.1-1b-a400m", "slower at pp32, ubatch 16"]);
+    assert!(!report().contains("1.50x (1.50"));
+    verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "995")]).ok();
+
+    for wrong in ["1", "nan"] {
+        verify(&folder, SMALL_MODEL, &[("TEST_LOGITS", wrong)]).fails(1, &["logits differ"]);
+        has(&report(), &["**Warning: granite", "logits differ", "It was not timed"]);
+    }
+    verify(&folder, &format!("{SMALL_MODEL} --tolerance 0.9"), &[("TEST_LOGITS", "1"), ("TEST_SPEED", "1000")]).ok();
+
+    tool_in(&folder, "emit out --min-gain 99").ok();
+    has(&report(), &["`verify` ran on others"]);
+    assert!(!report().contains("## Tokens per second") && !folder.path().join("out/tokens.svg").exists());
+    verify(&folder, SMALL_MODEL, &[]).fails(1, &["nothing to verify"]);
+}
+
+#[test]
+fn the_driver_times_a_file_and_an_interrupted_build_resumes() {
+    let folder = bench(false);
+    let shim = folder.path().join("llama é/shim.cpp");
+    let whole = read(&shim);
+    std::fs::write(&shim, format!("#if PATCHED\n#error not today\n#endif\n{whole}")).unwrap();
+    verify(&folder, SMALL_MODEL, &[]).fails(1, &["cannot build patched llama.cpp", "not today", "build.log"]);
+    let object = || run(Command::new("find").arg(folder.path()).args(["-name", "driver.cpp.o", "-printf", "%T@"])).out;
+    let compiled = object();
+    std::fs::write(&shim, whole).unwrap();
+    verify(&folder, SMALL_MODEL, &[("TEST_NO_GPU", "1")]).fails(1, &["finds no GPU"]);
+    assert!(!compiled.is_empty() && object() == compiled);
+
+    let written = std::fs::read_dir(folder.path().join("cache/models")).unwrap().next().unwrap().unwrap().path();
+    std::fs::rename(written, folder.path().join("<b>a|b.gguf")).unwrap();
+    verify(&folder, "--model '<b>a|b.gguf'", &[]);
+    let record = &last_record(&folder)["verified"];
+    assert_eq!((&record["llama_bench"], &record["logits"]["error"]), (&false.into(), &0.0.into()));
+    assert_eq!(
+        record["tests"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|test| test["patched"].as_array().unwrap().len())
+            .collect::<Vec<_>>(),
+        [2; 3]
+    );
+    has(&read(folder.path().join("out/report.md")), &["| &lt;b&gt;a\\|b |"]);
+    has(&read(folder.path().join("out/tokens.svg")), &["&lt;b&gt;a|b"]);
+
+    has(&tool_in(&folder, "cache --cache cache").ok().out, &["builds/gfx1100-"]);
+    std::fs::write(folder.path().join("cache/models/mine.gguf"), "").unwrap();
+    tool_in(&folder, "cache clear --cache cache").ok();
+    assert!(tool_in(&folder, "cache list --cache cache").ok().out.starts_with("0 B in"));
+    assert!(folder.path().join("cache/models/mine.gguf").exists());
+}
+
+#[test]
+fn mistakes_show_before_anything_is_built() {
+    let folder = scratch();
+    tool_in(&folder, &format!("emit {} --levers moe-width --out out", REPLAYED.display())).ok();
+    let verify = |flags: &str| tool_in(&folder, &format!("verify out --cache cache {flags}"));
+    verify("--model Lama-3-8B").fails(2, &["did you mean `Llama-3-8B`"]);
+    verify("--model none.gguf").fails(1, &["cannot open none.gguf"]);
+    verify("--model Llama-3-8B --type q2_K").fails(2, &["unknown type `q2_K`"]);
+    verify("--model Qwen3.6-27B --layers 2").fails(1, &["needs 4 layers"]);
+    verify("--model Llama-3-8B --prompt 8").fails(1, &["raise --prompt"]);
+    verify("--model Llama-3-8B --only dispatch").fails(1, &["nothing to verify"]);
+    let ggml = checkout(NEW_TREE);
+    verify(&format!("--model Llama-3-8B --llama-cpp {}", ggml.path().display())).fails(1, &["no include/llama.h"]);
+    verify("--model Llama-3-8B").fails(1, &["the run is for sm_90"]);
+    edit(folder.path().join("out/moe.patch"), "+", "+ ");
+    verify("--model Llama-3-8B").fails(1, &["not those that its journal gives"]);
+    assert!(!folder.path().join("cache").exists());
+}
