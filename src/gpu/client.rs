@@ -1,5 +1,6 @@
 //! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies or hangs.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
@@ -19,6 +20,9 @@ const START_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// These would make upstream's code choose otherwise than it does for everyone else.
 pub const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
+
+/// A worker never unloads a module, so it makes way for a new one once it holds this many bytes of them.
+const MAX_MODULE_BYTES: u64 = 256 << 20;
 
 pub enum Answer {
     Done(Outcome),
@@ -45,6 +49,8 @@ struct Process {
     tasks: ChildStdin,
     replies: Receiver<Reply>,
     log: File,
+    /// The size of each module that it has loaded.
+    modules: HashMap<PathBuf, u64>,
 }
 
 impl Client {
@@ -54,7 +60,11 @@ impl Client {
 
     /// Fails only if no worker can be started.
     pub fn run(&mut self, task: &Task) -> Result<Answer> {
-        let mut process = self.process.take().map_or_else(|| self.start(), Ok)?;
+        let has_room = |process: &Process| process.modules.values().sum::<u64>() < MAX_MODULE_BYTES;
+        let mut process = self.process.take().filter(has_room).map_or_else(|| self.start(), Ok)?;
+        for path in task.arms.iter().filter_map(|arm| arm.row.as_ref()).map(|(_, path)| path).chain([&task.table]) {
+            process.modules.entry(path.clone()).or_insert_with(|| path.metadata().map_or(0, |file| file.len()));
+        }
         process.send(task);
         let mut arm = None;
         let answer = loop {
@@ -102,7 +112,7 @@ impl Client {
             let mut replies = BufReader::new(output).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
             replies.try_for_each(|reply| sender.send(reply).ok())
         });
-        let mut process = Process { child, tasks, replies, log };
+        let mut process = Process { child, tasks, replies, log, modules: HashMap::new() };
         process.send(&self.setup);
         let reason = match process.receive(START_TIMEOUT) {
             Ok(Reply::CannotStart(error)) => format!("says: {error}"),

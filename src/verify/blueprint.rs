@@ -138,6 +138,7 @@ impl<'a> Blueprint<'a> {
                     ("attention.sliding_window", 1024),
                     ("attention.key_length_swa", first.head_dim),
                     ("attention.value_length_swa", first.head_dim),
+                    ("rope.dimension_count_swa", first.head_dim),
                     ("embedding_length_per_layer_input", 0),
                 ]);
                 let is_local = (0..layers).map(|layer| u32::from(!self.is_global(layer))).collect();

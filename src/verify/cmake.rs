@@ -18,7 +18,7 @@ use crate::upstream::Arch;
 use crate::upstream::tree::digest;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
-const FLAGS: [&str; 10] = [
+const FLAGS: [&str; 9] = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
     "-DGGML_CUDA_NCCL=OFF",
@@ -28,7 +28,6 @@ const FLAGS: [&str; 10] = [
     "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_CURL=OFF",
     "-DLLAMA_OPENSSL=OFF",
-    "--no-warn-unused-cli",
 ];
 
 pub const DRIVER: &str = "mmq-tune-driver";

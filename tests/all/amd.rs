@@ -1,12 +1,12 @@
 //! Whole sweeps for gfx1100: the real compiler, harness and worker, over a test runtime whose times are invented.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 
 use crate::support::*;
 
-const SMALL: &str = "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out";
+pub const SMALL: &str = "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out";
 
 /// The test runtime, once the harness is in the cache.
 static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -43,7 +43,11 @@ pub fn on_test_gpu(folder: impl AsRef<Path>, line: &str, environment: &[(&str, &
     command
 }
 
-fn sweep(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
+pub fn is_screening(line: &str) -> bool {
+    line.starts_with("{\"batch\"") && !line.contains("\"stage\"")
+}
+
+pub fn sweep(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
     run(&mut on_test_gpu(&folder, &format!("{SMALL} {flags}"), environment))
 }
 
@@ -76,7 +80,7 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
 fn stock_under_two_names_changes_nothing() {
     let folder = scratch();
     has(&sweep(&folder, "--null-test", &[]).ok().out, &["Nothing changes"]);
-    has(&read(folder.path().join("out/run.jsonl")), &["\"screen\"", "t128o2i64j32"]);
+    has(&read(folder.path().join("out/run.jsonl")), &["t128o2i64j32"]);
     assert_eq!(
         read(folder.path().join("out/mmq-config-rdna3.cuh")),
         read(tree(NEW_TREE).join(CUDA_DIR).join("mmq-config-rdna3.cuh"))
@@ -97,8 +101,8 @@ fn a_candidate_that_is_wrong_crashes_or_hangs_costs_only_itself() {
         );
         has(&read(folder.path().join("out/report.md")), &["J = 32: 64 threads", words]);
         let journal = read(folder.path().join("out/run.jsonl"));
-        assert!(journal.lines().any(|line| line.contains("\"screen\"") && line.contains("t256o1i128j32")));
-        assert!(!journal.lines().any(|line| line.contains("\"screen\"") && line.contains("t64o1i32j32")));
+        assert!(journal.lines().any(|line| is_screening(line) && line.contains("t256o1i128j32")));
+        assert!(!journal.lines().any(|line| is_screening(line) && line.contains("t64o1i32j32")));
     }
     sweep(scratch(), "", &[("TEST_HIP_WRONG", "128")]).fails(1, &["the unchanged q4_K table left"]);
 }
@@ -123,11 +127,11 @@ fn the_discrete_gpu_is_taken_and_a_wrong_arch_is_refused() {
         &sweep(scratch(), "--null-test", &[two, ("HIP_VISIBLE_DEVICES", "1")]).ok().err,
         &["device 0: Test runtime gfx1100"],
     );
-    sweep(scratch(), "--arch gfx1151", &[two]).fails(1, &["--arch is gfx1151", "gfx1036, integrated", "gfx1100"]);
-    sweep(scratch(), "--arch gfx1100 --device 0", &[two]).fails(1, &["--arch is gfx1100, but device 0"]);
+    sweep(scratch(), "--arch gfx1151", &[two]).fails(1, &["gfx1151 is wanted", "gfx1036, integrated", "gfx1100"]);
+    sweep(scratch(), "--arch gfx1100 --device 0", &[two]).fails(1, &["gfx1100 is wanted, but device 0"]);
     sweep(scratch(), "--device 0,1", &[two]).fails(1, &["the chosen devices differ"]);
     sweep(scratch(), "--device 7", &[two]).fails(1, &["no device 7"]);
-    sweep(scratch(), "--arch sm_90", &[two]).fails(1, &["--arch is sm_90, but this machine has"]);
+    sweep(scratch(), "--arch sm_90", &[two]).fails(1, &["sm_90 is wanted, but this machine has"]);
 }
 
 #[test]
@@ -156,51 +160,4 @@ fn an_override_across_generations_is_refused_and_sysfs_gives_clocks_and_throttli
         &read(folder.path().join("out/report.md")),
         &["a gfx1102 under HSA", "2400 to 2400 MHz, at up to 99 °C", "the GPU was throttling"],
     );
-}
-
-#[test]
-fn a_journal_of_another_card_is_never_mixed_in_or_overwritten_in_silence() {
-    let folder = scratch();
-    sweep(&folder, "--null-test", &[]).ok();
-    let journal = folder.path().join("out/run.jsonl");
-    edit(&journal, "Test runtime", "Another card");
-    let before = read(&journal);
-    sweep(&folder, "--null-test", &[]).fails(1, &["of another card", "--fresh"]);
-    tool_in(&folder, "sweep --replay --types q4_K --out out").fails(1, &["a replay never overwrites"]);
-    assert_eq!(read(&journal), before);
-    sweep(&folder, "--null-test --fresh", &[]).ok();
-    assert_eq!(read(folder.path().join("out/run-1.jsonl")), before);
-}
-
-#[test]
-fn a_sweep_resumes_from_a_torn_journal_without_repeating_a_batch() {
-    let folder = scratch();
-    sweep(&folder, "", &[]).ok();
-    let (journal, table) = (folder.path().join("out/run.jsonl"), folder.path().join("out/mmq-config-rdna3.cuh"));
-    let (whole, expected) = (read(&journal), read(&table));
-    let cut = whole.find("\"screen\"").unwrap();
-    std::fs::write(&journal, &whole[..cut]).unwrap();
-    sweep(&folder, "", &[]).ok();
-    let resumed = read(&journal);
-    assert!(resumed.starts_with(&whole[..whole[..cut].rfind('\n').unwrap()]));
-    assert_eq!((resumed.matches("\"gate\"").count(), read(&table)), (whole.matches("\"gate\"").count(), expected));
-}
-
-#[test]
-fn a_second_sweep_keeps_off_the_folder_and_ctrl_c_blames_no_candidate() {
-    let folder = scratch();
-    let mut first = on_test_gpu(&folder, &format!("{SMALL} --timeout 8s"), &[("TEST_HIP_HANG", "64")])
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let journal = folder.path().join("out/run.jsonl");
-    while !std::fs::read_to_string(&journal).is_ok_and(|text| text.contains("\"confirm\"")) {
-        assert!(first.try_wait().unwrap().is_none());
-        std::thread::sleep(std::time::Duration::from_millis(20));
-    }
-    sweep(&folder, "", &[]).fails(1, &["another mmq-tune is writing to out"]);
-    run(Command::new("sh").args(["-c", &format!("kill -INT {}", first.id())])).ok();
-    has(&String::from_utf8_lossy(&first.wait_with_output().unwrap().stderr), &["the same command resumes"]);
-    assert!(!read(&journal).contains("failed"));
-    has(&sweep(&folder, "", &[]).ok().out, &["table.patch"]);
 }

@@ -2,13 +2,18 @@
 // 64-thread MMQ blocks are the fastest, narrow tiles suit small experts, and BLAS wins at large n.
 //
 //   TEST_HIP_DEVICES   gfx names, comma-separated; a trailing `i` marks an integrated GPU
+//   TEST_HIP_NAME      what the devices' names start with
 //   TEST_HIP_WRONG     MMQ blocks of this many threads leave output unwritten
 //   TEST_HIP_CRASH     ... abort the process
 //   TEST_HIP_HANG      ... never return
+//   TEST_HIP_SLOW      ... take several times as long
+//   TEST_DISK_BYTES    the disk is full once a run.jsonl has this many bytes
 #include <hip/hip_runtime_api.h>
 #include <hipblas/hipblas.h>
 
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cmath>
@@ -93,12 +98,27 @@ double mmq_us(const std::string & name, const dim3 grid, const dim3 block, void 
     const double experts = ((unsigned *)args[14])[2];
     const bool stream_k = grid.x * grid.y * grid.z == 48;
     const double tiles = experts * std::ceil(columns / experts / J);
-    return 5.0 + 2e-5 * m * k_blocks * tiles * (J + 64) * (threads == 64 ? 0.8 : 1.0) * (stream_k ? 3.0 : 1.0);
+    return 5.0 + 2e-5 * m * k_blocks * tiles * (J + 64) * (threads == 64 ? 0.8 : 1.0) * (stream_k ? 3.0 : 1.0) *
+                     (singled_out("TEST_HIP_SLOW", threads) ? 4.0 : 1.0);
 }
 
 } // namespace
 
 extern "C" {
+
+ssize_t write(const int file, const void * data, size_t bytes) {
+    char path[4096] = {};
+    struct stat status;
+    if (getenv("TEST_DISK_BYTES") && readlink(("/proc/self/fd/" + std::to_string(file)).c_str(), path, 4095) > 0 &&
+        strstr(path, "run.jsonl") && fstat(file, &status) == 0) {
+        bytes = std::min<long>(bytes, std::max(atol(getenv("TEST_DISK_BYTES")) - status.st_size, 0L));
+        if (bytes == 0) {
+            errno = ENOSPC;
+            return -1;
+        }
+    }
+    return syscall(SYS_write, file, data, bytes);
+}
 
 void ** __hipRegisterFatBinary(const void *) {
     static void * module;
@@ -149,7 +169,7 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t * p, int ordinal) {
     *p = {};
     p->integrated = arch.back() == 'i';
     arch.resize(arch.size() - p->integrated);
-    snprintf(p->name, sizeof(p->name), "Test runtime %s", arch.c_str());
+    snprintf(p->name, sizeof(p->name), "%s %s", getenv("TEST_HIP_NAME") ?: "Test runtime", arch.c_str());
     snprintf(p->gcnArchName, sizeof(p->gcnArchName), "%s", arch.c_str());
     p->pciBusID = index + 1;
     p->pciDomainID = atoi(getenv("TEST_HIP_DOMAIN") ?: "0");

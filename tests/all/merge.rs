@@ -1,0 +1,107 @@
+//! Shards, and runs of several cards.
+
+use crate::amd::sweep;
+use crate::support::*;
+
+const THREE: &str = "sweep --replay --types q4_K,q6_K,f16";
+
+#[test]
+fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() {
+    let folder = scratch();
+    let tool = |line: &str| tool_in(&folder, line);
+    tool(&format!("{THREE} --out whole")).ok();
+    for index in 1..=3 {
+        tool(&format!("{THREE} --shard {index}/4 --out s{index}")).ok();
+    }
+    has(&tool(&format!("{THREE} --shard=4/4")).ok().out, &["Shard 4/4 has no type"]);
+    assert!(csv_rows(folder.path().join("s2/results.csv")).iter().all(|row| row["type"] == "q6_K"));
+    tool("merge s3 s1 generated/sm_90-shard-4-of-4 s2 --out merged").ok();
+    for file in
+        std::fs::read_dir(folder.path().join("whole")).unwrap().flatten().filter(|file| file.file_name() != "run.jsonl")
+    {
+        let merged = read(folder.path().join("merged").join(file.file_name()));
+        assert!(read(file.path()).replace(" --out whole", "") == merged, "{file:?}");
+    }
+
+    tool("merge s1 s3 --out bad").fails(1, &["shard 2/4, 4/4 is missing"]);
+    tool("merge s1 s2 s3 s2/run.jsonl --out bad").fails(1, &["shard 2/4 is repeated, in s2 and s2/run.jsonl"]);
+    tool("merge s1 whole --out bad").fails(1, &["not shards of one sweep"]);
+    tool(&format!("{THREE} --shard 4/4 --min-gain 5 --out s4")).ok();
+    tool("merge s1 s2 s3 s4 --out bad").fails(1, &["s3 and s4 are shards of different sweeps"]);
+    tool(&format!("{THREE} --shard 4/4 --out s4")).ok();
+    edit(folder.path().join("s4/run.jsonl"), "nvcc 13", "nvcc 12");
+    tool("merge s1 s2 s3 s4 --out bad").fails(1, &["s4 is a run with another compiler"]);
+    let journal = read(folder.path().join("s2/run.jsonl"));
+    std::fs::write(folder.path().join("s2/run.jsonl"), &journal[..journal.len() / 2]).unwrap();
+    tool("merge s1 s2 s3 generated/sm_90-shard-4-of-4 --out bad").fails(1, &["s2 has not finished q6_K"]);
+    assert!(!folder.path().join("bad").exists());
+    for shard in ["0/4", "5/4", "4", "1/0"] {
+        tool(&format!("{THREE} --shard {shard}")).fails(2, &["a shard is I/N"]);
+    }
+}
+
+#[test]
+fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() {
+    let folder = scratch();
+    let first = read(REPLAYED.join("run.jsonl"));
+    let other = |name: &str, blas_takes: u64| {
+        let slowed = |line: &str| {
+            let mut record: serde_json::Value = serde_json::from_str(line).unwrap();
+            for ns in
+                record.pointer_mut("/batch/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten()
+            {
+                *ns = (ns.as_u64().unwrap() * blas_takes).into();
+            }
+            record.to_string().replace("H100 80GB HBM3", "H200") + "\n"
+        };
+        std::fs::write(folder.path().join(name), first.lines().map(slowed).collect::<String>()).unwrap();
+        tool_in(&folder, &format!("merge {} {name} --out with-{name}", REPLAYED.display())).ok();
+        folder.path().join(format!("with-{name}"))
+    };
+    let (alike, harmed) = (other("alike", 1), other("harmed", 10));
+    for patch in ["table.patch", "moe.patch", "dense.patch", "dispatch.patch"] {
+        assert!(read(alike.join(patch)) == read(REPLAYED.join(patch)), "{patch}");
+    }
+    assert!(read(harmed.join("moe.patch")) == read(REPLAYED.join("moe.patch")));
+    for file in ["results.csv", "results-2.csv", "probes-2.csv"] {
+        let takes_blas = |row: &std::collections::HashMap<String, String>| {
+            row["tuned_kernel"] == "blas" && row["base_kernel"] != "blas"
+        };
+        assert!(csv_rows(alike.join(file)).iter().any(takes_blas));
+        assert!(
+            csv_rows(harmed.join(file))
+                .iter()
+                .all(|row| !takes_blas(row) && row["speedup"].parse::<f64>().unwrap() >= 0.98)
+        );
+    }
+    let report = read(harmed.join("report.md"));
+    has(&report, &["## Per card", "| NVIDIA H200 (sm_90) |", "Matmul speedup per model on NVIDIA H200"]);
+    tool_in(&harmed, "emit .").ok();
+    assert!(read(harmed.join("report.md")) == report);
+}
+
+#[test]
+fn two_cards_of_a_family_keep_what_both_have_confirmed() {
+    let (first, second) = (scratch(), scratch());
+    let merge = |out: &str| tool_in(&second, &format!("merge {}/out out --out {out}", first.path().display()));
+    sweep(&first, "", &[]).ok();
+    let rows = "--setting nthreads=256,I=128";
+    let card = ("TEST_HIP_NAME", "Smaller card");
+    sweep(&second, rows, &[card]).ok();
+    has(&merge("unproven").ok().out, &["Nothing changes", "--confirm"]);
+
+    let confirm = format!("{rows} --confirm {}/out", first.path().display());
+    sweep(&second, &confirm, &[card]).ok();
+    merge("proven").ok();
+    assert_eq!(read(second.path().join("proven/table.patch")), read(first.path().join("out/table.patch")));
+    has(&read(second.path().join("proven/report.md")), &["| Test runtime gfx1100", "| Smaller card gfx1100"]);
+
+    sweep(&second, &format!("{confirm} --fresh"), &[card, ("TEST_HIP_SLOW", "64")]).ok();
+    merge("proven").fails(1, &["proven holds samples that these runs lack"]);
+    has(&merge("harmed").ok().out, &["Nothing changes"]);
+
+    edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1100\"", "\"arch\":\"gfx1101\"");
+    has(&merge("siblings").ok().out, &["Nothing changes"]);
+    edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1101\"", "\"arch\":\"gfx1201\"");
+    merge("foreign").fails(1, &["gfx1100 and gfx1201 read different tables"]);
+}

@@ -1,0 +1,135 @@
+//! Sweeps on the test runtime that are killed, stopped, crowded or short of disk.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use crate::amd::{SMALL, is_screening, on_test_gpu, sweep};
+use crate::support::*;
+
+#[track_caller]
+fn wait_until(holds: impl Fn() -> bool) {
+    assert!((0..6000).any(|_| holds() || {
+        std::thread::sleep(Duration::from_millis(50));
+        false
+    }));
+}
+
+/// The command lines of the processes that run in `folder` or below it.
+fn processes(folder: &Path) -> Vec<String> {
+    let all = std::fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path());
+    let inside = all.filter(|process| process.join("cwd").read_link().is_ok_and(|cwd| cwd.starts_with(folder)));
+    inside.filter_map(|process| std::fs::read_to_string(process.join("cmdline")).ok()).collect()
+}
+
+#[test]
+fn a_journal_of_another_card_is_never_mixed_in_or_overwritten_in_silence() {
+    let folder = scratch();
+    sweep(&folder, "--null-test", &[]).ok();
+    let journal = folder.path().join("out/run.jsonl");
+    edit(&journal, "Test runtime", "Another card");
+    let before = read(&journal);
+    sweep(&folder, "--null-test", &[]).fails(1, &["of another card", "--fresh"]);
+    tool_in(&folder, "sweep --replay --types q4_K --out out").fails(1, &["a replay never overwrites"]);
+    assert_eq!(read(&journal), before);
+    sweep(&folder, "--null-test --fresh", &[]).ok();
+    assert_eq!(read(folder.path().join("out/run-1.jsonl")), before);
+}
+
+#[test]
+fn a_sweep_resumes_from_a_torn_journal_without_repeating_a_batch() {
+    let folder = scratch();
+    sweep(&folder, "", &[]).ok();
+    let (journal, table) = (folder.path().join("out/run.jsonl"), folder.path().join("out/mmq-config-rdna3.cuh"));
+    let (whole, expected) = (read(&journal), read(&table));
+    let cut = whole.find(whole.lines().find(|line| is_screening(line)).unwrap()).unwrap() + 40;
+    std::fs::write(&journal, &whole[..cut]).unwrap();
+    sweep(&folder, "", &[]).ok();
+    let resumed = read(&journal);
+    assert!(resumed.starts_with(&whole[..whole[..cut].rfind('\n').unwrap()]));
+    assert_eq!((resumed.matches("\"gate\"").count(), read(&table)), (whole.matches("\"gate\"").count(), expected));
+}
+
+#[test]
+fn a_second_sweep_keeps_off_the_folder_and_ctrl_c_blames_no_candidate() {
+    let folder = scratch();
+    let mut first = on_test_gpu(&folder, &format!("{SMALL} --timeout 8s"), &[("TEST_HIP_HANG", "64")])
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let journal = folder.path().join("out/run.jsonl");
+    while !std::fs::read_to_string(&journal).is_ok_and(|text| text.contains("\"confirm\"")) {
+        assert!(first.try_wait().unwrap().is_none());
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    sweep(&folder, "", &[]).fails(1, &["another mmq-tune is writing to out"]);
+    run(Command::new("sh").args(["-c", &format!("kill -INT {}", first.id())])).ok();
+    has(&String::from_utf8_lossy(&first.wait_with_output().unwrap().stderr), &["the same command resumes"]);
+    assert!(!read(&journal).contains("failed"));
+    has(&sweep(&folder, "", &[]).ok().out, &["table.patch"]);
+}
+
+#[test]
+fn kill_9_leaves_no_worker_compiler_or_scratch_folder() {
+    for (flags, child) in [("", "worker"), ("--cache empty", "clang")] {
+        let folder = scratch();
+        let mut tuner = on_test_gpu(&folder, &format!("{SMALL} {flags}"), &[("TEST_HIP_HANG", "128")]).spawn().unwrap();
+        wait_until(|| {
+            processes(folder.path())
+                .iter()
+                .any(|line| line.contains(child) && !line.contains("hip_probe") && !line.contains("--version"))
+        });
+        std::thread::sleep(Duration::from_secs(1));
+        tuner.kill().unwrap();
+        tuner.wait().unwrap();
+        wait_until(|| processes(folder.path()).is_empty());
+        let left = std::fs::read_dir(&folder).unwrap().flatten().filter(|entry| entry.path().is_dir());
+        assert!(left.map(|entry| entry.file_name()).all(|name| name == "out" || name == "empty"));
+        has(&sweep(&folder, "", &[]).ok().out, &["table.patch"]);
+    }
+}
+
+#[test]
+fn a_full_disk_tears_no_line_and_the_sweep_resumes() {
+    let (whole, folder) = (scratch(), scratch());
+    sweep(&whole, "", &[]).ok();
+    let (expected, journal) = (read(whole.path().join("out/run.jsonl")), folder.path().join("out/run.jsonl"));
+    sweep(&folder, "", &[("TEST_DISK_BYTES", &(expected.len() - 900).to_string())])
+        .fails(1, &["free some space and run the same command", "No space left"]);
+    let kept = read(&journal);
+    assert!(kept.ends_with("}\n") && kept.lines().any(is_screening));
+    has(&sweep(&folder, "", &[]).ok().out, &["table.patch"]);
+    assert!(read(&journal).starts_with(&kept));
+    assert_eq!(read(&journal).lines().count(), expected.lines().count());
+}
+
+#[test]
+fn the_budget_ends_a_hung_sweep_with_the_types_that_are_done() {
+    let folder = scratch();
+    sweep(&folder, "", &[]).ok();
+    let ran = sweep(&folder, "--types q8_0 --budget 3s --timeout 1h", &[("TEST_HIP_HANG", "128")]).ok();
+    has(&ran.out, &["Not done: q8_0", "table.patch"]);
+    has(&read(folder.path().join("out/report.md")), &["q8_0: the run ended before"]);
+    assert!(!read(folder.path().join("out/run.jsonl")).contains("crashed"));
+}
+
+#[test]
+fn two_sweeps_take_turns_on_one_gpu_and_two_gpus_get_a_worker_each() {
+    let folder = scratch();
+    let lock = std::fs::File::create(folder.path().join("mmq-tune-gpu-0000:01:00.0.lock")).unwrap();
+    lock.lock().unwrap();
+    let log = folder.path().join("log");
+    let mut waiting = on_test_gpu(&folder, SMALL, &[]).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+    wait_until(|| read(&log).contains("waiting for another mmq-tune"));
+    assert!(!read(folder.path().join("out/run.jsonl")).contains("batch"));
+    drop(lock);
+    assert!(waiting.wait().unwrap().success());
+
+    let folder = scratch();
+    sweep(&folder, "--types q8_0 --device 0,1", &[("TEST_HIP_DEVICES", "gfx1100,gfx1100")]).ok();
+    let names = std::fs::read_dir(&folder).unwrap().flatten().map(|entry| entry.file_name()).collect_vec();
+    assert_eq!(names.iter().filter(|name| name.to_string_lossy().ends_with(".lock")).count(), 2, "{names:?}");
+    assert_eq!(csv_rows(folder.path().join("out/results.csv")).len(), 2);
+}
