@@ -31,8 +31,8 @@ struct mt_comparison {
 extern "C" {
 
 // Returns ggml's stream, or null if the device has no room for the buffer that evicts its cache.
-// No more than `memory_limit` bytes are ever allocated.
-void * mt_init(int32_t device, uint64_t cache_bytes, uint64_t memory_limit);
+// No more than `memory_limit` bytes are ever allocated. Quantized weights are kept in the folder `samples`.
+void * mt_init(int32_t device, uint64_t cache_bytes, uint64_t memory_limit, const char * samples);
 
 // Quantizes a type's weights ahead of their use, which takes seconds for some. Any thread may call it.
 void mt_prepare(int32_t type);

@@ -27,7 +27,7 @@ struct scratch_pool : ggml_cuda_pool {
 
 static ggml_backend_cuda_context * context = nullptr;
 
-void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t memory_limit) {
+void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t memory_limit, const char * samples) {
     ggml_log_set(
         [](const ggml_log_level level, const char * text, void *) {
             if (level == GGML_LOG_LEVEL_ERROR) {
@@ -40,6 +40,7 @@ void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t 
     context->pools[device][0] = std::make_unique<scratch_pool>();
     current.tensors = ggml_init({8 * ggml_tensor_overhead(), nullptr, /*no_alloc =*/true});
     current.stream = context->stream();
+    current.samples = samples;
     current.cache_bytes = cache_bytes;
     current.memory_left = memory_limit;
     return current.eviction.reserve(2 * cache_bytes + 4096) == 0 ? current.stream : nullptr;

@@ -5,6 +5,7 @@
 #include "ggml-backend-impl.h"
 
 #include <cstring>
+#include <fstream>
 #include <mutex>
 
 operands current;
@@ -71,15 +72,20 @@ static const std::vector<char> & quantized_sample(const ggml_type type) {
     static std::mutex locks[GGML_TYPE_COUNT];
     const std::lock_guard<std::mutex> lock(locks[type]);
     std::vector<char> & sample = samples[type];
-    if (sample.empty()) {
+    if (!sample.empty()) {
+        return sample;
+    }
+    sample.resize(SAMPLE_ROWS * ggml_row_size(type, SAMPLE_ROW_LENGTH));
+    const std::string path = current.samples + "/" + ggml_type_name(type);
+    if (!std::ifstream(path).read(sample.data(), sample.size())) {
         std::vector<float> values(SAMPLE_ROWS * SAMPLE_ROW_LENGTH);
         for (size_t i = 0; i < values.size(); ++i) {
             values[i] = WEIGHT_RANGE * noise(i);
         }
         const std::vector<float> importance(SAMPLE_ROW_LENGTH, 1.0f);
-        sample.resize(SAMPLE_ROWS * ggml_row_size(type, SAMPLE_ROW_LENGTH));
         ggml_quantize_chunk(type, values.data(), sample.data(), 0, SAMPLE_ROWS, SAMPLE_ROW_LENGTH,
                             ggml_quantize_requires_imatrix(type) ? importance.data() : nullptr);
+        std::ofstream(path).write(sample.data(), sample.size());
     }
     return sample;
 }

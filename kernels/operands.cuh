@@ -23,6 +23,7 @@ struct operands {
     cudaStream_t stream = nullptr;
     size_t cache_bytes = 0;
     size_t memory_left = 0;
+    std::string samples;
 
     ggml_type type = GGML_TYPE_COUNT;
     int64_t m = 0, k = 0, experts = 0;

@@ -3,9 +3,9 @@
 
 #include "mmq.cuh"
 
-void * mt_row_entry(const int J, const bool fallback) {
+void * mt_row_entry(const int wanted_type, const int J, const bool fallback) {
 #define MT_ROW(type, row_J, row_fallback, ...)                                                                         \
-    if (J == (row_J) && fallback == (row_fallback)) {                                                                  \
+    if (wanted_type == (type) && J == (row_J) && fallback == (row_fallback)) {                                         \
         return (void *)launch_mul_mat_q<type, row_J, row_fallback __VA_ARGS__>;                                        \
     }
 #include "rows.inc"

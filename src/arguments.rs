@@ -44,3 +44,8 @@ pub fn named<T: VariantArray + ToString + Copy>(kind: &str, text: &str) -> Resul
 pub fn or<T>(own: Vec<T>, other: Vec<T>) -> Vec<T> {
     if own.is_empty() { other } else { own }
 }
+
+/// The compilers to run at once: as many as asked for, or as there are cores.
+pub fn jobs(asked: Option<u16>) -> usize {
+    asked.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+}

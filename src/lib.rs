@@ -17,6 +17,7 @@ pub mod journal;
 mod names;
 pub mod sweep;
 pub mod tune;
+mod turns;
 pub mod upstream;
 pub mod verify;
 pub mod workload;

@@ -76,7 +76,7 @@ def replay(binary: str, out: Path, flags: list[str]) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     with (out / "results.csv").open() as results, (out / "run.jsonl").open() as journal:
         gains = [math.log(float(row["speedup"])) for row in csv.DictReader(results)]
-        batches = [record["batch"] for record in map(json.loads, journal) if "batch" in record]
+        batches = [record for record in map(json.loads, journal) if "at" in record]
     timings = sum(max(len(batch["ns"]) - 1, 1) for batch in batches if batch["ns"])
     print(f"replay {flags}: {math.exp(sum(gains) / len(gains)):.3f}x over {len(gains)} points, {timings} timings")
 
@@ -86,7 +86,7 @@ def offline(binary: str) -> None:
         work, run = Path(folder), Path("generated/sm_90")
         lines = (run / "run.jsonl").read_text().splitlines(keepends=True)
         with (work / "run.jsonl").open("w") as tenfold:
-            tenfold.writelines(line * (10 if line.startswith('{"batch"') else 1) for line in lines)
+            tenfold.writelines(line * (10 if line.startswith('{"at"') else 1) for line in lines)
         del lines
         timed("emit", [binary, "emit", run, "--out", work / "emitted"])
         timed("emit, ten times the journal", [binary, "emit", work])

@@ -5,7 +5,6 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use rayon::prelude::*;
 use serde_json::{Value, json};
 
 use super::{columns, say};
@@ -16,7 +15,7 @@ use crate::sweep::Options;
 use crate::sweep::plan::{self, Work};
 use crate::sweep::progress::Progress;
 use crate::tune::Problem;
-use crate::upstream::edit::Edited;
+use crate::turns;
 use crate::upstream::tuning::stock_row;
 use crate::upstream::{QuantType, Row, Target, Tree};
 
@@ -37,14 +36,13 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = arguments.options.with_spec()?;
-    super::limit_jobs(&options)?;
     let tree = Tree::open(options.llama_cpp.as_deref())?;
     let arch = super::arch_of(&options).context("name the GPU to build for with --arch")?;
     let target = Target::new(&tree, arch, arch.nominal_limits())?;
     let job = options.job(&tree, &target, Vec::new())?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types().len())?;
+    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types(), options.jobs())?;
     let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.own_types().iter().partition(|ty| ty.is_float());
 
     let expected = |ty: &QuantType| {
@@ -58,10 +56,11 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if arguments.harness {
         builder.harness()?;
         floats.first().map(|_| builder.float_kernels()).transpose()?;
-        types.par_iter().try_for_each(|ty| builder.table(*ty, Edited::new(&tree)).map(drop))?;
+        turns::each(&types, |ty| builder.stock_table(*ty).map(drop)).into_iter().collect::<Result<()>>()?;
     }
     let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, &target, &job, *ty, arguments.stock, &progress)?));
-    let built: Vec<(QuantType, BTreeMap<Row, BuiltRow>)> = types.par_iter().map(build).collect::<Result<_>>()?;
+    let built: Vec<(QuantType, BTreeMap<Row, BuiltRow>)> =
+        turns::each(&types, build).into_iter().collect::<Result<_>>()?;
     drop(progress);
 
     let rows = built

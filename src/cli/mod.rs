@@ -132,10 +132,6 @@ fn columns(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Stri
     table.trim_fmt()
 }
 
-fn limit_jobs(options: &Options) -> Result<()> {
-    Ok(rayon::ThreadPoolBuilder::new().num_threads(options.jobs.map_or(0, usize::from)).build_global()?)
-}
-
 /// The architecture named, or else that of this machine's GPU.
 fn arch_of(options: &Options) -> Result<Arch> {
     options.arch.map_or_else(|| crate::gpu::devices::choose(None, &options.devices())?[0].arch(), Ok)

@@ -43,7 +43,7 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     let own = job.own_types();
     job.workload.keep_types(&own);
     let plans = own.iter().map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
-    let cores = full.jobs.map_or_else(rayon::current_num_threads, usize::from);
+    let cores = full.jobs();
     if json {
         job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));
         say(as_json(&target, &job, &plans, cores))?;

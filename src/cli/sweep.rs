@@ -8,7 +8,6 @@ use crate::sweep::{Options, measured, replayed};
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let full = options.clone().with_spec()?;
-    super::limit_jobs(&full)?;
     let arguments = super::arguments();
     let written =
         if full.replay.is_some() { replayed::sweep(options, arguments) } else { measured::sweep(options, arguments) }?;

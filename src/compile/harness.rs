@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use rayon::prelude::*;
+use itertools::Itertools;
 
 use super::{Builder, Language, overlay};
+use crate::turns;
 use crate::upstream::edit::Edited;
 use crate::upstream::tree::{cuda_path, digest};
 
@@ -30,18 +31,18 @@ impl Builder<'_> {
         let mut units: Vec<Unit> =
             upstream.filter(|path| self.tree.files.contains_key(path)).map(upstream_unit).collect();
         units.splice(1..1, OWN.map(|name| (overlay::own_path(name), digest(overlay::own_texts(name)))));
-        self.library("harness", &units, true).context("cannot build the harness")
+        self.library("harness", &units, true, 0).context("cannot build the harness")
     }
 
-    /// MMVF and MMF.
+    /// MMVF and MMF. They get the cores that no other type wants.
     pub fn float_kernels(&self) -> Result<PathBuf> {
         let instances = self.tree.files.keys().filter(|path| path.starts_with(&cuda_path("template-instances/mmf")));
         let paths = ["mmvf.cu", "mmf.cu"].map(cuda_path).into_iter().chain(instances.cloned());
-        self.library("floats", &paths.map(upstream_unit).collect::<Vec<_>>(), false)
+        self.library("floats", &paths.map(upstream_unit).collect::<Vec<_>>(), false, usize::MAX)
             .context("cannot build the float kernels")
     }
 
-    fn library(&self, name: &str, units: &[Unit], blas: bool) -> Result<PathBuf> {
+    fn library(&self, name: &str, units: &[Unit], blas: bool, rank: usize) -> Result<PathBuf> {
         let libraries =
             self.compiler.link_flags(self.target.arch, blas).into_iter().filter(|flag| flag.starts_with("-l"));
         let key = digest(units.iter().map(|(_, key)| key.clone()).chain(libraries));
@@ -50,13 +51,14 @@ impl Builder<'_> {
             overlay::observe_dispatch(&mut source)?;
             let object = |(path, key): &Unit| -> Result<String> {
                 let object = self.cache.get_or_build(&format!("object-{key}"), || {
+                    let _turn = self.cores.take(rank);
                     let folder = overlay::write(&source)?;
                     self.compile(folder.path(), path, Language::of(path), "unit.o")?;
                     Ok((folder, "unit.o"))
                 })?;
                 Ok(object.display().to_string())
             };
-            let objects: Vec<String> = units.par_iter().with_max_len(1).map(object).collect::<Result<_>>()?;
+            let objects: Vec<String> = turns::each(units, object).into_iter().try_collect()?;
             // nvcc passes paths through a shell, so it gets plain names.
             let folder = crate::children::scratch()?;
             let names: Vec<String> = (0..objects.len()).map(|index| format!("{index}.o")).collect();

@@ -4,25 +4,28 @@ mod cache;
 mod code_object;
 mod harness;
 mod hip_clang;
-mod modules;
 mod nvcc;
 mod overlay;
+mod rows;
+mod table;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Part, Root};
+use crate::turns::Turns;
 use crate::upstream::tree::digest;
-use crate::upstream::{Arch, Target, Tree, Vendor};
+use crate::upstream::{Arch, QuantType, Target, Tree, Vendor};
 use cache::Cache;
 
 pub use hip_clang::HipClang;
-pub use modules::BuiltRow;
+pub use rows::BuiltRow;
 
 /// What a kernel takes of the GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,8 +39,8 @@ pub struct Resources {
     pub code: Option<String>,
 }
 
-/// The resources of each `mul_mat_q` in a module, by fallback and J.
-pub type KernelResources = BTreeMap<(bool, u32), Resources>;
+/// The resources of each `mul_mat_q` in a module, by the type's id, fallback and J.
+pub type KernelResources = BTreeMap<(u32, bool, u32), Resources>;
 
 /// How a source file is compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,8 +119,11 @@ pub struct Builder<'a> {
     target: &'a Target,
     compiler: &'a dyn Compiler,
     cache: Cache,
-    /// How many types share the cores.
-    types_at_once: usize,
+    /// The most urgent first.
+    types: Vec<QuantType>,
+    jobs: usize,
+    cores: Turns,
+    queue: Mutex<Vec<rows::Order>>,
 }
 
 impl<'a> Builder<'a> {
@@ -126,7 +132,8 @@ impl<'a> Builder<'a> {
         target: &'a Target,
         compiler: &'a dyn Compiler,
         cache_root: &Root,
-        types_at_once: usize,
+        types: Vec<QuantType>,
+        jobs: usize,
     ) -> Result<Builder<'a>> {
         compiler.supports(target.arch)?;
         overlay::check(tree)?;
@@ -139,7 +146,12 @@ impl<'a> Builder<'a> {
             &overlay::COMMON_FLAGS.join(" "),
         ]);
         let cache = Cache::open(&cache_root.folder(Part::Modules).join(format!("{}-{key}", target.arch)))?;
-        Ok(Builder { tree, target, compiler, cache, types_at_once })
+        Ok(Builder { tree, target, compiler, cache, types, jobs, cores: Turns::new(jobs), queue: Mutex::default() })
+    }
+
+    /// The harness has rank 0. A type's table, which takes longest, goes before its rows, which have the next rank.
+    pub fn rank(&self, ty: QuantType) -> usize {
+        1 + 2 * self.types.iter().position(|other| *other == ty).unwrap_or(self.types.len())
     }
 
     /// Compiles `source`, a path within the overlay `folder`, and returns the compiler's log.
@@ -183,11 +195,11 @@ fn ask(tool: &Path, flags: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// The fallback flag and J in the mangled name of a `mul_mat_q` kernel.
-fn kernel_key(symbol: &str) -> Option<(bool, u32)> {
-    let (_, arguments) = symbol.split_once("9mul_mat_qIL9ggml_type")?;
-    let (j, rest) = arguments.split_once("ELi")?.1.split_once("ELb")?;
-    Some((rest.starts_with('1'), j.parse().ok()?))
+/// The type's id, the fallback flag and J in the mangled name of a `mul_mat_q` kernel.
+fn kernel_key(symbol: &str) -> Option<(u32, bool, u32)> {
+    let (id, rest) = symbol.split_once("9mul_mat_qIL9ggml_type")?.1.split_once("ELi")?;
+    let (j, rest) = rest.split_once("ELb")?;
+    Some((id.parse().ok()?, rest.starts_with('1'), j.parse().ok()?))
 }
 
 fn strings(flags: &[&str]) -> Vec<String> {

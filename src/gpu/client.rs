@@ -22,7 +22,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(300);
 pub const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
 
 /// A worker never unloads a module, so it makes way for a new one once it holds this many bytes of them.
-const MAX_MODULE_BYTES: u64 = 256 << 20;
+const MAX_MODULE_BYTES: u64 = 112 << 20;
 
 pub enum Answer {
     Done(Outcome),

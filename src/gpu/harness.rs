@@ -1,7 +1,7 @@
 //! The harness library and the modules, behind safe calls. `kernels/abi.h` explains each.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 
@@ -72,9 +72,10 @@ impl Harness {
     /// Also returns ggml's stream.
     pub fn open(setup: &Setup) -> Result<(Harness, Handle)> {
         let library = open(&setup.harness, RTLD_GLOBAL)?;
+        let samples = CString::new(setup.samples.as_os_str().as_encoded_bytes())?;
         // SAFETY: the types are those of abi.h, from which the library was built.
         let (harness, stream) = unsafe {
-            let init = library.get::<unsafe extern "C" fn(i32, u64, u64) -> *mut c_void>("mt_init")?;
+            let init = library.get::<unsafe extern "C" fn(i32, u64, u64, *const c_char) -> *mut c_void>("mt_init")?;
             let harness = Harness {
                 set_weights: *library.get("mt_set_weights")?,
                 set_batch: *library.get("mt_set_batch")?,
@@ -85,7 +86,7 @@ impl Harness {
                 compare: *library.get("mt_compare")?,
                 libraries: HashMap::new(),
             };
-            (harness, init(setup.ordinal as i32, setup.cache_bytes, setup.memory_limit))
+            (harness, init(setup.ordinal as i32, setup.cache_bytes, setup.memory_limit, samples.as_ptr()))
         };
         ensure!(
             !stream.is_null(),
@@ -118,7 +119,8 @@ impl Harness {
             let module = self.library(path, RTLD_LOCAL)?;
             // SAFETY: the type is that of module.h.
             entry.row = unsafe {
-                module.get::<unsafe extern "C" fn(i32, bool) -> *mut c_void>("mt_row_entry")?(
+                module.get::<unsafe extern "C" fn(i32, i32, bool) -> *mut c_void>("mt_row_entry")?(
+                    task.type_id as i32,
                     row.j as i32,
                     row.fallback,
                 )

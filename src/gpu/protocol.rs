@@ -21,6 +21,8 @@ pub struct Setup {
     pub recorded: Option<Recorded>,
     /// The types that will be asked for, in that order.
     pub type_ids: Vec<u32>,
+    /// A folder in which a worker leaves its quantized weights for the next.
+    pub samples: PathBuf,
 }
 
 /// One way to run the task's point.

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::record::{FORMAT, Header, Job, Record};
 use super::verification::Verification;
+use crate::turns::lock;
 use crate::upstream::QuantType;
 
 pub const FILE_NAME: &str = "run.jsonl";
@@ -65,7 +66,7 @@ impl Run {
             if run.is_none() {
                 check_format(text)?;
             }
-            match (serde_json::from_slice(text), &mut run) {
+            match (Record::from_line(text), &mut run) {
                 (Err(error), _) if error.is_eof() && !line.ends_with(b"\n") => break,
                 (Err(error), _) => bail!("line {number} is damaged ({error}); delete that line to keep the rest"),
                 (Ok(Record::Header(header)), None) => run = Some(Run::new(header)),
@@ -121,8 +122,8 @@ impl Run {
 
     /// Writes it as the journal of `folder`, whole or not at all.
     pub fn save(&self, folder: &Path) -> Result<()> {
-        let mut text = Vec::new();
-        let mut put = |record: &Record| serde_json::to_writer(&mut text, record).map(|()| text.push(b'\n'));
+        let mut text = String::new();
+        let mut put = |record: &Record| record.to_line().map(|line| text += &line);
         for (index, run) in self.cards().enumerate() {
             put(&if index == 0 { Record::Header } else { Record::OtherCard }(run.header.clone()))?;
             run.jobs.iter().try_for_each(|job| put(&Record::Job(job.clone())))?;
@@ -130,7 +131,7 @@ impl Run {
         }
         self.verifications.iter().try_for_each(|verification| put(&Record::Verified(verification.clone())))?;
         std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        crate::files::write_atomically(&folder.join(FILE_NAME), &text)
+        crate::files::write_atomically(&folder.join(FILE_NAME), text.as_bytes())
     }
 
     pub fn job(&self) -> Result<&Job> {
@@ -189,7 +190,7 @@ impl Journal {
     /// Cuts the file back to `kept`, or to nothing.
     pub fn keep(&self, kept: Option<&Run>) -> Result<()> {
         use std::os::unix::fs::FileExt;
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = lock(&self.file);
         let (length, mut last) = (kept.map_or(0, |run| run.length), [b'\n']);
         file.set_len(length)?;
         file.read_at(&mut last, length.saturating_sub(1))?;
@@ -198,8 +199,8 @@ impl Journal {
 
     /// A record is written whole or not at all, so that a full disk leaves no torn line between others.
     pub fn append(&self, record: &Record) -> Result<()> {
-        let line = serde_json::to_string(record)? + "\n";
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let line = record.to_line()?;
+        let mut file = lock(&self.file);
         let length = file.metadata()?.len();
         let written = file.write_all(line.as_bytes()).inspect_err(|_| _ = file.set_len(length));
         written.with_context(|| {

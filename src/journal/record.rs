@@ -123,6 +123,7 @@ pub struct Check {
 /// Stock and some candidates at one point, interleaved: the i-th samples of all belong to one round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Batch {
+    #[serde(rename = "at")]
     pub point: Point,
     #[serde(default, skip_serializing_if = "is_default")]
     pub stage: Stage,
@@ -176,6 +177,8 @@ pub enum Record {
         #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
         failed: BTreeMap<Row, String>,
     },
+    /// Nearly all lines are batches, so these go without a tag.
+    #[serde(skip)]
     Batch(Batch),
     Skipped {
         point: Point,
@@ -196,6 +199,19 @@ pub enum Record {
 }
 
 impl Record {
+    pub fn from_line(line: &[u8]) -> serde_json::Result<Record> {
+        serde_json::from_slice(line)
+            .map(Record::Batch)
+            .or_else(|error| if line.starts_with(b"{\"at\"") { Err(error) } else { serde_json::from_slice(line) })
+    }
+
+    /// With its newline.
+    pub fn to_line(&self) -> serde_json::Result<String> {
+        let text =
+            if let Record::Batch(batch) = self { serde_json::to_string(batch) } else { serde_json::to_string(self) };
+        Ok(text? + "\n")
+    }
+
     /// The type that it is about, if it is about one.
     pub fn ty(&self) -> Option<QuantType> {
         match self {

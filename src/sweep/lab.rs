@@ -1,8 +1,8 @@
 //! What the searches of a measured sweep share: the compiler, the GPUs, the journal and the progress bars.
 
 use std::fs::File;
-use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -16,7 +16,8 @@ use crate::gpu::client::Client;
 use crate::gpu::protocol::Setup;
 use crate::journal::{Job, Journal, Run};
 use crate::tune::Policy;
-use crate::upstream::{Target, Tree};
+use crate::turns::{Turn, Turns, lock};
+use crate::upstream::{QuantType, Target, Tree};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -34,6 +35,8 @@ pub struct Lab<'a> {
     pub journal: &'a Journal,
     pub progress: Progress,
     pub stop: &'a Stop,
+    /// Where workers keep their quantized weights.
+    pub samples: &'a Path,
     pub gpus: Vec<Gpu>,
     pub harness: Shared,
     pub float_kernels: Shared,
@@ -51,13 +54,14 @@ impl Shared {
 
 pub struct Gpu {
     device: Device,
+    turns: Turns,
     /// Started when first needed, with the lock that keeps other sweeps off the device.
     client: OnceLock<(Mutex<Client>, Option<File>)>,
 }
 
 impl Gpu {
     pub fn new(device: Device) -> Gpu {
-        Gpu { device, client: OnceLock::new() }
+        Gpu { device, turns: Turns::new(1), client: OnceLock::new() }
     }
 }
 
@@ -66,8 +70,8 @@ impl Lab<'_> {
         self.harness.get(|| self.builder.harness())
     }
 
-    /// The worker of a GPU, for one thread at a time.
-    pub fn client<'g>(&self, gpu: &'g Gpu) -> Result<MutexGuard<'g, Client>> {
+    /// The worker of a GPU, for one type at a time.
+    pub fn client<'g>(&self, gpu: &'g Gpu, ty: QuantType) -> Result<(Turn<'g>, MutexGuard<'g, Client>)> {
         let device = &gpu.device;
         let setup = Setup {
             runtime: crate::gpu::devices::runtime_of(self.target.arch),
@@ -77,6 +81,7 @@ impl Lab<'_> {
             memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),
             harness: self.harness()?,
             recorded: self.job.workload.recorded.clone(),
+            samples: self.samples.to_owned(),
             type_ids: self
                 .job
                 .own_types()
@@ -92,6 +97,6 @@ impl Lab<'_> {
                 crate::gpu::lock::reserve(device, |line| self.progress.say(line), || self.stop.check().is_ok()),
             )
         });
-        Ok(client.lock().unwrap_or_else(PoisonError::into_inner))
+        Ok((gpu.turns.take(self.builder.rank(ty)), lock(client)))
     }
 }

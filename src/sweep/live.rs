@@ -16,7 +16,6 @@ use crate::gpu::protocol::{Arm, ArmResult, Outcome, Task, Timing};
 use crate::journal::record::{Audit, Check};
 use crate::journal::{Batch, Fault, Record, Stage};
 use crate::tune::{Bench, Request};
-use crate::upstream::edit::Edited;
 use crate::upstream::patch::Patcher;
 use crate::upstream::tuning::{ClassTuning, Patch, TypeTuning};
 use crate::upstream::{Candidate, Kernel, QuantType, Row, Tuning};
@@ -46,13 +45,14 @@ impl<'a> Live<'a> {
         Live { lab, gpu, ty, rows: BTreeMap::new(), stock: None, done: Work::default(), gpu_time: Duration::ZERO }
     }
 
-    fn build_stock(&self) -> Result<PathBuf> {
+    fn build_stock(&mut self) -> Result<PathBuf> {
         let lab = self.lab;
-        match &self.stock {
-            Some(path) => Ok(path.clone()),
-            None if self.ty.is_float() => lab.float_kernels.get(|| lab.builder.float_kernels()),
-            None => lab.builder.table(self.ty, Edited::new(lab.tree)),
+        if self.ty.is_float() {
+            return lab.float_kernels.get(|| lab.builder.float_kernels());
         }
+        let (module, rows) = lab.builder.stock_table(self.ty)?;
+        self.rows.extend(rows.into_iter().map(|(row, resources)| (row, Ok((module.clone(), resources)))));
+        Ok(module)
     }
 
     /// In a null test, every row is stock's under another name.
@@ -65,17 +65,17 @@ impl<'a> Live<'a> {
     /// Makes sure of the modules of `rows` and of stock. After a resume, the cache may lack what the journal has.
     fn load(&mut self, rows: impl Iterator<Item = Row>) -> Result<()> {
         self.lab.stop.check()?;
-        let missing =
-            rows.map(|row| self.real(row)).filter(|row| !self.rows.contains_key(row)).sorted().dedup().collect_vec();
-        let lab = self.lab;
+        let (lab, ty, in_stock) = (self.lab, self.ty, self.lab.builder.stock_rows(self.ty));
+        let is_missing = |row: &Row| !self.rows.contains_key(row) && !in_stock.contains(row);
+        let missing = rows.map(|row| self.real(row)).filter(is_missing).sorted().dedup().collect_vec();
         let progress = |kernels: usize| {
             lab.progress.advance(Work { kernels, timings: 0 });
             lab.stop.check()
         };
         let (stock, built) = std::thread::scope(|scope| {
-            let stock = scope.spawn(|| self.build_stock());
-            let built = lab.builder.rows(self.ty, &missing, &progress);
-            (stock.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), built)
+            let built = scope.spawn(|| lab.builder.rows(ty, &missing, &progress));
+            let stock = self.stock.clone().map_or_else(|| self.build_stock(), Ok);
+            (stock, built.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         self.stock = Some(stock?);
         self.rows.extend(built?);
@@ -210,7 +210,7 @@ impl<'a> Live<'a> {
         patcher
             .edited(&[Patch::Table, Patch::Moe, Patch::Dense])
             .ok()
-            .map(|source| builder.table(self.ty, source))
+            .map(|source| builder.table(self.ty, source, &[]).map(|(module, _)| module))
             .transpose()
     }
 }
@@ -233,7 +233,7 @@ impl Bench for Live<'_> {
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>> {
         let row_of = |candidate: &Candidate| if let Candidate::Row(row) = candidate { Some(*row) } else { None };
         self.load(requests.iter().flat_map(|request| &request.candidates).filter_map(row_of))?;
-        let mut client = self.lab.client(self.gpu)?;
+        let (_turn, mut client) = self.lab.client(self.gpu, self.ty)?;
         let (start, mut records) = (Instant::now(), Vec::new());
         for request in requests {
             records.extend(self.keep(self.run(&mut client, request, &request.candidates)?)?);
@@ -250,7 +250,7 @@ impl Bench for Live<'_> {
         let outcome = match self.tuned_table(tuning).map_err(|error| error.downcast::<crate::compile::Rejected>()) {
             Ok(None) => return Ok(Vec::new()),
             Ok(Some(module)) => {
-                let mut client = self.lab.client(self.gpu)?;
+                let (_turn, mut client) = self.lab.client(self.gpu, self.ty)?;
                 let (start, mmq) = (Instant::now(), || vec![Arm { kernel: Some(Kernel::Mmq), row: None }]);
                 let mut run = |point: Point, module: PathBuf| client.run(&self.task(point, module, mmq())?);
                 let outcome = audit::run(self.lab.target, self.ty, tuning, &module, &mut run)?;

@@ -20,10 +20,11 @@ use crate::gpu::devices;
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Journal, Record, Run, file};
 use crate::tune::{self, Evidence, Problem};
+use crate::turns::lock;
 use crate::upstream::{Target, Tree, patch};
 
-/// While one type is timed, the others compile.
-const TYPES_PER_GPU: usize = 6;
+/// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
+const TYPES_PER_GPU: usize = 12;
 
 /// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
@@ -41,7 +42,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let job = options.job(&tree, &target, arguments)?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types().len().min(TYPES_PER_GPU))?;
+    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types(), options.jobs())?;
     let card = Card {
         name: device.name.clone(),
         arch,
@@ -72,6 +73,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let pending =
         own.iter().filter(|ty| !earlier.is_done(&job, **ty) || peers.iter().any(|run| run.by_type.contains_key(ty)));
     let plans = pending.map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
+    let samples = children::scratch()?;
     let lab = Lab {
         options: &options,
         tree: &tree,
@@ -84,6 +86,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         journal: &journal,
         progress: Progress::new(plans.iter().fold(Work::default(), |sum, plan| sum + plan.expected)),
         stop: &stop,
+        samples: samples.path(),
         gpus: devices.iter().cloned().map(Gpu::new).collect(),
         harness: Shared::default(),
         float_kernels: Shared::default(),
@@ -136,18 +139,22 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
 
 fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
     let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
-    let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let work = |gpu: &Gpu| {
-        let result = std::iter::from_fn(next).try_for_each(|plan| search_one(lab, gpu, earlier, plan));
+    let next = || lock(&queue).next();
+    let work = |gpu: &Gpu, first: &TypePlan| {
+        let result = [first]
+            .into_iter()
+            .chain(std::iter::from_fn(|| next().map(|plan| plan as &TypePlan)))
+            .try_for_each(|plan| search_one(lab, gpu, earlier, plan));
         if let Some(error) = result.err().filter(|_| lab.stop.fail()) {
-            *failure.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+            *lock(&failure) = Some(error);
         }
     };
     std::thread::scope(|scope| {
         // Its longest file takes over a minute, so the harness starts first.
         let mut threads = Vec::from_iter((!plans.is_empty()).then(|| scope.spawn(|| drop(lab.harness()))));
         let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * TYPES_PER_GPU);
-        threads.extend(gpus.map(|gpu| scope.spawn(|| work(gpu))));
+        let firsts = gpus.zip(&mut *lock(&queue)).collect_vec();
+        threads.extend(firsts.into_iter().map(|(gpu, first)| scope.spawn(|| work(gpu, first))));
         while !threads.iter().all(|thread| thread.is_finished()) {
             if lab.stop.check().is_err() {
                 children::end_all();

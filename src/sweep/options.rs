@@ -9,7 +9,7 @@ use clap::{Args, FromArgMatches};
 use itertools::Itertools;
 
 use super::policy::PolicyOptions;
-use crate::arguments::{List, devices, flatten, or, ubatches, words};
+use crate::arguments::{List, devices, flatten, jobs, or, ubatches, words};
 use crate::journal::{Header, Job, Run, Shard};
 use crate::names;
 use crate::tune::{Policy, Strategy};
@@ -85,7 +85,7 @@ pub struct Options {
     pub cache: Option<PathBuf>,
     /// Compilers to run at once [default: the number of cores]
     #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024), help_heading = "Machine")]
-    pub jobs: Option<u16>,
+    jobs: Option<u16>,
     /// GPU memory to use at most, such as 4GB; points that need more are skipped [default: what is free]
     #[arg(long, value_name = "SIZE", help_heading = "Machine")]
     pub max_memory: Option<ByteSize>,
@@ -181,6 +181,10 @@ impl Options {
             policy: self.policy.or(other.policy),
             ..self
         }
+    }
+
+    pub fn jobs(&self) -> usize {
+        jobs(self.jobs)
     }
 
     pub fn devices(&self) -> Vec<u32> {

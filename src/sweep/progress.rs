@@ -1,12 +1,13 @@
 //! Progress on standard error: bars on a terminal, a plain line now and then elsewhere.
 
 use std::io::{IsTerminal, Write};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, MultiProgress, ProgressBar, ProgressState, ProgressStyle};
 
 use super::plan::Work;
+use crate::turns::lock;
 
 const LINE_INTERVAL: Duration = Duration::from_secs(15);
 
@@ -53,7 +54,7 @@ impl Progress {
             bar.inc(count as u64);
             bar.set_length(bar.length().unwrap_or(0).max(bar.position()));
         }
-        let mut last_line = self.last_line.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_line = lock(&self.last_line);
         if !std::io::stderr().is_terminal() && last_line.elapsed() >= LINE_INTERVAL {
             *last_line = Instant::now();
             let count = |bar: &ProgressBar| format!("{} of about {}", bar.position(), bar.length().unwrap_or(0));

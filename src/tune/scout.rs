@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::space::{Key, Space};
+use super::space::{self, Hope, Key, Space};
 use super::stats::mean;
 use super::{Evidence, Policy, Problem};
 use crate::upstream::row::select;
@@ -20,8 +20,8 @@ const RECOVERABLE: f64 = -0.2;
 /// A row for the shared table that loses this much more than is allowed at a scout will be refused anyway.
 const HOPELESS: f64 = -0.02;
 
-const PROMISING: usize = 2;
-const FINALISTS: usize = 3;
+const SHARED_FINALISTS: usize = 2;
+const OWN_FINALISTS: usize = 3;
 
 /// The scouts of one key.
 pub struct Scouts {
@@ -65,17 +65,12 @@ impl Scouts {
         self.shared.iter().chain(&self.own).copied().unique()
     }
 
-    /// The rows worth trying at higher occupancies.
-    pub fn promising(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
-        let shared = rank(problem, evidence, &self.shared, rows)
-            .into_iter()
-            .filter(|score| score.worst > RECOVERABLE)
-            .take(PROMISING);
-        shared
-            .chain(rank(problem, evidence, &self.own, rows).into_iter().take(PROMISING))
-            .map(|score| score.row)
-            .unique()
-            .collect()
+    /// The geometries worth trying at other J and higher occupancies.
+    pub fn promising(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<(Row, Hope)> {
+        let shared = rank(problem, evidence, &self.shared, rows).into_iter().filter(|score| score.worst > RECOVERABLE);
+        let count = if space::is_charted(problem.target) { 1 } else { 2 };
+        let own = rank(problem, evidence, &self.own, rows).into_iter().take(count).map(|score| (score.row, Hope::Own));
+        shared.take(count).map(|score| (score.row, Hope::Shared)).chain(own).collect()
     }
 
     /// The rows to try on every point that the shared table brings to this key.
@@ -84,7 +79,7 @@ impl Scouts {
         let ranked = rank(problem, evidence, &self.shared, rows).into_iter();
         ranked
             .filter(|score| score.worst > HOPELESS - policy.max_regression / 100.0 - slack && score.mean > -slack)
-            .take(FINALISTS)
+            .take(SHARED_FINALISTS)
             .map(|score| score.row)
             .collect()
     }
@@ -95,7 +90,7 @@ impl Scouts {
         let ranked = rank(problem, evidence, &self.own, rows).into_iter().map(|score| score.row).collect_vec();
         let of_each_size =
             ranked.iter().filter(|row| row.fallback && problem.target.pairs_share_limit).unique_by(|row| row.setting.i);
-        ranked.iter().take(FINALISTS).chain(of_each_size).copied().unique().collect()
+        ranked.iter().take(OWN_FINALISTS).chain(of_each_size).copied().unique().collect()
     }
 }
 

@@ -8,11 +8,11 @@ use itertools::{Itertools, iproduct};
 use super::decide::{decide, explore};
 use super::judge::row_objection;
 use super::scout::Scouts;
-use super::space::{Key, Space};
+use super::space::{Hope, Key, Space};
 use super::{Bench, Evidence, Policy, Problem, Request, Strategy, dispatch};
 use crate::journal::Stage;
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Candidate, Kernel, Lever, Levers, Row, rules};
+use crate::upstream::{Candidate, Kernel, Lever, Levers, Row, Setting, rules};
 use crate::workload::{Moe, Point, Routing};
 
 /// Every fifth point also times stock against itself.
@@ -48,7 +48,8 @@ pub fn search(
 ) -> Result<()> {
     let mut search = Search { problem, policy, strategy, evidence, bench };
     // These compile while the harness does, before we can see where MMQ runs.
-    search.build(search.space().first_rows())?;
+    let space = search.space();
+    search.build(space.rows_for(space.pilots()))?;
     if !problem.ty.is_float() {
         let stock = TypeTuning::default();
         search.audit(&stock)?;
@@ -99,6 +100,13 @@ fn gate_points(problem: &Problem, fallback: bool) -> [Point; 2] {
         dense,
         Point { moe: Some(Moe { experts: 12, used: 2, shared: fallback, routing: Routing::Sparse }), n: 251, ..dense },
     ]
+}
+
+/// The nearest pilot on each side of a key's J. Without fallback, those with it do not count.
+fn next_to(pilots: &BTreeSet<Key>, (fallback, j): Key) -> impl Iterator<Item = Key> {
+    let by_j = pilots.iter().copied().filter(|pilot| fallback || !pilot.0).sorted_by_key(|pilot| pilot.1).collect_vec();
+    let (below, above) = (by_j.iter().rfind(|pilot| pilot.1 <= j), by_j.iter().find(|pilot| pilot.1 >= j));
+    [below.copied(), above.copied()].into_iter().flatten()
 }
 
 impl<'a> Search<'a> {
@@ -203,10 +211,12 @@ impl<'a> Search<'a> {
         self.once(Stage::Screen, wanted.filter(|(_, _, candidate)| *candidate != Candidate::Stock).collect_vec())
     }
 
-    /// Races the rows: all geometries on a few scouts, then higher occupancies of the promising, then the best on every point.
+    /// Races the rows on a few scouts: all geometries at the pilot J, the promising ones at the other J, and their
+    /// higher occupancies. Then the best run on every point.
     fn rows(&mut self) -> Result<()> {
         let space = self.space();
-        self.build(space.first_rows())?;
+        let pilots = space.pilots();
+        self.build(space.rows_for(pilots.clone()))?;
         let (problem, exhaustive) = (self.problem, self.strategy.exhaustive);
         let tunes_table = self.policy.levers.contains(&Lever::Table);
         let scouts: BTreeMap<Key, Scouts> =
@@ -218,15 +228,40 @@ impl<'a> Search<'a> {
             scouts.iter().flat_map(of_key).collect_vec()
         };
 
+        let promising = |search: &Search, key: &Key| {
+            let mut rows = search.distinct_rows(&space, *key);
+            // After a resume, higher occupancies are there already, and must not change the choice.
+            rows.retain(|row| row.setting.occupancy == 1 || Some(*row) == space.stock_row(*key));
+            if exhaustive {
+                rows.into_iter().map(|row| (row, Hope::Own)).collect()
+            } else {
+                scouts[key].promising(problem, search.evidence, &rows)
+            }
+        };
+        let loosest = |row: Row| Row { setting: Setting { occupancy: 1, ..row.setting }, ..row };
+
+        self.screen_rows(scouting(self).into_iter().filter(|(_, row)| pilots.contains(&(row.fallback, row.j))))?;
+        let mut others = Vec::new();
+        for &(fallback, j) in scouts.keys().filter(|key| !pilots.contains(key)) {
+            let good = next_to(&pilots, (fallback, j))
+                .flat_map(|pilot| promising(self, &pilot))
+                .map(|(row, _)| loosest(row).setting)
+                .collect_vec();
+            let (likely, rest): (Vec<Setting>, Vec<Setting>) =
+                space.settings((fallback, j)).into_iter().partition(|setting| good.contains(setting));
+            others.extend(if likely.is_empty() { rest } else { likely }.into_iter().map(|setting| Row {
+                fallback,
+                j,
+                setting,
+            }));
+        }
+        self.build(others)?;
         self.screen_rows(scouting(self))?;
+
         let mut tighter = Vec::new();
-        for (key, scouts) in &scouts {
-            let rows = self.distinct_rows(&space, *key);
-            for row in if exhaustive { rows } else { scouts.promising(problem, self.evidence, &rows) } {
-                let loosest = Row { setting: crate::upstream::Setting { occupancy: 1, ..row.setting }, ..row };
-                if let Some(Ok(resources)) = self.evidence.built.get(&loosest) {
-                    tighter.extend(space.occupancies(loosest, resources.registers));
-                }
+        for (row, hope) in scouts.keys().flat_map(|key| promising(self, key)) {
+            if let Some(Ok(resources)) = self.evidence.built.get(&loosest(row)) {
+                tighter.extend(space.likely(space.occupancies(loosest(row), resources.registers), hope));
             }
         }
         self.build(tighter)?;

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{Problem, Strategy};
 use crate::upstream::row::{MAX_J, select};
 use crate::upstream::tuning::{DenseRule, Width};
-use crate::upstream::{Lever, Levers, Row, Rows, Setting, rules};
+use crate::upstream::{Lever, Levers, Row, Rows, Setting, Target, Vendor, rules};
 use crate::workload::Point;
 
 /// The J that MoE's own rows may have. Finer steps cost kernels in every build, and gain nothing
@@ -17,8 +17,21 @@ const MOE_J: [u32; 8] = [8, 16, 24, 32, 48, 64, 96, 128];
 /// MoE's own rows reach at least this J.
 const MOE_SMALLEST_CAP: u32 = 32;
 
+/// Narrow tiles and wide ones favour other geometries. With fallback, one more is legal.
+const PILOT_J: [u32; 2] = [16, 96];
+const FALLBACK_PILOT_J: u32 = 32;
+
 /// A table's key within one type: fallback and J.
 pub type Key = (bool, u32);
+
+/// What a geometry may become at a higher occupancy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hope {
+    /// A row of the shared table, which must lose nowhere.
+    Shared,
+    /// One of MoE's own rows, where the fastest wins.
+    Own,
+}
 
 /// The J that a point can come to launch.
 #[derive(Clone, Debug, Default)]
@@ -42,6 +55,14 @@ pub struct Space<'a> {
     levers: &'a Levers,
     strategy: &'a Strategy,
     pub reach: BTreeMap<Point, Reach>,
+}
+
+/// Whether an exhaustive run has shown where the winners lie on such a GPU, so that fewer rows need a try.
+///
+/// On NVIDIA's matrix cores, the geometry that led at occupancy 1 kept its lead. For MoE, the fastest cap was near
+/// 64 registers and two per accumulator at every J. Only the loosest cap lost on no dense matrix.
+pub fn is_charted(target: &Target) -> bool {
+    target.arch.vendor() == Vendor::Nvidia && target.matrix_cores
 }
 
 /// The stock rows of a class that fit the device.
@@ -131,21 +152,40 @@ impl<'a> Space<'a> {
         self.problem.target.fits(self.problem.ty, j, setting).then_some(Row { fallback, j, setting })
     }
 
-    /// The rows to build first: stock's for every key in reach, and each geometry for the tuned keys.
+    /// The tuned keys at which every geometry is tried. The others try those that do well at the pilots next to them.
+    pub fn pilots(&self) -> BTreeSet<Key> {
+        let tuned = self.tuned_keys();
+        if self.strategy.exhaustive || self.strategy.null_test || !self.strategy.settings.is_empty() {
+            return tuned;
+        }
+        let has_plain = tuned.iter().any(|(fallback, _)| !fallback);
+        let wanted = PILOT_J.map(|j| (!has_plain, j)).into_iter().chain([(true, FALLBACK_PILOT_J)]);
+        let nearest = |(fallback, j): Key| {
+            tuned.iter().filter(|key| key.0 == fallback).min_by_key(|key| key.1.abs_diff(j)).copied()
+        };
+        wanted.filter_map(nearest).collect()
+    }
+
+    /// Stock's rows for every key in reach, and each geometry for the tuned keys.
     pub fn first_rows(&self) -> Vec<Row> {
+        self.rows_for(self.tuned_keys())
+    }
+
+    /// Stock's rows for every key in reach, and each geometry for `tuned`.
+    pub fn rows_for(&self, tuned: BTreeSet<Key>) -> Vec<Row> {
         let keys = self.reach.iter().flat_map(|(point, reach)| reach.all().map(|j| (point.fallback(), j)));
         let rows_of = |(fallback, j): Key| {
             self.settings((fallback, j)).into_iter().map(move |setting| Row { fallback, j, setting })
         };
         keys.unique()
             .filter_map(|key| self.stock_row(key))
-            .chain(self.tuned_keys().into_iter().flat_map(rows_of))
+            .chain(tuned.into_iter().flat_map(rows_of))
             .sorted()
             .dedup()
             .collect()
     }
 
-    fn settings(&self, key: Key) -> Vec<Setting> {
+    pub fn settings(&self, key: Key) -> Vec<Setting> {
         let Problem { target, ty, .. } = *self.problem;
         if self.strategy.null_test {
             // The bench builds stock's code under this name.
@@ -173,6 +213,23 @@ impl<'a> Space<'a> {
             .into_iter()
             .filter(|o| self.strategy.exhaustive || roomy(o));
         occupancies.map(|occupancy| Row { setting: Setting { occupancy, ..row.setting }, ..row }).collect()
+    }
+
+    /// Of one geometry's `occupancies`, those worth a try for a row with this hope.
+    pub fn likely(&self, mut occupancies: Vec<Row>, hope: Hope) -> Vec<Row> {
+        let target = self.problem.target;
+        if self.strategy.exhaustive || !is_charted(target) {
+            return occupancies;
+        }
+        let distance = |Row { j, setting, .. }: &Row| {
+            let cap = target.arch.register_cap(setting.nthreads, setting.occupancy).unwrap_or(0);
+            cap.abs_diff(64 + 2 * setting.i * j / setting.nthreads)
+        };
+        if hope == Hope::Own {
+            occupancies.sort_by_key(distance);
+        }
+        occupancies.truncate(if hope == Hope::Own { 2 } else { 1 });
+        occupancies
     }
 }
 

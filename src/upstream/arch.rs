@@ -144,9 +144,9 @@ impl Arch {
     /// Occupancy counts blocks per SM in CUDA and waves per SIMD in HIP.
     pub fn register_cap(self, nthreads: u32, occupancy: u32) -> Option<u32> {
         match self.vendor {
-            Vendor::Nvidia => {
-                (nthreads * occupancy <= self.capacity).then(|| (65536 / (nthreads * occupancy) / 8 * 8).min(255))
-            }
+            // Each quarter of an SM has 512 registers per lane for its share of the warps.
+            Vendor::Nvidia => (nthreads * occupancy <= self.capacity)
+                .then(|| (512 / (nthreads * occupancy).div_ceil(128) / 8 * 8).min(255)),
             Vendor::Amd => {
                 let (granule, most) = match self.capacity {
                     256 => (4, 256),

@@ -68,9 +68,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let (arch, cache) = (device.arch()?, Root::open(options.cache.as_deref())?);
     let compiler = compile::find_compiler(arch.vendor())?;
     compiler.supports(arch)?;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let workshop =
-        Workshop::open(&cache.folder(Part::Builds), &*compiler, arch, options.jobs.map_or(cores, usize::from))?;
+    let workshop = Workshop::open(&cache.folder(Part::Builds), &*compiler, arch, crate::arguments::jobs(options.jobs))?;
     let build = |side: &'static str, sources: &Sources| -> Result<Programs> {
         Ok(Programs {
             side,

@@ -44,7 +44,7 @@ pub fn on_test_gpu(folder: impl AsRef<Path>, line: &str, environment: &[(&str, &
 }
 
 pub fn is_screening(line: &str) -> bool {
-    line.starts_with("{\"batch\"") && !line.contains("\"stage\"")
+    line.starts_with("{\"at\"") && !line.contains("\"stage\"")
 }
 
 pub fn sweep(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {

@@ -27,7 +27,7 @@ fn a_journal_of_format_1_opens_also_as_an_editor_or_a_kill_leaves_it() {
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")),
         |text| text.replace('\n', "\n\n"),
         |text| text.trim_end().to_owned(),
-        |text| text + "{\"batch\":{\"point\":\"q4_K 76",
+        |text| text + "{\"at\":\"q4_K 76",
     ];
     for change in changes {
         assert_eq!(results(fixture(change)), expected);

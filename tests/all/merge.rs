@@ -47,9 +47,7 @@ fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() 
     let other = |name: &str, blas_takes: u64| {
         let slowed = |line: &str| {
             let mut record: serde_json::Value = serde_json::from_str(line).unwrap();
-            for ns in
-                record.pointer_mut("/batch/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten()
-            {
+            for ns in record.pointer_mut("/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten() {
                 *ns = (ns.as_u64().unwrap() * blas_takes).into();
             }
             record.to_string().replace("H100 80GB HBM3", "H200") + "\n"

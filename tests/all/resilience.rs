@@ -96,7 +96,7 @@ fn a_full_disk_tears_no_line_and_the_sweep_resumes() {
     let (whole, folder) = (scratch(), scratch());
     sweep(&whole, "", &[]).ok();
     let (expected, journal) = (read(whole.path().join("out/run.jsonl")), folder.path().join("out/run.jsonl"));
-    sweep(&folder, "", &[("TEST_DISK_BYTES", &(expected.len() - 900).to_string())])
+    sweep(&folder, "", &[("TEST_DISK_BYTES", &(expected.len() - 400).to_string())])
         .fails(1, &["free some space and run the same command", "No space left"]);
     let kept = read(&journal);
     assert!(kept.ends_with("}\n") && kept.lines().any(is_screening));
@@ -123,7 +123,7 @@ fn two_sweeps_take_turns_on_one_gpu_and_two_gpus_get_a_worker_each() {
     let log = folder.path().join("log");
     let mut waiting = on_test_gpu(&folder, SMALL, &[]).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
     wait_until(|| read(&log).contains("waiting for another mmq-tune"));
-    assert!(!read(folder.path().join("out/run.jsonl")).contains("batch"));
+    assert!(!read(folder.path().join("out/run.jsonl")).contains("\"ns\""));
     drop(lock);
     assert!(waiting.wait().unwrap().success());
 

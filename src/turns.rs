@@ -1,0 +1,69 @@
+//! A scarce thing that threads take turns at, the most urgent first: the cores, or a GPU.
+
+use std::collections::BTreeSet;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+
+pub struct Turns {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+struct State {
+    free: usize,
+    /// By rank, then by arrival.
+    waiting: BTreeSet<(usize, u64)>,
+    arrivals: u64,
+}
+
+/// Given back when dropped.
+pub struct Turn<'a> {
+    turns: &'a Turns,
+    /// How many were free, this one included.
+    pub free: usize,
+}
+
+/// What we lock stays whole when a thread panics.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Turns {
+    pub fn new(count: usize) -> Turns {
+        Turns {
+            state: Mutex::new(State { free: count, waiting: BTreeSet::new(), arrivals: 0 }),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// Waits for a turn. The lowest rank gets the next.
+    pub fn take(&self, rank: usize) -> Turn<'_> {
+        let mut state = lock(&self.state);
+        let ticket = (rank, state.arrivals);
+        state.arrivals += 1;
+        state.waiting.insert(ticket);
+        let must_wait = |state: &mut State| state.free == 0 || state.waiting.first() != Some(&ticket);
+        let mut state = self.changed.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
+        state.waiting.remove(&ticket);
+        state.free -= 1;
+        self.changed.notify_all();
+        Turn { turns: self, free: state.free + 1 }
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        lock(&self.turns.state).free += 1;
+        self.turns.changed.notify_all();
+    }
+}
+
+/// Runs `work` on every item at once, each in a thread of its own, which will mostly wait for a turn.
+pub fn each<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect()
+    })
+}
