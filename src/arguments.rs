@@ -5,6 +5,7 @@ use itertools::Itertools;
 use strum::VariantArray;
 
 use crate::names;
+use crate::upstream::Setting;
 use crate::workload::ubatch;
 
 /// The values of one argument that lists several.
@@ -48,4 +49,29 @@ pub fn or<T>(own: Vec<T>, other: Vec<T>) -> Vec<T> {
 /// The compilers to run at once: as many as asked for, or as there are cores.
 pub fn jobs(asked: Option<u16>) -> usize {
     asked.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+}
+
+pub fn setting(text: &str) -> Result<Setting> {
+    const KEYS: [&str; 4] = ["nthreads", "occupancy", "i", "stream_k"];
+    let text = text.to_lowercase().replace('-', "_");
+    let fields: Vec<(&str, &str)> = text
+        .split(',')
+        .map(|field| field.split_once('=').unwrap_or((field, "")))
+        .map(|(key, value)| (key.trim(), value.trim()))
+        .collect();
+    if let Some((key, _)) = fields.iter().find(|(key, _)| !KEYS.contains(key)) {
+        bail!(names::unknown("key", key, KEYS));
+    }
+    let field = |key: &str| fields.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
+    let number = |key: &str, text: Option<&str>, most: u32| {
+        text.and_then(|text| text.parse().ok())
+            .filter(|value| (1..=most).contains(value))
+            .with_context(|| format!("{key} needs a number from 1 to {most}"))
+    };
+    Ok(Setting {
+        nthreads: number("nthreads", field("nthreads"), 1024)?,
+        occupancy: number("occupancy", field("occupancy").or(Some("1")), 32)?,
+        i: number("I", field("i"), 1024)?,
+        stream_k: field("stream_k").unwrap_or("false").parse().context("stream_k is true or false")?,
+    })
 }

@@ -23,7 +23,7 @@ pub struct Arguments {
     /// How to print the comparison
     #[arg(long, value_enum, default_value = "md", ignore_case = true)]
     format: Format,
-    /// Exit with 1 if a row's speedup is below this ratio, such as 0.98 [default: never]
+    /// Exit with 1 if a row's speedup is below this ratio, such as 0.98 [default: never] [default: never]
     #[arg(long, value_name = "RATIO", value_parser = ratio)]
     fail_below: Option<f64>,
     /// llama-bench's -r, for the formats that do not list their samples

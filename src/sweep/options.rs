@@ -3,15 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, FromArgMatches};
 use itertools::Itertools;
 
 use super::policy::PolicyOptions;
-use crate::arguments::{List, devices, flatten, jobs, or, ubatches, words};
+use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, words};
 use crate::journal::{Header, Job, Run, Shard};
-use crate::names;
 use crate::tune::{Policy, Strategy};
 use crate::upstream::{Arch, Lever, Setting, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
@@ -39,10 +38,10 @@ pub struct Options {
     #[arg(long, value_name = "RUN", num_args = 0..=1)]
     pub replay: Option<Option<PathBuf>>,
 
-    /// A GGUF file or a model's name; repeatable. Replaces the spec's models
+    /// A GGUF file or a model's name; repeatable [default: the spec's models]
     #[arg(long, value_name = "FILE|NAME", help_heading = "Workload")]
     model: Vec<String>,
-    /// One operation, as type_a=q4_K,m=4096,n=512,k=14336, with n_mats=, n_used=, b= for MoE; repeatable. Replaces the spec's models
+    /// One operation, as type_a=q4_K,m=4096,n=512,k=14336, with n_mats=, n_used=, b= for MoE; repeatable. Replaces the spec's models [default: none]
     #[arg(long, help_heading = "Workload")]
     shape: Vec<Shape>,
     /// Weight types, or mixes such as Q4_K_M [default: all]
@@ -51,17 +50,17 @@ pub struct Options {
     /// Tokens per batch, as 16,64,512 or 16-2048*2 [default: 16-2048*2,24,48,96,192]
     #[arg(long, value_name = "LIST", value_parser = ubatches, help_heading = "Workload")]
     ubatch: Vec<List<u32>>,
-    /// A model whose experts may not get slower, though their gains do not count; repeatable
+    /// A model whose experts may not get slower, though their gains do not count; repeatable [default: the spec's, with its models]
     #[arg(long, value_name = "FILE|NAME", help_heading = "Workload")]
     guard: Vec<String>,
-    /// An imatrix in GGUF form, whose expert counts give real routing
+    /// An imatrix in GGUF form, whose expert counts give real routing [default: uniform and skewed routing]
     #[arg(long, value_name = "FILE", help_heading = "Workload")]
     imatrix: Option<PathBuf>,
 
     /// Time every candidate at every point that can reach it
     #[arg(long, help_heading = "Search")]
     exhaustive: bool,
-    /// Try only this setting, legal or not, as nthreads=128,occupancy=2,I=64,stream_k=false; repeatable
+    /// Try only this setting, legal or not, as nthreads=128,occupancy=2,I=64,stream_k=false; repeatable [default: search]
     #[arg(long, value_parser = setting, help_heading = "Search")]
     setting: Vec<Setting>,
     /// Try only stock under another name; the sweep must then change nothing
@@ -70,7 +69,7 @@ pub struct Options {
     /// Stop after this long, such as 10m, and write the types that are done [default: none]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Search")]
     pub budget: Option<Duration>,
-    /// Also confirm what this run of another card changes, so that `merge` can keep it; repeatable
+    /// Also confirm what this run of another card changes, so that `merge` can keep it; repeatable [default: none]
     #[arg(long, value_name = "RUN", help_heading = "Search")]
     pub confirm: Vec<PathBuf>,
     /// Take only every Nth type, starting at the Ith; `merge` joins the shards [default: all types]
@@ -95,31 +94,6 @@ pub struct Options {
 
     #[command(flatten)]
     policy: PolicyOptions,
-}
-
-fn setting(text: &str) -> Result<Setting> {
-    const KEYS: [&str; 4] = ["nthreads", "occupancy", "i", "stream_k"];
-    let text = text.to_lowercase().replace('-', "_");
-    let fields: Vec<(&str, &str)> = text
-        .split(',')
-        .map(|field| field.split_once('=').unwrap_or((field, "")))
-        .map(|(key, value)| (key.trim(), value.trim()))
-        .collect();
-    if let Some((key, _)) = fields.iter().find(|(key, _)| !KEYS.contains(key)) {
-        bail!(names::unknown("key", key, KEYS));
-    }
-    let field = |key: &str| fields.iter().find(|(name, _)| *name == key).map(|(_, value)| *value);
-    let number = |key: &str, text: Option<&str>, most: u32| {
-        text.and_then(|text| text.parse().ok())
-            .filter(|value| (1..=most).contains(value))
-            .with_context(|| format!("{key} needs a number from 1 to {most}"))
-    };
-    Ok(Setting {
-        nthreads: number("nthreads", field("nthreads"), 1024)?,
-        occupancy: number("occupancy", field("occupancy").or(Some("1")), 32)?,
-        i: number("I", field("i"), 1024)?,
-        stream_k: field("stream_k").unwrap_or("false").parse().context("stream_k is true or false")?,
-    })
 }
 
 impl Options {

@@ -8,13 +8,13 @@ use crate::tune::{Evidence, Problem};
 use crate::upstream::{Lever, QuantType, Row, Target};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
-const KERNELS_PER_FIRST_ROW: [f64; 2] = [1.65, 5.4];
+const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.68, 5.4];
 const FINALISTS_PER_KEY: [f64; 2] = [2.5, 30.0];
 const DISPATCH_TIMINGS_PER_SERIES: usize = 50;
-const CORE_SECONDS_PER_KERNEL: f64 = 1.3;
-const CORE_SECONDS_PER_TABLE: f64 = 80.0;
-const HARNESS_SECONDS: f64 = 80.0;
-const GPU_SECONDS_PER_TIMING: f64 = 0.004;
+const CORE_SECONDS_PER_KERNEL: f64 = 3.7;
+const CORE_SECONDS_PER_TABLE: f64 = 170.0;
+const HARNESS_SECONDS: f64 = 90.0;
+const GPU_SECONDS_PER_TIMING: f64 = 0.0035;
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Work {
@@ -57,7 +57,7 @@ pub fn of_type(target: &Target, job: &Job, ty: QuantType) -> TypePlan {
     } else {
         0
     };
-    let timings = 8 * kernels + (keys as f64 * FINALISTS_PER_KEY[mode]) as usize + 2 * problem.points.len() + dispatch;
+    let timings = 12 * kernels + (keys as f64 * FINALISTS_PER_KEY[mode]) as usize + 2 * problem.points.len() + dispatch;
     TypePlan { ty, first_rows, expected: Work { kernels, timings } }
 }
 

@@ -13,7 +13,6 @@ mod problem;
 mod proof;
 mod rectangle;
 pub mod results;
-mod scout;
 mod search;
 pub mod space;
 pub mod stats;

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
+
 use super::judge::{Judge, Need, Objection, Refusal, Voter, times};
 use super::problem::MMVQ_MAX_N;
 use super::stats;
@@ -33,7 +35,9 @@ impl Judge<'_> {
         let shown: BTreeSet<Swap> =
             voters.iter().filter(|voter| !voter.probe).filter_map(|voter| self.swap(class, &voter.point)).collect();
         let mut probes: BTreeMap<Swap, Point> = BTreeMap::new();
-        for series in self.problem.series.iter().filter(|series| series.fallback() == fallback) {
+        // The selector sees no more of a shape than this.
+        let seen = |series: &&Point| series.moe.map_or((series.m, 0, 0), |moe| (series.k, moe.experts, moe.used));
+        for series in self.problem.series.iter().filter(|series| series.fallback() == fallback).unique_by(seen) {
             let mut previous = None;
             for n in (1..2 * MAX_J).chain((2 * MAX_J..=LARGEST_PROBED_N).step_by(16)) {
                 let point = series.with_n(n);

@@ -16,6 +16,7 @@ pub mod tuning;
 pub mod types;
 
 pub use arch::{Arch, Limits, Vendor};
+pub use cpp::Program;
 pub(crate) use cpp::regex;
 pub use row::{Candidate, Kernel, Row, Rows, Setting};
 pub use target::Target;

@@ -69,7 +69,7 @@ pub fn file_name(name: &str) -> String {
 
 impl Table {
     /// Reads a table. An error starts with `file:line:`.
-    pub(super) fn parse(name: &str, text: &str, program: &Program) -> Result<Table> {
+    pub fn parse(name: &str, text: &str, program: &Program) -> Result<Table> {
         static HEAD: LazyLock<Regex> =
             LazyLock::new(|| cpp::regex(&format!(r"({TABLE_FUNCTION}[A-Za-z0-9_]+)\s*\([^)]*\)\s*\{{")));
         static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {

@@ -220,9 +220,11 @@ impl Target {
     /// The row that `mul_mat_q_switch_J` launches from `rows` for `width` columns.
     pub fn select(&self, ty: QuantType, fallback: bool, rows: &Rows, width: u32) -> Option<Row> {
         let of_type = self.types.get(&ty)?;
-        let fitting =
-            rows.iter().filter(|(j, setting)| of_type.shared_bytes(**j, **setting) <= self.limits.shared_per_block);
-        select(fitting.map(|(j, _)| *j), width).map(|j| Row { fallback, j, setting: rows[&j] })
+        let row = |j: u32| Row { fallback, j, setting: rows[&j] };
+        let fits = |row: &Row| of_type.shared_bytes(row.j, row.setting) <= self.limits.shared_per_block;
+        // The decision asks this millions of times, and the first choice nearly always fits.
+        let first = select(rows.keys().copied(), width).map(row).filter(fits);
+        first.or_else(|| select(rows.keys().copied().filter(|j| fits(&row(*j))), width).map(row))
     }
 
     /// The first n at which `rows` would launch a J further past the activation buffer's padding than stock does.

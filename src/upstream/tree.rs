@@ -120,7 +120,7 @@ impl Tree {
         self.file(&cuda_path(name))
     }
 
-    pub(super) fn program(&self) -> Result<Program> {
+    pub fn program(&self) -> Result<Program> {
         Ok(Program::new(&[self.file("src/ggml-common.h")?, self.cuda_file("common.cuh")?, self.cuda_file("mmq.cuh")?]))
     }
 

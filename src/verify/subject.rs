@@ -10,6 +10,7 @@ use super::programs::Programs;
 use super::random_model::{self, Blocks, SAMPLE_WEIGHTS};
 use crate::upstream::{QuantType, Tree, TypeInfo};
 use crate::workload::catalog::{self, Dimensions};
+use crate::workload::gguf::Header;
 use crate::workload::matrices;
 
 /// For the rows that the chosen type's blocks do not fit.
@@ -26,7 +27,16 @@ impl Subject {
         let Some((name, dimensions)) = catalog::find(model) else {
             let path = catalog::file(model)?;
             let name = matrices::read(path, tree)?.name;
-            return Ok(Subject::File { name, path: std::path::absolute(&matrices::parts(path)[0])? });
+            let parts = matrices::parts(path);
+            for part in &parts {
+                let last = Header::read(part)?.tensors.iter().map(|tensor| tensor.offset).max().unwrap_or(0);
+                ensure!(
+                    last < part.metadata()?.len(),
+                    "{} ends before its weights do; download it again",
+                    part.display()
+                );
+            }
+            return Ok(Subject::File { name, path: std::path::absolute(&parts[0])? });
         };
         let layers = layers.unwrap_or(u32::MAX).min(dimensions.layers);
         let period = dimensions.attention.iter().map(|kind| dimensions.layers / kind.layers).max().unwrap_or(1);

@@ -57,6 +57,7 @@ fn a_table_reads_the_same_as_it_is_pasted_or_saved() {
     for text in [
         pasted.replace(' ', "\u{a0}"),
         pasted.replace('\n', "\r"),
+        pasted.replace("build:", "Total\t\t\t\t\t350\nbuild:"),
         pasted,
         format!("\u{feff}{}", BASE.replace('\n', "\r\n\r\n")),
         BASE.replace("| model", "| Model").replace("pp512 @", "pp 512 @"),

@@ -8,6 +8,7 @@ mod check;
 mod compare;
 mod decision;
 mod journal;
+mod manual;
 mod merge;
 mod parsers;
 mod patches;

@@ -128,13 +128,15 @@ proptest! {
 }
 
 #[test]
-fn intervals_of_eight_samples_cover_the_truth_about_95_times_in_100() {
+fn intervals_of_few_samples_cover_the_truth_about_95_times_in_100() {
     use rand::{RngExt, SeedableRng};
     let mut random = rand_pcg::Pcg64Mcg::seed_from_u64(1);
     let mut normal = || (0..12).map(|_| random.random::<f64>()).sum::<f64>() - 6.0;
-    let covered = (0..1000)
-        .map(|_| stats::bootstrap(&[(); 8].map(|()| normal())))
-        .filter(|estimate| estimate.low <= 0.0 && 0.0 <= estimate.high)
-        .count();
-    assert!((930..=990).contains(&covered), "{covered} of 1000");
+    for (interval, samples) in [(stats::bootstrap as fn(&[f64]) -> _, 5), (stats::bootstrap, 8), (stats::student, 4)] {
+        let covered = (0..1000)
+            .map(|_| interval(&(0..samples).map(|_| normal()).collect::<Vec<_>>()))
+            .filter(|estimate| estimate.low <= 0.0 && 0.0 <= estimate.high)
+            .count();
+        assert!((930..=990).contains(&covered), "{covered} of 1000 with {samples} samples");
+    }
 }

@@ -120,6 +120,9 @@ fn mistakes_show_before_anything_is_built() {
     let verify = |flags: &str| tool_in(&folder, &format!("verify out --cache cache {flags}"));
     verify("--model Lama-3-8B").fails(2, &["did you mean `Llama-3-8B`"]);
     verify("--model none.gguf").fails(1, &["cannot open none.gguf"]);
+    let tensors: [(&str, &[u64], u32); 1] = [("blk.0.attn_q.weight", &[256, 256], gguf::Q4_K)];
+    std::fs::write(folder.path().join("cut.gguf"), gguf::header(&[], &tensors)).unwrap();
+    verify("--model cut.gguf").fails(1, &["cut.gguf ends before its weights do"]);
     verify("--model Llama-3-8B --type q2_K").fails(2, &["unknown type `q2_K`"]);
     verify("--model Qwen3.6-27B --layers 2").fails(1, &["needs 4 layers"]);
     verify("--model Llama-3-8B --prompt 8").fails(1, &["raise --prompt"]);

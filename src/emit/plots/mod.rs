@@ -61,9 +61,11 @@ pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
     let card = label(&findings.run.header.card.name, 40);
     let tflops = |(model, times): (&Model, Vec<ModelTime>)| {
         let point = |time: &ModelTime| (time.n, [time.base_us, time.tuned_us()].map(|us| time.flops / us / 1e6));
-        Panel { title: model.title(), points: times.iter().map(point).collect() }
+        Panel { title: findings.title(model), points: times.iter().map(point).collect() }
     };
-    let models = findings.models().into_iter().unique_by(|(model, _)| &model.name).take(MAX_PANELS);
+    // Each model is shown in the first type that can hold all of it.
+    let models = findings.models().into_iter().sorted_by_key(|(model, _)| findings.title(model) != model.title());
+    let models = models.unique_by(|(model, _)| &model.name).take(MAX_PANELS);
     let title = format!("TFLOPS of each model's matmuls, {card}");
     let mut plots = vec![
         (TFLOPS.into(), lines::render(&title, findings, "tuned", &models.map(tflops).collect_vec())?),

@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 
-use super::space::{self, Hope, Key, Space};
-use super::stats::mean;
-use super::{Evidence, Policy, Problem};
+use crate::tune::space::{self, Hope, Key, Space};
+use crate::tune::stats::mean;
+use crate::tune::{Evidence, Policy, Problem};
 use crate::upstream::row::select;
 use crate::upstream::tuning::Width;
 use crate::upstream::{Candidate, Row};
