@@ -78,7 +78,11 @@ def replay(binary: str, out: Path, flags: list[str]) -> None:
         gains = [math.log(float(row["speedup"])) for row in csv.DictReader(results)]
         batches = [record for record in map(json.loads, journal) if "at" in record]
     timings = sum(max(len(batch["ns"]) - 1, 1) for batch in batches if batch["ns"])
-    print(f"replay {flags}: {math.exp(sum(gains) / len(gains)):.3f}x over {len(gains)} points, {timings} timings")
+    # A sample repeats a short operation until it fills its span.
+    spans = [(500e3 if batch.get("stage") == "confirm" else 150e3, batch["ns"].values()) for batch in batches]
+    seconds = sum(max(ns, span) for span, arms in spans for arm in arms for ns in arm) / 1e9
+    speedup = math.exp(sum(gains) / len(gains))
+    print(f"replay {flags}: {speedup:.3f}x over {len(gains)} points; {timings} timings, {seconds:.0f} s of samples")
 
 
 def offline(binary: str) -> None:

@@ -117,17 +117,17 @@ fn model(mut record: Record, repetitions: usize) -> Result<Option<Measurement>> 
     let spread = deviation.filter(|deviation| *deviation > 0.0 && count > 1).map(|deviation| (deviation, count));
 
     let tokens = |name: &str, prefix: &str| {
-        record.get(name).filter(|count| !matches!(count.as_str(), "0" | "")).map(|count| format!("{prefix}{count}"))
+        record
+            .get(name)
+            .and_then(|count| number(count).ok())
+            .filter(|count| *count > 0.0)
+            .map(|count| format!("{prefix}{count}"))
     };
     let from_counts = || {
         itertools::join([tokens("n_prompt", "pp"), tokens("n_gen", "tg")].into_iter().flatten(), "+")
             + &tokens("n_depth", "@d").unwrap_or_default()
     };
     let test = record.get("test").map_or_else(from_counts, |test| test.to_lowercase().split_whitespace().collect());
-    // Such a row is a spreadsheet's total or average.
-    if test.is_empty() && ["test", "n_prompt"].iter().any(|name| record.contains_key(*name)) {
-        return Ok(None);
-    }
     record.retain(|name, _| !NOT_SETTINGS.iter().any(|start| name.starts_with(start)));
     let rename =
         |name: String| ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, known)| (*known).to_owned());

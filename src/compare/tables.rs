@@ -15,6 +15,9 @@ pub type Record = BTreeMap<String, String>;
 /// A header has one of these.
 const SPEED_COLUMNS: [&str; 3] = ["t/s", "avg_ts", "flops"];
 
+/// What a spreadsheet's last row is called.
+const TOTALS: [&str; 5] = ["total", "totals", "sum", "average", "mean"];
+
 pub fn records(text: &str) -> Result<Vec<Record>> {
     static COLOUR: LazyLock<Regex> = LazyLock::new(|| regex(r"\x1b\[[0-9;]*m|\x{feff}"));
     let text = COLOUR.replace_all(text, "").replace("\r\n", "\n").replace('\r', "\n").replace('\u{a0}', " ");
@@ -103,12 +106,16 @@ fn delimited(text: &str) -> Result<Vec<Record>> {
         let is_header = |(_, names): &(u8, Vec<String>)| {
             names.len() > 1 && names.iter().any(|name| SPEED_COLUMNS.contains(&name.trim().to_lowercase().as_str()))
         };
-        if let Some(found) = b"|\t,;".iter().map(|delimiter| (*delimiter, split(*delimiter))).find(is_header) {
+        // Most lines need not be split four ways.
+        let lower = line.to_lowercase();
+        let delimiters = b"|\t,;".iter().filter(|_| SPEED_COLUMNS.iter().any(|name| lower.contains(name)));
+        if let Some(found) = delimiters.map(|delimiter| (*delimiter, split(*delimiter))).find(is_header) {
             header = Some(found);
         } else if let Some((delimiter, names)) = &header {
             let values = split(*delimiter);
+            let is_total = values.first().is_some_and(|cell| TOTALS.contains(&cell.trim().to_lowercase().as_str()));
             // Rules and log lines have no digits, or far fewer cells.
-            if 2 * values.len() > names.len() && line.contains(|c: char| c.is_ascii_digit()) {
+            if !is_total && 2 * values.len() > names.len() && line.contains(|c: char| c.is_ascii_digit()) {
                 ensure!(
                     values.len() == names.len(),
                     "line {} has {} cells and its header {}; complete or delete it",

@@ -45,7 +45,9 @@ impl<'a> Replay<'a> {
             return vec![Record::Skipped { point: request.point, reason: "it is not in the recording".into() }];
         };
         let mut wanted = request.candidates.clone();
-        // A request with no candidates asks for stock's time.
+        // A request with no candidates asks for stock's time, and so does one for a twin that the recording lacks.
+        let has_twin = batches.iter().any(|(_, unused)| unused.contains(&Candidate::Twin));
+        wanted.retain(|candidate| has_twin || *candidate != Candidate::Twin);
         if wanted.is_empty() {
             wanted.push(Candidate::Stock);
         }

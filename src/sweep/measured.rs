@@ -24,7 +24,11 @@ use crate::turns::lock;
 use crate::upstream::{Target, Tree, patch};
 
 /// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
-const TYPES_PER_GPU: usize = 12;
+/// More of them keep the cores busier, but the first is done later, which counts when time is short.
+fn types_per_gpu(options: &Options) -> usize {
+    let most = if options.budget.is_some() { 3 } else { 12 };
+    (options.jobs() * 3 / 4).clamp(2, most)
+}
 
 /// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
@@ -152,7 +156,7 @@ fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
     std::thread::scope(|scope| {
         // Its longest file takes over a minute, so the harness starts first.
         let mut threads = Vec::from_iter((!plans.is_empty()).then(|| scope.spawn(|| drop(lab.harness()))));
-        let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * TYPES_PER_GPU);
+        let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * types_per_gpu(lab.options));
         let firsts = gpus.zip(&mut *lock(&queue)).collect_vec();
         threads.extend(firsts.into_iter().map(|(gpu, first)| scope.spawn(|| work(gpu, first))));
         while !threads.iter().all(|thread| thread.is_finished()) {

@@ -36,8 +36,10 @@ use subject::Subject;
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
 pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
     let patches = emit::read_patches(&options.run)?;
-    let mut run = Run::open(&options.run)?;
-    let (journal, _) = Journal::lock(&options.run)?;
+    // Locking would create a journal where there is none.
+    let unlocked = Run::open(&options.run)?;
+    let (journal, run) = Journal::lock(&options.run)?;
+    let mut run = run.unwrap_or(unlocked);
     let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
 
     // The checkout may have the patches applied already, or have moved on since the sweep.
@@ -110,7 +112,8 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
 /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
 fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options) -> Result<Vec<Test>> {
     let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt });
-    let jobs = prompts.chain([Job { ubatch: None, tokens: options.generate }]).collect_vec();
+    // The control goes first: after the prompts, it would feel how hard each side has just worked the GPU.
+    let jobs = [Job { ubatch: None, tokens: options.generate }].into_iter().chain(prompts).collect_vec();
     let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
     for round in 0..options.rounds as usize {
         note(&format!("  round {} of {}", round + 1, options.rounds));
@@ -122,5 +125,5 @@ fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options
         let [stock, patched] = speeds.each_ref().map(|rounds| rounds.iter().map(|round| round[index]).collect());
         Test { ubatch: job.ubatch, tokens: job.tokens, stock, patched }
     };
-    Ok(jobs.into_iter().enumerate().map(test).collect())
+    Ok(jobs.into_iter().enumerate().map(test).sorted_by_key(|test| test.ubatch.is_none()).collect())
 }

@@ -67,6 +67,13 @@ fn a_table_reads_the_same_as_it_is_pasted_or_saved() {
 }
 
 #[test]
+fn a_csv_reads_the_same_after_a_spreadsheet() {
+    let plain = "model_type,n_prompt,n_gen,avg_ts\nm,512,0,100\nm,0,128,10\n";
+    let saved = "model_type;n_prompt;n_gen;avg_ts\r\nm;512.0;0.0;100\r\nm;0.0;128.0;10\r\nTOTAL;512;128;110\r\n";
+    assert_eq!(compare(plain, saved, "--format json").json(), compare(plain, plain, "--format json").json());
+}
+
+#[test]
 fn every_format_of_llama_bench_matches_every_other() {
     let output = |format: &str| {
         format!(

@@ -35,6 +35,17 @@ fn a_journal_of_format_1_opens_also_as_an_editor_or_a_kill_leaves_it() {
 }
 
 #[test]
+fn a_merged_and_verified_journal_of_format_1_opens_whole() {
+    // Its second card is a copy of the first.
+    let merged = read(repository("tests/fixtures/journal-v1-merged.jsonl"));
+    let (folder, plain) = (fixture(|_| merged.clone()), results(fixture(|text| text)));
+    tool_in(&folder, "emit . --out copy").ok();
+    assert_eq!(read(folder.path().join("copy/results-2.csv")), plain);
+    assert_eq!(read(folder.path().join("copy/run.jsonl")), merged);
+    has(&read(folder.path().join("copy/report.md")), &["## Per card", "`verify` ran on others"]);
+}
+
+#[test]
 fn a_journal_that_cannot_be_used_is_refused_and_the_outputs_stay() {
     let cases: [(Change, &str); 5] = [
         (|text| text.replacen("\"format\":1", "\"format\":2", 1), "version 2"),

@@ -2,4 +2,6 @@
 
 use mmq_tune::workload::gguf::Header;
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| _ = Header::parse(std::io::Cursor::new(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    _ = Header::parse(std::io::Cursor::new(bytes));
+});

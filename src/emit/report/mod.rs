@@ -27,13 +27,19 @@ pub fn render(findings: &Findings) -> String {
         setup::not_measured(findings),
         overview::plots(),
         overview::patches(findings),
-        changes::changes(findings),
-        changes::refused(findings),
-        overview::best_ubatch(findings),
-        setup::setup(findings),
     ]);
+    let (setup, end) = (setup::setup(findings), setup::reproduce(findings));
+    // With many cards and verified models, these give way.
+    for section in [changes::changes(findings), changes::refused(findings), overview::best_ubatch(findings)] {
+        if top.iter().chain([&section, &setup, &end]).map(String::len).sum::<usize>() < MAX_BYTES {
+            top.push(section);
+        } else if !section.is_empty() {
+            top.push(format!("{}\n\nLeft out for length.\n", section.lines().next().unwrap_or_default()));
+        }
+    }
+    top.push(setup);
     top.retain(|section| !section.is_empty());
-    let (top, end) = (top.join("\n"), setup::reproduce(findings));
+    let top = top.join("\n");
     let operations = operations::tables(findings, MAX_BYTES.saturating_sub(top.len() + end.len()));
     [top, operations, end].join("\n")
 }

@@ -38,7 +38,7 @@ pub fn models(findings: &Findings) -> String {
     }
     let tests = verified.iter().flat_map(|verification| &verification.tests);
     let columns = super::overview::columns(tests.filter_map(|test| test.ubatch));
-    let ubatches = columns.iter().map(|n| format!("ub {n}"));
+    let ubatches = columns.iter().map(|n| format!("ub\u{a0}{n}"));
     let titles = ["Model".to_owned()].into_iter().chain(ubatches).chain(["Generation".into(), "Worst".into()]);
     let line = |verification: &&Verification| {
         let at = |ubatch: Option<u32>| {
