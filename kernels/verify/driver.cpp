@@ -46,9 +46,9 @@ static void sample(const ggml_type type, const int64_t count) {
     fwrite(blocks.data(), 1, blocks.size(), stdout);
 }
 
-class session {
+class runner {
   public:
-    session(llama_model * model, const test wanted)
+    runner(llama_model * model, const test wanted)
         : vocabulary(llama_vocab_n_tokens(llama_model_get_vocab(model))), step(wanted.ubatch ? wanted.tokens : 1),
           batch(llama_batch_init(wanted.tokens, 0, 1)) {
         llama_context_params params = llama_context_default_params();
@@ -58,7 +58,7 @@ class session {
         require(context, "llama.cpp cannot create a context");
     }
 
-    ~session() {
+    ~runner() {
         llama_batch_free(batch);
         llama_free(context);
     }
@@ -101,14 +101,14 @@ class session {
 };
 
 static void logits(llama_model * model, const test wanted) {
-    session s(model, wanted);
+    runner s(model, wanted);
     // An odd spacing falls on all columns of a tile.
     s.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
     s.write_logits();
 }
 
 static void time(llama_model * model, const test wanted) {
-    session s(model, wanted);
+    runner s(model, wanted);
     s.run(std::min(wanted.tokens, WARM_UP_UBATCHES * std::max(wanted.ubatch, 1)), wanted.tokens);
     double seconds = 0.0, tokens = 0.0;
     while (seconds < LEAST_SECONDS) {

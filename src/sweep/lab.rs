@@ -38,6 +38,8 @@ pub struct Lab<'a> {
     /// Where workers keep their quantized weights.
     pub samples: &'a Path,
     pub gpus: Vec<Gpu>,
+    /// The locks that keep other runs off the GPUs, taken when the first is needed.
+    pub reserved: OnceLock<Vec<File>>,
     pub harness: Shared,
     pub float_kernels: Shared,
 }
@@ -55,8 +57,7 @@ impl Shared {
 pub struct Gpu {
     device: Device,
     turns: Turns,
-    /// Started when first needed, with the lock that keeps other sweeps off the device.
-    client: OnceLock<(Mutex<Client>, Option<File>)>,
+    client: OnceLock<Mutex<Client>>,
 }
 
 impl Gpu {
@@ -90,12 +91,13 @@ impl Lab<'_> {
                 .map(|info| info.id)
                 .collect(),
         };
-        let (client, _) = gpu.client.get_or_init(|| {
+        self.reserved.get_or_init(|| {
+            let devices = self.gpus.iter().map(|gpu| &gpu.device);
+            crate::gpu::lock::reserve(devices, |line| self.progress.say(line), || self.stop.check().is_ok())
+        });
+        let client = gpu.client.get_or_init(|| {
             let library_dirs = self.compiler.library_dirs().into_iter().map(PathBuf::from).collect();
-            (
-                Mutex::new(Client::new(setup, library_dirs, self.options.timeout.unwrap_or(DEFAULT_TIMEOUT))),
-                crate::gpu::lock::reserve(device, |line| self.progress.say(line), || self.stop.check().is_ok()),
-            )
+            Mutex::new(Client::new(setup, library_dirs, self.options.timeout.unwrap_or(DEFAULT_TIMEOUT)))
         });
         Ok((gpu.turns.take(self.builder.rank(ty)), lock(client)))
     }

@@ -92,6 +92,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         stop: &stop,
         samples: samples.path(),
         gpus: devices.iter().cloned().map(Gpu::new).collect(),
+        reserved: Default::default(),
         harness: Shared::default(),
         float_kernels: Shared::default(),
     };

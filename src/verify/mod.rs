@@ -83,7 +83,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let sides = [build("stock", &sources[0])?, build("patched", &sources[1])?];
     drop((workshop, sources));
 
-    let _gpu = gpu::lock::reserve(&device, note, || true);
+    let _gpu = gpu::lock::reserve([&device], note, || true);
     let hashes: BTreeMap<Patch, String> = chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect();
     let already = run.verifications.len();
     journal.keep(Some(&run))?;

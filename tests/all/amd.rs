@@ -62,7 +62,7 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
         rows.len() == 21 && rows.iter().all(|row| row["verdict"] == "faster" && row["tuned_row"].starts_with("t64"))
     );
     assert!(csv_rows(out.join("probes.csv")).iter().any(|row| row["tuned_kernel"] == "blas"));
-    has(&read(out.join("report.md")), &["past upstream's budget of 256", "gfx1101"]);
+    has(&read(out.join("report.md")), &["## Refused", "gfx1101"]);
 
     let (tree, table) = (checkout(NEW_TREE), "mmq-config-rdna3.cuh");
     git_apply(&tree, out.join("table.patch"));

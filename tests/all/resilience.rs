@@ -4,8 +4,6 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use itertools::Itertools;
-
 use crate::amd::{SMALL, is_screening, on_test_gpu, sweep};
 use crate::support::*;
 
@@ -96,7 +94,7 @@ fn a_full_disk_tears_no_line_and_the_sweep_resumes() {
     let (whole, folder) = (scratch(), scratch());
     sweep(&whole, "", &[]).ok();
     let (expected, journal) = (read(whole.path().join("out/run.jsonl")), folder.path().join("out/run.jsonl"));
-    sweep(&folder, "", &[("TEST_DISK_BYTES", &(expected.len() - 400).to_string())])
+    sweep(&folder, "", &[("TEST_DISK_BYTES", &(expected.len() - 200).to_string())])
         .fails(1, &["free some space and run the same command", "No space left"]);
     let kept = read(&journal);
     assert!(kept.ends_with("}\n") && kept.lines().any(is_screening));
@@ -116,20 +114,17 @@ fn the_budget_ends_a_hung_sweep_with_the_types_that_are_done() {
 }
 
 #[test]
-fn two_sweeps_take_turns_on_one_gpu_and_two_gpus_get_a_worker_each() {
+fn a_sweep_on_two_gpus_holds_neither_while_it_waits_for_the_first() {
     let folder = scratch();
-    let lock = std::fs::File::create(folder.path().join("mmq-tune-gpu-0000:01:00.0.lock")).unwrap();
+    let lock_of = |bus: u32| folder.path().join(format!("mmq-tune-gpu-0000:0{bus}:00.0.lock"));
+    let (lock, log) = (std::fs::File::create(lock_of(1)).unwrap(), folder.path().join("log"));
     lock.lock().unwrap();
-    let log = folder.path().join("log");
-    let mut waiting = on_test_gpu(&folder, SMALL, &[]).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
-    wait_until(|| read(&log).contains("waiting for another mmq-tune"));
-    assert!(!read(folder.path().join("out/run.jsonl")).contains("\"ns\""));
+    let mut command =
+        on_test_gpu(&folder, &format!("{SMALL} --types q8_0 --device 1,0 --null-test"), &[("TEST_HIP_DEVICES", "gfx1100,gfx1100")]);
+    let mut waiting = command.stderr(std::fs::File::create(&log).unwrap()).stdout(Stdio::null()).spawn().unwrap();
+    wait_until(|| read(&log).contains("waiting for another mmq-tune to leave device 0"));
+    assert!(!read(folder.path().join("out/run.jsonl")).contains("\"ns\"") && !lock_of(2).exists());
     drop(lock);
-    assert!(waiting.wait().unwrap().success());
-
-    let folder = scratch();
-    sweep(&folder, "--types q8_0 --device 0,1", &[("TEST_HIP_DEVICES", "gfx1100,gfx1100")]).ok();
-    let names = std::fs::read_dir(&folder).unwrap().flatten().map(|entry| entry.file_name()).collect_vec();
-    assert_eq!(names.iter().filter(|name| name.to_string_lossy().ends_with(".lock")).count(), 2, "{names:?}");
+    assert!(waiting.wait().unwrap().success() && lock_of(2).exists());
     assert_eq!(csv_rows(folder.path().join("out/results.csv")).len(), 2);
 }
