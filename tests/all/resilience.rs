@@ -119,8 +119,11 @@ fn a_sweep_on_two_gpus_holds_neither_while_it_waits_for_the_first() {
     let lock_of = |bus: u32| folder.path().join(format!("mmq-tune-gpu-0000:0{bus}:00.0.lock"));
     let (lock, log) = (std::fs::File::create(lock_of(1)).unwrap(), folder.path().join("log"));
     lock.lock().unwrap();
-    let mut command =
-        on_test_gpu(&folder, &format!("{SMALL} --types q8_0 --device 1,0 --null-test"), &[("TEST_HIP_DEVICES", "gfx1100,gfx1100")]);
+    let mut command = on_test_gpu(
+        &folder,
+        &format!("{SMALL} --types q8_0 --device 1,0 --null-test"),
+        &[("TEST_HIP_DEVICES", "gfx1100,gfx1100")],
+    );
     let mut waiting = command.stderr(std::fs::File::create(&log).unwrap()).stdout(Stdio::null()).spawn().unwrap();
     wait_until(|| read(&log).contains("waiting for another mmq-tune to leave device 0"));
     assert!(!read(folder.path().join("out/run.jsonl")).contains("\"ns\"") && !lock_of(2).exists());
