@@ -10,6 +10,7 @@ mod children;
 pub mod cli;
 pub mod compare;
 pub mod compile;
+mod digest;
 pub mod emit;
 mod files;
 pub mod gpu;

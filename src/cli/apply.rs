@@ -1,6 +1,5 @@
 //! `mmq-tune apply`
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -11,9 +10,8 @@ use super::say;
 use crate::arguments::named;
 use crate::emit;
 use crate::journal::Run;
-use crate::upstream::Tree;
 use crate::upstream::checkout::{self, Checkout};
-use crate::upstream::tuning::Patch;
+use crate::upstream::{Patch, Tree};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -42,8 +40,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     for patch in arguments.only.iter().filter(|patch| !patches.contains_key(patch)) {
         say(format!("The run has no {}.", patch.file_name()))?;
     }
-    let chosen: BTreeSet<Patch> =
-        patches.keys().copied().filter(|patch| arguments.only.is_empty() || arguments.only.contains(patch)).collect();
+    let chosen = Patch::chosen(patches.keys(), &arguments.only);
 
     let tree = Tree::open(Some(&arguments.llama_cpp))?;
     let checkout = Checkout::new(&tree, &patches);

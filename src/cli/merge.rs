@@ -33,7 +33,8 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &Default::default())?;
     let policy = policy.over(&run.job()?.policy);
     // What cannot be decided leaves no folder behind.
-    conclude::patches(&run, &tree, &policy)?;
+    conclude::targets(&run, &tree)?;
+    conclude::done_types(&run)?;
 
     let (_lock, earlier) = Journal::lock(&out)?;
     if let Some(earlier) = earlier {

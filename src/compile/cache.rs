@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::digest::digest;
 use crate::files::write_atomically;
-use crate::upstream::tree::digest;
 
 pub struct Cache {
     folder: PathBuf,
@@ -49,16 +49,16 @@ impl Cache {
         Ok(self.folder.join(file))
     }
 
-    /// The file under `key`, built first if need be. `build` returns a scratch folder and the file's name in it.
-    pub fn get_or_build(
+    /// The same as `get`, built first if need be. `build` returns a scratch folder, the file's name in it, and the facts.
+    pub fn get_or_build<T: Serialize + DeserializeOwned>(
         &self,
         key: &str,
-        build: impl FnOnce() -> Result<(tempfile::TempDir, &'static str)>,
-    ) -> Result<PathBuf> {
-        if let Some((path, ())) = self.get(key) {
-            return Ok(path);
+        build: impl FnOnce() -> Result<(tempfile::TempDir, &'static str, T)>,
+    ) -> Result<(PathBuf, T)> {
+        if let Some(found) = self.get(key) {
+            return Ok(found);
         }
-        let (folder, name) = build()?;
-        self.put(&folder.path().join(name), [(key.to_owned(), ())])
+        let (folder, name, facts) = build()?;
+        Ok((self.put(&folder.path().join(name), [(key.to_owned(), &facts)])?, facts))
     }
 }

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use object::{Object, ObjectSection, ObjectSymbol};
 
 use super::{KernelResources, Resources, kernel_key};
-use crate::upstream::tree::digest;
+use crate::digest::digest;
 
 /// The metadata note's sizes and type, then its name, `AMDGPU`, padded to 8 bytes.
 const NOTE_HEADER_BYTES: usize = 20;

@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::{Builder, Language, overlay};
+use crate::digest::digest;
 use crate::turns;
 use crate::upstream::edit::Edited;
-use crate::upstream::tree::{cuda_path, digest};
+use crate::upstream::tree::cuda_path;
 
 /// Slowest first. Older trees lack some.
 const UPSTREAM_KERNELS: [&str; 6] = ["mmvq.cu", "getrows.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
@@ -46,15 +47,15 @@ impl Builder<'_> {
         let libraries =
             self.compiler.link_flags(self.target.arch, blas).into_iter().filter(|flag| flag.starts_with("-l"));
         let key = digest(units.iter().map(|(_, key)| key.clone()).chain(libraries));
-        self.cache.get_or_build(&format!("{name}-{key}"), || {
+        let built = self.cache.get_or_build(&format!("{name}-{key}"), || {
             let mut source = Edited::new(self.tree);
             overlay::observe_dispatch(&mut source)?;
             let object = |(path, key): &Unit| -> Result<String> {
-                let object = self.cache.get_or_build(&format!("object-{key}"), || {
+                let (object, ()) = self.cache.get_or_build(&format!("object-{key}"), || {
                     let _turn = self.cores.take(rank);
                     let folder = overlay::write(&source)?;
                     self.compile(folder.path(), path, Language::of(path), "unit.o")?;
-                    Ok((folder, "unit.o"))
+                    Ok((folder, "unit.o", ()))
                 })?;
                 Ok(object.display().to_string())
             };
@@ -67,7 +68,8 @@ impl Builder<'_> {
                 .zip(&names)
                 .try_for_each(|(object, name)| std::fs::copy(object, folder.path().join(name)).map(drop))?;
             self.link(folder.path(), &names, blas, "library.so")?;
-            Ok((folder, "library.so"))
-        })
+            Ok((folder, "library.so", ()))
+        });
+        Ok(built?.0)
     }
 }

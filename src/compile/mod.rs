@@ -19,8 +19,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Part, Root};
+use crate::digest::digest;
 use crate::turns::Turns;
-use crate::upstream::tree::digest;
 use crate::upstream::{Arch, QuantType, Target, Tree, Vendor};
 use cache::Cache;
 

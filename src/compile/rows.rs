@@ -11,10 +11,10 @@ use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 
 use super::{Builder, Language, Rejected, Resources, overlay};
+use crate::digest::digest;
 use crate::turns::{self, lock};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, file_name};
-use crate::upstream::tree::digest;
 use crate::upstream::{QuantType, Row};
 
 /// The work in one module, in [`cost`]s: at least what is worth a parse, and at most what keeps no type waiting long.

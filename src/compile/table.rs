@@ -7,10 +7,11 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::{Builder, Language, Resources, overlay};
+use crate::digest::digest;
 use crate::turns;
 use crate::upstream::edit::Edited;
 use crate::upstream::patch::moe_instance_name;
-use crate::upstream::tree::{cuda_path, digest};
+use crate::upstream::tree::cuda_path;
 use crate::upstream::{QuantType, Row};
 
 /// A table's module, and the rows that it also hands out one by one.
@@ -38,11 +39,8 @@ impl Builder<'_> {
         let edits = source.changed.iter().flat_map(|(name, text)| [name.as_str(), text]);
         let own = overlay::own_texts("table.cu").chain(overlay::own_texts("rows.cu"));
         let key = format!("table-{ty}-{}", digest(edits.chain(own.map(|text| text as &str))));
-        if let Some(built) = self.cache.get(&key) {
-            return Ok(built);
-        }
 
-        let mut build = || -> Result<BuiltTable> {
+        let build = || {
             overlay::observe_launches(&mut source)?;
             let moe = source.changed.contains_key(&moe_instance_name(ty)).then(|| cuda_path(&moe_instance_name(ty)));
             let units = [overlay::own_path("table.cu")].into_iter().chain(moe).collect_vec();
@@ -56,9 +54,8 @@ impl Builder<'_> {
             self.link(folder.path(), &objects, false, "table.so")?;
             let module = folder.path().join("table.so");
             let resources = if rows.is_empty() { Vec::new() } else { self.resources(&module, &logs[0], &rows)? };
-            let resources: BTreeMap<Row, Resources> = exported.iter().copied().zip(resources).collect();
-            Ok((self.cache.put(&module, [(key.clone(), &resources)])?, resources))
+            Ok((folder, "table.so", exported.iter().copied().zip(resources).collect()))
         };
-        build().with_context(|| format!("cannot build the {ty} table"))
+        self.cache.get_or_build(&key, build).with_context(|| format!("cannot build the {ty} table"))
     }
 }

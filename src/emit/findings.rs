@@ -9,8 +9,7 @@ use crate::journal::{Job, Run};
 use crate::tune::results::{self, PointResult};
 use crate::tune::stats::{Estimate, mean};
 use crate::tune::{Decision, Evidence, Policy, Problem};
-use crate::upstream::tuning::Patch;
-use crate::upstream::{QuantType, Target, Tree, Tuning};
+use crate::upstream::{Patch, QuantType, Target, Tree, Tuning};
 use crate::workload::{Model, Point};
 
 pub struct TypeFindings<'a> {

@@ -17,9 +17,9 @@ use strum::VariantArray;
 
 use crate::files;
 use crate::tune::Policy;
+use crate::upstream::Patch;
 use crate::upstream::patch::{Patcher, tuned_table};
 use crate::upstream::table::file_name;
-use crate::upstream::tuning::Patch;
 
 pub use findings::{Findings, TypeFindings};
 pub use summary::summary;

@@ -12,14 +12,11 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::environment;
 use super::protocol::{Outcome, Reply, Setup, Task};
-use crate::children;
 
 /// Loading a BLAS library from a cold disk can take this long.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
-
-/// These would make upstream's code choose otherwise than it does for everyone else.
-pub const GGML_OVERRIDES: [&str; 3] = ["GGML_CUDA_MMQ_PREC", "GGML_CUDA_CUBLAS_COMPUTE_TYPE", "GGML_CUDA_DEVICES"];
 
 /// A worker never unloads a module, so it makes way for a new one once it holds this many bytes of them.
 const MAX_MODULE_BYTES: u64 = 112 << 20;
@@ -86,21 +83,9 @@ impl Client {
     }
 
     fn start(&self) -> Result<Process> {
-        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let dirs = std::env::split_paths(&inherited)
-            .filter(|dir| !dir.as_os_str().is_empty())
-            .chain(self.library_dirs.iter().cloned());
         let log = tempfile::tempfile()?;
-        let mut command = children::command(std::env::current_exe()?)?;
-        command
+        let mut child = environment::command(&std::env::current_exe()?, None, &self.library_dirs)?
             .arg("worker")
-            .env("LD_LIBRARY_PATH", std::env::join_paths(dirs)?)
-            .env("GGML_NO_BACKTRACE", "1")
-            .env_remove("LD_BIND_NOW");
-        for name in GGML_OVERRIDES {
-            command.env_remove(name);
-        }
-        let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(log.try_clone()?)

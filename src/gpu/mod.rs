@@ -3,6 +3,7 @@
 pub mod client;
 mod cuda;
 pub mod devices;
+pub mod environment;
 mod harness;
 #[cfg(feature = "hip")]
 mod hip;

@@ -8,10 +8,10 @@ use serde::{Deserialize, Serialize};
 use super::Shard;
 use super::verification::Verification;
 use crate::compile::Resources;
+use crate::digest::digest;
 use crate::gpu::Reading;
 use crate::tune::{Policy, Strategy};
-use crate::upstream::tree::{Sources, digest};
-use crate::upstream::{Arch, Candidate, Kernel, Limits, QuantType, Row};
+use crate::upstream::{Arch, Candidate, Kernel, Limits, QuantType, Row, Sources};
 use crate::workload::{Point, Workload};
 
 pub const FORMAT: u32 = 1;

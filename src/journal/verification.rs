@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::digest::digest;
 use crate::tune::stats::{self, Estimate};
-use crate::upstream::tree::digest;
-use crate::upstream::tuning::Patch;
+use crate::upstream::Patch;
 
 /// A test is slower if its whole interval lies below this speedup.
 pub const SLOWER_THAN: f64 = 0.99;
@@ -17,7 +17,7 @@ pub struct Verification {
     pub arguments: Vec<String>,
     pub model: String,
     pub card: String,
-    /// [`crate::upstream::tree::Sources::fingerprint`] of the stock side.
+    /// [`crate::upstream::Sources::fingerprint`] of the stock side.
     pub sources: String,
     /// The hash of each patch that the patched side had.
     pub patches: BTreeMap<Patch, String>,

@@ -12,8 +12,7 @@ use crate::journal::{Job, Run};
 use crate::tune::{self, Evidence, Policy, Problem};
 use crate::upstream::checkout::Checkout;
 use crate::upstream::patch::{self, Patcher, TableScope};
-use crate::upstream::tuning::Patch;
-use crate::upstream::{Lever, QuantType, Target, Tree, Tuning};
+use crate::upstream::{Lever, Patch, QuantType, Target, Tree, Tuning};
 
 pub struct Written {
     /// What to tell the user.
@@ -51,16 +50,22 @@ pub fn targets(run: &Run, tree: &Tree) -> Result<Vec<Target>> {
     Ok(targets)
 }
 
+/// The types that are done on all of the run's cards. A run with none cannot be decided.
+pub fn done_types(run: &Run) -> Result<Vec<QuantType>> {
+    let mut done = run.job()?.own_types();
+    for card in run.cards() {
+        let job = card.job()?;
+        done.retain(|ty| card.is_done(job, *ty));
+    }
+    let place = if run.others.is_empty() { "in this run" } else { "on all cards" };
+    ensure!(!done.is_empty(), "no type is done {place}; run the sweep again to resume it");
+    Ok(done)
+}
+
 /// Decides under `policy`. A lever whose patch does not fit the tree is left out, and the rest decided without it.
 pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], policy: &Policy) -> Result<Findings<'a>> {
     let cards: Vec<(&Run, &Job)> = run.cards().map(|run| run.job().map(|job| (run, job))).try_collect()?;
-    let mut done = cards[0].1.own_types();
-    done.retain(|ty| cards.iter().all(|(run, job)| run.is_done(job, *ty)));
-    ensure!(
-        !done.is_empty(),
-        "no type is done {}; run the sweep again to resume it",
-        if cards.len() > 1 { "on all cards" } else { "in this run" }
-    );
+    let done = done_types(run)?;
     let of_cards = |ty: &QuantType| {
         let input = |((run, job), target): (&(&Run, &Job), &'a Target)| {
             (Problem::new(target, &job.workload, *ty), Evidence::new(run.records(*ty)))

@@ -73,32 +73,34 @@ impl Lab<'_> {
 
     /// The worker of a GPU, for one type at a time.
     pub fn client<'g>(&self, gpu: &'g Gpu, ty: QuantType) -> Result<(Turn<'g>, MutexGuard<'g, Client>)> {
-        let device = &gpu.device;
-        let setup = Setup {
-            runtime: crate::gpu::devices::runtime_of(self.target.arch),
-            ordinal: device.ordinal,
-            pci: device.pci.clone(),
-            cache_bytes: device.limits.cache_bytes,
-            memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),
-            harness: self.harness()?,
-            recorded: self.job.workload.recorded.clone(),
-            samples: self.samples.to_owned(),
-            type_ids: self
-                .job
-                .own_types()
-                .into_iter()
-                .flat_map(|ty| self.tree.type_info(ty))
-                .map(|info| info.id)
-                .collect(),
-        };
+        let harness = self.harness()?;
         self.reserved.get_or_init(|| {
             let devices = self.gpus.iter().map(|gpu| &gpu.device);
             crate::gpu::lock::reserve(devices, |line| self.progress.say(line), || self.stop.check().is_ok())
         });
         let client = gpu.client.get_or_init(|| {
             let library_dirs = self.compiler.library_dirs().into_iter().map(PathBuf::from).collect();
-            Mutex::new(Client::new(setup, library_dirs, self.options.timeout.unwrap_or(DEFAULT_TIMEOUT)))
+            Mutex::new(Client::new(
+                self.setup(&gpu.device, harness),
+                library_dirs,
+                self.options.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            ))
         });
         Ok((gpu.turns.take(self.builder.rank(ty)), lock(client)))
+    }
+
+    fn setup(&self, device: &Device, harness: PathBuf) -> Setup {
+        let types = self.job.own_types().into_iter().flat_map(|ty| self.tree.type_info(ty));
+        Setup {
+            runtime: crate::gpu::devices::runtime_of(self.target.arch),
+            ordinal: device.ordinal,
+            pci: device.pci.clone(),
+            cache_bytes: device.limits.cache_bytes,
+            memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),
+            harness,
+            recorded: self.job.workload.recorded.clone(),
+            samples: self.samples.to_owned(),
+            type_ids: types.map(|info| info.id).collect(),
+        }
     }
 }

@@ -17,8 +17,8 @@ use crate::journal::record::{Audit, Check};
 use crate::journal::{Batch, Fault, Record, Stage};
 use crate::tune::{Bench, Request};
 use crate::upstream::patch::Patcher;
-use crate::upstream::tuning::{ClassTuning, Patch, TypeTuning};
-use crate::upstream::{Candidate, Kernel, QuantType, Row, Tuning};
+use crate::upstream::tuning::{ClassTuning, TypeTuning};
+use crate::upstream::{Candidate, Kernel, Patch, QuantType, Row, Tuning};
 use crate::workload::Point;
 
 /// The limits of upstream's test-backend-ops; the second is for FP4 activations.

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use itertools::Itertools;
 
+use super::resolver::Resolver;
 use super::rules;
 use super::table::{Entry, Table, file_name};
-use super::target::Resolver;
 use super::tree::cuda_path;
 use super::{Arch, QuantType, Row, Tree, Vendor, arch};
 

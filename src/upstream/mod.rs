@@ -1,14 +1,18 @@
 //! All we know of llama.cpp's tree: finding it, its tables and selector, legal rows, and patches.
 
 pub mod arch;
+pub mod bundled;
 pub mod checkout;
 mod cpp;
 pub mod edit;
 mod files;
+mod lever;
 pub mod lint;
 pub mod patch;
+mod resolver;
 pub mod row;
 pub mod rules;
+mod sources;
 pub mod table;
 pub mod target;
 pub mod tree;
@@ -18,8 +22,10 @@ pub mod types;
 pub use arch::{Arch, Limits, Vendor};
 pub use cpp::Program;
 pub(crate) use cpp::regex;
+pub use lever::{Lever, Levers, Patch};
 pub use row::{Candidate, Kernel, Row, Rows, Setting};
+pub use sources::Sources;
 pub use target::Target;
 pub use tree::Tree;
-pub use tuning::{Lever, Levers, Tuning};
+pub use tuning::Tuning;
 pub use types::{QuantType, TypeInfo};

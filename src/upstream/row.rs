@@ -9,6 +9,7 @@ use std::str::FromStr;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Error, Result};
+use itertools::Itertools;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
@@ -46,6 +47,11 @@ pub type Rows = BTreeMap<u32, Setting>;
 /// Upstream's selector: the smallest J that covers `width` columns in the fewest tiles.
 pub fn select(widths: impl IntoIterator<Item = u32>, width: u32) -> Option<u32> {
     widths.into_iter().min_by_key(|j| (width.div_ceil(*j), *j))
+}
+
+/// The J whose row differs between the two, or is in only one.
+pub fn changed_widths<'a>(stock: &'a Rows, tuned: &'a Rows) -> impl Iterator<Item = u32> {
+    stock.keys().merge(tuned.keys()).dedup().copied().filter(|j| stock.get(j) != tuned.get(j))
 }
 
 impl Row {

@@ -1,20 +1,16 @@
 //! A ggml tree in memory: the user's checkout or the bundled sources.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use super::cpp::{self, Program};
+use super::cpp::Program;
 use super::table::Table;
-use super::{QuantType, TypeInfo, files, types};
+use super::{QuantType, TypeInfo, bundled, files, types};
 
 /// The folder of the GPU kernels, below ggml's root.
 pub const CUDA_DIR: &str = "src/ggml-cuda";
-
-const BUNDLED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ggml.tar.zst"));
 
 pub struct Tree {
     /// The folder that the user named; `None` for the bundled sources.
@@ -26,35 +22,6 @@ pub struct Tree {
     pub types: Vec<TypeInfo>,
 }
 
-/// What a journal records of the sources that were measured.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sources {
-    pub fingerprint: String,
-    pub ggml_version: String,
-    pub prefix: String,
-    /// The hash of each file that decides a matmul's speed, by path below ggml's root.
-    pub kernel_files: BTreeMap<String, String>,
-}
-
-impl Sources {
-    /// The kernel files that differ in `other`, or that only one of the two has, as paths from the tree's root.
-    pub fn changed_files(&self, other: &Sources) -> Vec<String> {
-        let paths: std::collections::BTreeSet<&String> =
-            self.kernel_files.keys().chain(other.kernel_files.keys()).collect();
-        let differs = |path: &&String| self.kernel_files.get(*path) != other.kernel_files.get(*path);
-        paths.into_iter().filter(differs).map(|path| format!("{}{path}", other.prefix)).collect()
-    }
-}
-
-/// A short hash of several texts.
-pub fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
-    let mut hasher = blake3::Hasher::new();
-    for part in parts {
-        hasher.update(&part.as_ref().len().to_le_bytes()).update(part.as_ref());
-    }
-    hasher.finalize().to_hex()[..16].to_owned()
-}
-
 pub fn cuda_path(name: &str) -> String {
     format!("{CUDA_DIR}/{name}")
 }
@@ -62,7 +29,7 @@ pub fn cuda_path(name: &str) -> String {
 impl Tree {
     /// The checkout at `root`, or without one the bundled sources.
     pub fn open(root: Option<&Path>) -> Result<Tree> {
-        let Some(root) = root else { return Tree::bundled() };
+        let Some(root) = root else { return Tree::new(None, "ggml/", bundled::kernels()?) };
         ensure!(root.is_dir(), "{} is not a folder; --llama-cpp takes a llama.cpp or ggml checkout", root.display());
         let Some(prefix) = ["ggml/", ""].into_iter().find(|prefix| root.join(prefix).join(CUDA_DIR).is_dir()) else {
             bail!(
@@ -81,16 +48,6 @@ impl Tree {
             texts.insert(name, text);
         }
         Tree::new(Some(root.to_owned()), prefix, texts)
-    }
-
-    fn bundled() -> Result<Tree> {
-        let mut texts = BTreeMap::new();
-        for entry in tar::Archive::new(zstd::Decoder::new(BUNDLED)?).entries()? {
-            let (mut entry, mut text) = (entry?, String::new());
-            entry.read_to_string(&mut text)?;
-            texts.insert(entry.path()?.to_string_lossy().into_owned(), text);
-        }
-        Tree::new(None, "ggml/", texts)
     }
 
     pub fn new(root: Option<PathBuf>, prefix: &str, files: BTreeMap<String, String>) -> Result<Tree> {
@@ -142,35 +99,5 @@ impl Tree {
             .copied()
             .find(|info| info.ty == ty)
             .with_context(|| format!("{} has no type {ty}", self.name()))
-    }
-
-    pub fn sources(&self) -> Sources {
-        const KERNEL_FILES: [&str; 9] = [
-            "mm",
-            "common.cuh",
-            "ggml-cuda.cu",
-            "quantize.",
-            "convert.",
-            "dequantize.",
-            "vecdotq.",
-            "vendors/",
-            "ggml-common.h",
-        ];
-        let decides_speed = |path: &str| {
-            let name = path.trim_start_matches(&cuda_path("")).trim_start_matches("src/");
-            KERNEL_FILES.iter().any(|start| name.starts_with(start))
-        };
-        let version = cpp::regex(r"set\(GGML_VERSION_(?:MAJOR|MINOR|PATCH) ([0-9]+)\)");
-        let parts: Vec<&str> = version
-            .captures_iter(self.file("CMakeLists.txt").unwrap_or_default())
-            .map(|found| found.extract::<1>().1[0])
-            .collect();
-        let kernel_files = self.files.iter().filter(|(path, _)| decides_speed(path));
-        Sources {
-            fingerprint: digest(self.files.iter().flat_map(|(path, text)| [path, text])),
-            ggml_version: if parts.is_empty() { "unknown".into() } else { parts.join(".") },
-            prefix: self.prefix.clone(),
-            kernel_files: kernel_files.map(|(path, text)| (path.clone(), digest([text]))).collect(),
-        }
     }
 }

@@ -1,75 +1,13 @@
 //! What the patches can say, and what a patched tree then launches.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::row::MAX_J;
-use super::{Kernel, QuantType, Row, Rows, Target};
+use super::{Kernel, Patch, QuantType, Row, Rows, Target};
 use crate::workload::Point;
-
-/// A kind of change that a sweep may make.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::VariantArray,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum Lever {
-    /// The rows that dense and MoE share, and which J exist.
-    Table,
-    /// The width that MUL_MAT_ID sizes J against.
-    MoeWidth,
-    /// A set of rows for MUL_MAT_ID alone.
-    MoeRows,
-    /// Narrower tiles for dense matrices with too few tiles to fill the GPU.
-    DenseWidth,
-    /// Which kernel runs.
-    Dispatch,
-}
-
-pub type Levers = BTreeSet<Lever>;
-
-/// One patch file. Any subset applies, in this order.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Hash,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::VariantArray,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum Patch {
-    Table,
-    Moe,
-    Dense,
-    Dispatch,
-}
-
-impl Patch {
-    pub fn file_name(self) -> String {
-        format!("{self}.patch")
-    }
-}
-
-impl Lever {
-    pub fn patch(self) -> Patch {
-        match self {
-            Lever::Table => Patch::Table,
-            Lever::MoeWidth | Lever::MoeRows => Patch::Moe,
-            Lever::DenseWidth => Patch::Dense,
-            Lever::Dispatch => Patch::Dispatch,
-        }
-    }
-}
 
 /// The number of columns that MUL_MAT_ID sizes J against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -230,6 +168,11 @@ impl TypeTuning {
         &self.classes[usize::from(point.fallback())]
     }
 
+    /// Each class, and whether it is the one with fallback.
+    pub fn by_fallback(&self) -> impl Iterator<Item = (bool, &ClassTuning)> {
+        [false, true].into_iter().zip(&self.classes)
+    }
+
     /// What remains with only `patches` applied.
     pub fn only(&self, patches: &[Patch]) -> TypeTuning {
         let dispatch = if patches.contains(&Patch::Dispatch) { self.dispatch.clone() } else { Vec::new() };
@@ -242,7 +185,7 @@ impl TypeTuning {
 
     /// Names the changes to MMQ, so that a journal can say which finished table was checked.
     pub fn mmq_digest(&self) -> String {
-        super::tree::digest(serde_json::to_vec(&self.classes))
+        crate::digest::digest(serde_json::to_vec(&self.classes))
     }
 }
 

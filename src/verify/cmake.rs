@@ -14,8 +14,8 @@ use itertools::Itertools;
 use super::sources::Sources;
 use crate::children;
 use crate::compile::Compiler;
+use crate::digest::digest;
 use crate::upstream::Arch;
-use crate::upstream::tree::digest;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
 const FLAGS: [&str; 9] = [

@@ -17,14 +17,13 @@ use itertools::Itertools;
 
 use crate::cache::{Part, Root};
 use crate::compile;
+use crate::digest::digest;
 use crate::gpu::{self, devices};
 use crate::journal::verification::{Test, Verification};
-use crate::journal::{Journal, Record, Run};
+use crate::journal::{Journal, Record, file};
 use crate::sweep::conclude;
-use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
-use crate::upstream::tree::digest;
-use crate::upstream::tuning::Patch;
+use crate::upstream::{Patch, Tree};
 use crate::workload::type_names;
 use crate::{emit, note};
 use cmake::Workshop;
@@ -36,10 +35,11 @@ use subject::Subject;
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
 pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
     let patches = emit::read_patches(&options.run)?;
+    let empty = || format!("{} holds no run; pass the output folder of a sweep", options.run.display());
     // Locking would create a journal where there is none.
-    let unlocked = Run::open(&options.run)?;
+    ensure!(options.run.join(file::FILE_NAME).exists(), empty());
     let (journal, run) = Journal::lock(&options.run)?;
-    let mut run = run.unwrap_or(unlocked);
+    let mut run = run.with_context(empty)?;
     let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
 
     // The checkout may have the patches applied already, or have moved on since the sweep.
@@ -53,8 +53,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
         "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
         options.run.display()
     );
-    let chosen: BTreeSet<Patch> =
-        patches.keys().copied().filter(|patch| options.only.is_empty() || options.only.contains(patch)).collect();
+    let chosen = Patch::chosen(patches.keys(), &options.only);
     ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 
     let types = tree.types.iter().map(|info| info.ty).filter(|ty| run.by_type.contains_key(ty)).collect_vec();

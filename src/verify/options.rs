@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 
 use crate::arguments::{List, flatten, named, ubatches};
-use crate::upstream::tuning::Patch;
+use crate::upstream::Patch;
 
 #[derive(clap::Args)]
 pub struct Options {

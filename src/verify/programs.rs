@@ -10,8 +10,9 @@ use serde::Deserialize;
 
 use super::cmake::{DRIVER, LLAMA_BENCH};
 use crate::children;
-use crate::gpu::client::GGML_OVERRIDES;
+use crate::gpu::environment;
 use crate::upstream::TypeInfo;
+use crate::workload::matrices;
 
 pub struct Programs {
     /// `stock` or `patched`.
@@ -39,15 +40,9 @@ struct Line {
 
 impl Programs {
     fn run<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Vec<u8>> {
-        let mut command = children::command(self.folder.join(program))?;
         // This side's libraries come first, whichever other llama.cpp the user has.
-        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-        let dirs = [self.folder.clone()].into_iter().chain(std::env::split_paths(&inherited));
-        command.env("LD_LIBRARY_PATH", std::env::join_paths(dirs.chain(self.library_dirs.iter().cloned()))?);
-        for name in GGML_OVERRIDES.iter().chain(&["GGML_BACKEND_PATH"]) {
-            command.env_remove(name);
-        }
-        command.args(arguments).current_dir(&self.folder).env("GGML_NO_BACKTRACE", "1");
+        let mut command = environment::command(&self.folder.join(program), Some(&self.folder), &self.library_dirs)?;
+        command.args(arguments).current_dir(&self.folder);
         let output = command.output().with_context(|| format!("cannot run the {} {program}", self.side))?;
         let log = String::from_utf8_lossy(&output.stderr);
         let remedy = if log.contains("out of memory") { "; take a smaller model, or fewer --layers" } else { "" };
@@ -96,7 +91,8 @@ impl Programs {
     }
 
     fn bench(&self, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
-        let mut output = Vec::new();
+        let (folder, mut output) = (children::scratch()?, Vec::new());
+        let model = link_without_commas(model, folder.path())?;
         for jobs in jobs.chunk_by(|a, b| a.ubatch.is_some() == b.ubatch.is_some()) {
             let (tokens, ubatches) = (jobs[0].tokens, jobs.iter().filter_map(|job| job.ubatch).join(","));
             let test = match jobs[0].ubatch {
@@ -104,16 +100,17 @@ impl Programs {
                 None => format!("-p 0 -n {tokens}"),
             };
             let flags = format!("{test} -r 1 -o jsonl -ngl 999 -sm none -mg {} -m", self.device);
-            // It splits its arguments at commas, so it gets the model under a plain name.
-            let folder = children::scratch()?;
-            let link = folder.path().join(model.file_name().unwrap_or_default().to_string_lossy().replace(',', "_"));
-            let path = if model.to_string_lossy().contains(',') {
-                std::os::unix::fs::symlink(model, &link).map(|()| &*link)?
-            } else {
-                model
-            };
-            output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([path.as_os_str()]))?);
+            output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([model.as_os_str()]))?);
         }
         Ok(output)
     }
+}
+
+/// llama-bench splits its arguments at commas, so it gets the model, and each other part of it, under a name without any.
+fn link_without_commas(model: &Path, folder: &Path) -> Result<PathBuf> {
+    let link = |part: &Path| folder.join(part.file_name().unwrap_or_default().to_string_lossy().replace(',', "_"));
+    for part in matrices::parts(model) {
+        std::os::unix::fs::symlink(&part, link(&part)).with_context(|| format!("cannot link {}", part.display()))?;
+    }
+    Ok(link(model))
 }

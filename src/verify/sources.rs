@@ -1,15 +1,13 @@
 //! The whole of llama.cpp that `verify` builds, and its copy in the cache.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::upstream::tree::digest;
-
-const BUNDLED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/llama.tar.zst"));
+use crate::digest::digest;
+use crate::upstream::bundled;
 
 const DRIVER: [(&str, &str); 2] = [
     ("mmq-tune/driver.cmake", include_str!("../../kernels/verify/driver.cmake")),
@@ -35,7 +33,7 @@ fn is_source(entry: &DirEntry) -> bool {
 impl Sources {
     /// The checkout at `root`, or the bundled sources, with our driver.
     pub fn open(root: Option<&Path>) -> Result<Sources> {
-        let mut files = root.map_or_else(bundled, checkout)?;
+        let mut files = root.map_or_else(bundled::llama, checkout)?;
         files.extend(DRIVER.map(|(path, text)| (path.to_owned(), text.into())));
         Ok(Sources(files))
     }
@@ -71,16 +69,6 @@ impl Sources {
         }
         Ok(())
     }
-}
-
-fn bundled() -> Result<BTreeMap<String, Vec<u8>>> {
-    let mut files = BTreeMap::new();
-    for entry in tar::Archive::new(zstd::Decoder::new(BUNDLED)?).entries()? {
-        let (mut entry, mut content) = (entry?, Vec::new());
-        entry.read_to_end(&mut content)?;
-        files.insert(entry.path()?.to_string_lossy().into_owned(), content);
-    }
-    Ok(files)
 }
 
 fn checkout(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use itertools::{Itertools, iproduct};
 use mmq_tune::upstream::patch::{Patcher, TableScope};
-use mmq_tune::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, Patch, TypeTuning, Width};
-use mmq_tune::upstream::{Kernel, QuantType, Rows, Target, Tree, Tuning, rules};
+use mmq_tune::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, TypeTuning, Width};
+use mmq_tune::upstream::{Kernel, Patch, QuantType, Rows, Target, Tree, Tuning, rules};
 
 use crate::support::model_gpu::target;
 use crate::support::*;

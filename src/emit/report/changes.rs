@@ -1,14 +1,16 @@
-//! The changes in detail, and those that were refused.
+//! The changes in detail.
 
 use itertools::Itertools;
 
 use crate::emit::findings::mean_speedup;
-use crate::emit::markdown::{details, escape, head, row, within};
+use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
+use crate::tune::evidence::AtPoint;
 use crate::tune::results::PointResult;
 use crate::tune::stats::{gain_of, mean};
-use crate::upstream::tuning::{ClassTuning, DispatchRule, Patch};
-use crate::upstream::{Candidate, Kernel, Setting};
+use crate::upstream::row::changed_widths;
+use crate::upstream::tuning::{ClassTuning, DispatchRule};
+use crate::upstream::{Candidate, Kernel, Patch, Rows, Setting};
 
 const SECTION_BYTES: usize = 4500;
 const REST: &str = "are in the patch";
@@ -25,7 +27,7 @@ fn section(title: &str, intro: &str, titles: &[&str], text_columns: usize, lines
 
 fn classes<'a>(findings: &'a Findings) -> impl Iterator<Item = (&'a TypeFindings<'a>, bool, &'a ClassTuning)> {
     findings.types.iter().flat_map(|of_type| {
-        [false, true].map(|fallback| (of_type, fallback, &of_type.decision.tuning.classes[usize::from(fallback)]))
+        of_type.decision.tuning.by_fallback().map(move |(fallback, class)| (of_type, fallback, class))
     })
 }
 
@@ -66,10 +68,10 @@ fn table(findings: &Findings) -> Option<String> {
     for (of_type, fallback, class) in classes(findings) {
         let (Some(rows), stock) = (&class.table, findings.target.stock(of_type.problem.ty, fallback)) else { continue };
         let results = changed(of_type, fallback, Patch::Table);
-        for j in stock.keys().merge(rows.keys()).dedup().filter(|j| stock.get(j) != rows.get(j)) {
-            let side = |result: &PointResult| if rows.contains_key(j) { result.tuned } else { result.base };
-            let served = results.iter().filter(|result| side(result).row.is_some_and(|row| row.j == *j));
-            let [before, after] = [stock, rows].map(|rows| rows.get(j).map_or("no row".into(), short));
+        for j in changed_widths(stock, rows) {
+            let side = |result: &PointResult| if rows.contains_key(&j) { result.tuned } else { result.base };
+            let served = results.iter().filter(|result| side(result).row.is_some_and(|row| row.j == j));
+            let [before, after] = [stock, rows].map(|rows| rows.get(&j).map_or("no row".into(), short));
             lines.push(row([name(of_type, fallback), j.to_string(), before, after, mean_of(served)]));
         }
     }
@@ -86,9 +88,7 @@ fn moe(findings: &Findings) -> Option<String> {
     let mut lines = Vec::new();
     for (of_type, fallback, class) in classes(findings) {
         let Some(rule) = &class.moe else { continue };
-        let own = |rows: &crate::upstream::Rows| {
-            rows.iter().map(|(j, setting)| format!("{j}: {}", short(setting))).join(", ")
-        };
+        let own = |rows: &Rows| rows.iter().map(|(j, setting)| format!("{j}: {}", short(setting))).join(", ");
         let results = changed(of_type, fallback, Patch::Moe);
         let gains_at = |n: &u32| {
             mean(results.iter().filter(|result| result.point.n == *n).map(|result| result.estimate.gain))
@@ -146,7 +146,7 @@ fn blas_costs(of_type: &TypeFindings, rule: &DispatchRule) -> [String; 3] {
         .points
         .iter()
         .filter(|(point, _)| rule.kernel == Kernel::Blas && rule.covers(&point.with_n(*rule.n.start())));
-    let check = |at: &crate::tune::evidence::AtPoint, candidate: Candidate| at.trials.get(&candidate)?.outliers;
+    let check = |at: &AtPoint, candidate: Candidate| at.trials.get(&candidate)?.outliers;
     let pairs = of_rule
         .filter_map(|(_, at)| check(at, Candidate::Kernel(Kernel::Blas)).zip(check(at, Candidate::Stock)))
         .collect_vec();
@@ -193,31 +193,4 @@ fn dispatch(findings: &Findings) -> Option<String> {
     let titles =
         ["Type", "Operation", "Kernel", "n", "m·k, millions", "Speedup", "NMSE", "Stock's NMSE", "Extra memory"];
     section("Which kernel runs", intro, &titles, 5, lines)
-}
-
-pub fn refused(findings: &Findings) -> String {
-    // Each type's first refusals come before any type's later ones, so that none is crowded out.
-    let ranked = findings.types.iter().flat_map(|of_type| {
-        of_type.decision.refusals.iter().enumerate().map(|(rank, refusal)| (rank, of_type.problem.ty, refusal))
-    });
-    let lines = ranked.sorted_by_key(|(rank, ..)| *rank / 8).map(|(_, ty, refusal)| {
-        let point = refusal.point.map_or(String::new(), |point| format!("`{}`", point.parameters()));
-        row([
-            ty.to_string(),
-            escape(&refusal.change),
-            escape(&refusal.reason.chars().take(200).collect::<String>()),
-            point,
-        ])
-    });
-    match lines.len() {
-        0 => String::new(),
-        count => {
-            let table = within(9000, head(&["Type", "Change", "Why", "Refused by"], 4), lines, "are not shown");
-            "## Refused\n\n".to_owned()
-                + &details(
-                    &format!("{count} changes that were wrong, unproven, or gained only at another point's cost"),
-                    &table,
-                )
-        }
-    }
 }

@@ -4,7 +4,9 @@ mod cards;
 mod changes;
 mod operations;
 mod overview;
+mod refused;
 mod setup;
+mod unmeasured;
 mod verified;
 
 use super::Findings;
@@ -24,13 +26,13 @@ pub fn render(findings: &Findings) -> String {
         verified::models(findings),
         cards::cards(findings),
         overview::models(findings),
-        setup::not_measured(findings),
+        unmeasured::not_measured(findings),
         overview::plots(),
         overview::patches(findings),
     ]);
     let (setup, end) = (setup::setup(findings), setup::reproduce(findings));
     // With many cards and verified models, these give way.
-    for section in [changes::changes(findings), changes::refused(findings), overview::best_ubatch(findings)] {
+    for section in [changes::changes(findings), refused::refused(findings), overview::best_ubatch(findings)] {
         if top.iter().chain([&section, &setup, &end]).map(String::len).sum::<usize>() < MAX_BYTES {
             top.push(section);
         } else if !section.is_empty() {

@@ -9,7 +9,8 @@ use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::plots::{SPEEDUP, TFLOPS};
 use crate::tune::results::PointResult;
-use crate::upstream::tuning::{Patch, TypeTuning};
+use crate::upstream::Patch;
+use crate::upstream::tuning::TypeTuning;
 
 /// The columns of the table of models, where the sweep has them.
 const USUAL_UBATCHES: [u32; 5] = [16, 64, 128, 512, 2048];

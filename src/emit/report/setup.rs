@@ -1,4 +1,4 @@
-//! What was measured with, what was not measured, and how to run it again.
+//! What was measured with, and how to run it again.
 
 use itertools::Itertools;
 
@@ -7,109 +7,13 @@ use crate::emit::markdown::{self, escape, within};
 use crate::journal::{Batch, Record};
 use crate::tune::results;
 use crate::tune::stats::quantile;
-use crate::upstream::patch::TableScope;
-use crate::upstream::tuning::Patch;
-use crate::upstream::{Lever, Vendor};
+use crate::upstream::Lever;
 
 const MAX_COMMAND_BYTES: usize = 3000;
 
 fn batches<'a>(findings: &'a Findings) -> impl Iterator<Item = &'a Batch> {
     let records = findings.types.iter().flat_map(|of_type| findings.run.records(of_type.problem.ty));
     records.filter_map(|record| if let Record::Batch(batch) = record { Some(batch) } else { None })
-}
-
-/// The GPUs that the patches reach though they were not measured.
-fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {
-    let mut lines = Vec::new();
-    let siblings = target.arch.siblings().filter(|arch| *arch != target.arch).join(", ");
-    let siblings = if siblings.is_empty() { siblings } else { format!(" and {siblings}") };
-    lines.extend(
-        (!patches.is_empty()).then(|| format!("Other {} cards{siblings}, which the patches also reach.", target.arch)),
-    );
-    if patches.contains_key(&Patch::Table) {
-        let sharing = target.shared_with.iter().map(|(arch, _)| arch).join(", ");
-        if (target.owns_table() || policy.scope == TableScope::Family) && !sharing.is_empty() {
-            lines.push(format!("{sharing}, which share the table that `table.patch` edits."));
-        } else if target.arch.vendor() == Vendor::Nvidia
-            && ["hopper", "ampere-sm80", "turing", "volta"].contains(&target.arch.generation())
-        {
-            let example =
-                if target.arch.generation() == "hopper" { ", as sm_100 and sm_110 do in a portable build" } else { "" };
-            lines.push(format!(
-                "Later GPUs that run code compiled for {}{example}. They inherit the rows of `table.patch`.",
-                target.arch
-            ));
-        }
-    }
-    lines
-}
-
-pub fn not_measured(findings: &Findings) -> String {
-    let workload = &findings.job.workload;
-    let tokens = match (findings.verified().is_empty(), findings.run.verifications.is_empty()) {
-        (true, true) => "Tokens per second of whole models.",
-        (true, false) => "Tokens per second with these patches: `verify` ran on others.",
-        (false, _) => "Tokens per second of other models and types than those in the first table.",
-    };
-    let mut lines = vec![tokens.to_owned()];
-    lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
-    lines.extend(other_gpus(findings));
-    let unfinished = findings.unfinished().iter().join(", ");
-    lines.extend(
-        (!unfinished.is_empty())
-            .then(|| format!("{unfinished}: the run ended before these types were done. They keep stock.")),
-    );
-    let others = findings.target.types.keys().filter(|ty| !workload.types.contains(ty)).join(", ");
-    lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
-    for (moe, words) in [(true, "MoE"), (false, "Dense")] {
-        let lacks = |of_type: &&crate::emit::TypeFindings| {
-            let mut changed =
-                of_type.decision.tuning.classes.iter().zip([false, true]).filter(|(class, _)| class.table.is_some());
-            changed.any(|(_, fallback)| {
-                !of_type.problem.points.iter().any(|point| point.moe.is_some() == moe && point.fallback() == fallback)
-            })
-        };
-        let types = findings.types.iter().filter(lacks).map(|of_type| of_type.problem.ty).join(", ");
-        lines.extend((!types.is_empty()).then(|| {
-            format!(
-                "**{words} operations on some changed rows of {types}.** They use those rows too, and may be slower."
-            )
-        }));
-    }
-    let unaudited = findings.types.iter().filter(|of_type| {
-        of_type.decision.tuning.changes_mmq()
-            && !of_type.evidence.audits.contains_key(&of_type.decision.tuning.mmq_digest())
-    });
-    let unaudited = unaudited.map(|of_type| of_type.problem.ty).join(", ");
-    lines.extend((!unaudited.is_empty()).then(|| format!("The finished table as one module, for {unaudited}: the run checked each row, but not this choice of them together.")));
-
-    let skipped = findings.types.iter().flat_map(|of_type| {
-        of_type
-            .problem
-            .points
-            .iter()
-            .filter_map(|point| Some((of_type.evidence.points.get(point)?.skipped.as_ref()?, point)))
-    });
-    for (reason, points) in skipped
-        .into_group_map_by(|(reason, _)| reason.split(" for ").next())
-        .into_values()
-        .map(|group| (group[0].0, group))
-        .sorted()
-    {
-        lines.push(format!(
-            "{} skipped point(s), such as `{}`: {}.",
-            points.len(),
-            points[0].1.parameters(),
-            escape(reason)
-        ));
-    }
-    lines.extend(workload.notes.iter().map(|note| format!("{}.", escape(note))));
-    within(
-        4000,
-        "## Not measured\n\n".into(),
-        lines.into_iter().map(|line| format!("- {line}\n")),
-        "notes are in run.jsonl",
-    )
 }
 
 pub fn setup(findings: &Findings) -> String {

@@ -4,8 +4,8 @@ use strum::VariantArray;
 
 use super::{Patcher, TableScope};
 use crate::upstream::target::TypeRows;
-use crate::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, Patch, TypeTuning, Width};
-use crate::upstream::{Kernel, Levers, QuantType, Rows, Target, Tree, Tuning};
+use crate::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, TypeTuning, Width};
+use crate::upstream::{Kernel, Levers, Patch, QuantType, Rows, Target, Tree, Tuning};
 
 /// A change of each kind, to one type.
 fn sample(target: &Target) -> Tuning {

@@ -15,8 +15,8 @@ use strum::VariantArray;
 
 use super::edit::Edited;
 use super::tree::cuda_path;
-use super::tuning::Patch;
-use super::{Target, Tree, Tuning};
+use super::tuning::{ClassTuning, TypeTuning};
+use super::{Patch, QuantType, Target, Tree, Tuning};
 
 pub use fit::drop_unfit;
 pub use moe::instance_name as moe_instance_name;
@@ -59,6 +59,14 @@ impl<'a> Patcher<'a> {
             }
         }
         Ok(source)
+    }
+
+    /// Each type's classes, and whether each is the one with fallback.
+    fn classes(&self) -> impl Iterator<Item = (QuantType, bool, &'a ClassTuning)> {
+        let of_type = |(ty, tuned): (&'a QuantType, &'a TypeTuning)| {
+            tuned.by_fallback().map(|(fallback, class)| (*ty, fallback, class))
+        };
+        self.tuning.iter().flat_map(of_type)
     }
 
     /// The text of each patch that changes something.

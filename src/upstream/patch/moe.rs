@@ -21,16 +21,8 @@ pub fn instance_name(ty: QuantType) -> String {
 }
 
 pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
-    let mut rules: Vec<(QuantType, bool, &MoeRule)> = Vec::new();
-    for (&ty, tuned) in patcher.tuning {
-        rules.extend(
-            tuned
-                .classes
-                .iter()
-                .zip([false, true])
-                .filter_map(|(class, fallback)| Some((ty, fallback, class.moe.as_ref()?))),
-        );
-    }
+    let rules =
+        patcher.classes().filter_map(|(ty, fallback, class)| Some((ty, fallback, class.moe.as_ref()?))).collect_vec();
     if rules.is_empty() {
         return Ok(());
     }

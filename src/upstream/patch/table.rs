@@ -1,29 +1,21 @@
 //! `table.patch`: the rows that dense and MoE share.
 
 use anyhow::Result;
-use itertools::Itertools;
 
 use super::{FALLBACK_LIMIT, Patcher, TableScope};
 use crate::upstream::edit::{Edited, Scope};
+use crate::upstream::row::changed_widths;
 use crate::upstream::table::{RowEdit, Table, file_name};
 
 const SELECTOR: &str = "ggml_cuda_mmq_get_config";
 
-fn row_edits(Patcher { target, tuning, .. }: &Patcher) -> Vec<RowEdit> {
+fn row_edits(patcher: &Patcher) -> Vec<RowEdit> {
     let mut edits = Vec::new();
-    for (&ty, tuned) in tuning.iter() {
-        for (class, fallback) in tuned.classes.iter().zip([false, true]) {
-            let (Some(rows), stock) = (&class.table, target.stock(ty, fallback)) else { continue };
-            for &j in stock.keys().merge(rows.keys()).dedup().filter(|j| stock.get(j) != rows.get(j)) {
-                edits.push(RowEdit {
-                    ty,
-                    j,
-                    fallback,
-                    setting: rows.get(&j).copied(),
-                    layout: target.types[&ty].layout.clone(),
-                });
-            }
-        }
+    for (ty, fallback, class) in patcher.classes() {
+        let Some(rows) = &class.table else { continue };
+        let layout = &patcher.target.types[&ty].layout;
+        let edit = |j: u32| RowEdit { ty, j, fallback, setting: rows.get(&j).copied(), layout: layout.clone() };
+        edits.extend(changed_widths(patcher.target.stock(ty, fallback), rows).map(edit));
     }
     edits
 }

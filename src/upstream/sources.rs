@@ -1,0 +1,60 @@
+//! Tells whether two trees have the same kernels.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::cpp;
+use super::tree::{Tree, cuda_path};
+use crate::digest::digest;
+
+/// What a journal records of the sources that were measured.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sources {
+    pub fingerprint: String,
+    pub ggml_version: String,
+    pub prefix: String,
+    /// The hash of each file that decides a matmul's speed, by path below ggml's root.
+    pub kernel_files: BTreeMap<String, String>,
+}
+
+impl Sources {
+    /// The kernel files that differ in `other`, or that only one of the two has, as paths from the tree's root.
+    pub fn changed_files(&self, other: &Sources) -> Vec<String> {
+        let paths: BTreeSet<&String> = self.kernel_files.keys().chain(other.kernel_files.keys()).collect();
+        let differs = |path: &&String| self.kernel_files.get(*path) != other.kernel_files.get(*path);
+        paths.into_iter().filter(differs).map(|path| format!("{}{path}", other.prefix)).collect()
+    }
+}
+
+impl Tree {
+    pub fn sources(&self) -> Sources {
+        const KERNEL_FILES: [&str; 9] = [
+            "mm",
+            "common.cuh",
+            "ggml-cuda.cu",
+            "quantize.",
+            "convert.",
+            "dequantize.",
+            "vecdotq.",
+            "vendors/",
+            "ggml-common.h",
+        ];
+        let decides_speed = |path: &str| {
+            let name = path.trim_start_matches(&cuda_path("")).trim_start_matches("src/");
+            KERNEL_FILES.iter().any(|start| name.starts_with(start))
+        };
+        let version = cpp::regex(r"set\(GGML_VERSION_(?:MAJOR|MINOR|PATCH) ([0-9]+)\)");
+        let parts: Vec<&str> = version
+            .captures_iter(self.file("CMakeLists.txt").unwrap_or_default())
+            .map(|found| found.extract::<1>().1[0])
+            .collect();
+        let kernel_files = self.files.iter().filter(|(path, _)| decides_speed(path));
+        Sources {
+            fingerprint: digest(self.files.iter().flat_map(|(path, text)| [path, text])),
+            ggml_version: if parts.is_empty() { "unknown".into() } else { parts.join(".") },
+            prefix: self.prefix.clone(),
+            kernel_files: kernel_files.map(|(path, text)| (path.clone(), digest([text]))).collect(),
+        }
+    }
+}
