@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-enum mt_kernel : int32_t { MT_STOCK, MT_MMVQ, MT_MMQ, MT_MMVF, MT_MMF, MT_BLAS };
+enum mt_kernel : int32_t { MT_STOCK, MT_MMVQ, MT_MMQ, MT_MMVF, MT_MMF, MT_BLAS, MT_MMQ_FEW };
 
 // What the last mt_run did.
 struct mt_launch {
@@ -39,14 +39,15 @@ void mt_prepare(int32_t type);
 
 // These two return 0, or the bytes that they could not allocate. `experts` and `used` are 0 for MUL_MAT.
 uint64_t mt_set_weights(int32_t type, int64_t m, int64_t k, int64_t experts);
-// `ids` holds `routings` sets of n * used experts.
-uint64_t mt_set_batch(int64_t n, int64_t used, bool shared, bool outliers, const int32_t * ids, int32_t routings);
+// `ids` holds `routings` sets of n * used experts. If `gated`, MMQ fuses a SwiGLU, with the weights as gate and up.
+uint64_t mt_set_batch(int64_t n, int64_t used, bool shared, bool outliers, bool gated, const int32_t * ids,
+                      int32_t routings);
 
 bool mt_supports(int32_t kernel);
 
-// Enqueues the operation. MMQ goes to `row` if there is one, else to `table`.
+// Enqueues the operation. MMQ goes to `row`, of width J, if there is one, else to `table`.
 // Successive values of `turn` take other copies of the weights and other routings.
-void mt_run(int32_t kernel, void * table, void * row, int32_t turn, mt_launch * launch);
+void mt_run(int32_t kernel, void * table, void * row, int32_t J, int32_t turn, mt_launch * launch);
 
 // Enqueues reads that push the weights out of the cache and leave the activations in it.
 void mt_evict();

@@ -57,11 +57,14 @@ void mt_note_launch(const int J, const bool fallback, const int nthreads, const 
     mt_seen.shared_bytes = shared_bytes;
 }
 
-// Older trees' ggml_cuda_should_use_mmvf takes no warp size.
+// ggml_cuda_should_use_mmvf's parameters differ between trees.
 template <typename Tensor>
 static bool mmvf_takes(const Tensor * weights, const int cc, const int warp_size) {
-    if constexpr (std::is_invocable_v<decltype(ggml_cuda_should_use_mmvf), ggml_type, int, int, const int64_t *,
-                                      const size_t *, int64_t>) {
+    using predicate = decltype(ggml_cuda_should_use_mmvf);
+    if constexpr (std::is_invocable_v<predicate, const Tensor *, int, int, int64_t>) {
+        return ggml_cuda_should_use_mmvf(weights, cc, warp_size, 1);
+    } else if constexpr (std::is_invocable_v<predicate, ggml_type, int, int, const int64_t *, const size_t *,
+                                             int64_t>) {
         return ggml_cuda_should_use_mmvf(weights->type, cc, warp_size, weights->ne, weights->nb, 1);
     } else {
         return ggml_cuda_should_use_mmvf(weights->type, cc, weights->ne, weights->nb, 1);
@@ -90,11 +93,12 @@ bool mt_supports(const int32_t kernel) {
     }
 }
 
-void mt_run(const int32_t kernel, void * table, void * row, const int32_t turn, mt_launch * launch) {
+void mt_run(const int32_t kernel, void * table, void * row, const int32_t J, const int32_t turn, mt_launch * launch) {
     ggml_tensor * dst = current.operation(turn);
     const ggml_tensor *src0 = dst->src[0], *src1 = dst->src[1], *ids = dst->src[2];
     mt_current_table = table;
     mt_current_row = row;
+    mt_current_J = J;
     mt_blas_only = kernel == MT_BLAS;
     mt_seen = {};
     mt_seen.kernel = MT_BLAS; // unless a hook sees another
@@ -102,9 +106,13 @@ void mt_run(const int32_t kernel, void * table, void * row, const int32_t turn, 
         case MT_MMVQ:
             ggml_cuda_mul_mat_vec_q(*context, src0, src1, ids, dst);
             break;
-        case MT_MMQ:
-            ggml_cuda_mul_mat_q(*context, src0, src1, ids, dst);
+        case MT_MMQ: {
+            ggml_cuda_mm_fusion_args_host fusion = {};
+            fusion.gate = src0;
+            fusion.glu_op = GGML_GLU_OP_SWIGLU;
+            ggml_cuda_mul_mat_q(*context, src0, src1, ids, dst, current.gated ? &fusion : nullptr);
             break;
+        }
         case MT_MMVF:
             ggml_cuda_mul_mat_vec_f(*context, src0, src1, ids, dst);
             break;

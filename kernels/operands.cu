@@ -200,12 +200,13 @@ ggml_tensor * operands::operation(const int turn) {
     return dst;
 }
 
-uint64_t mt_set_batch(const int64_t n, const int64_t used, const bool shared, const bool outliers, const int32_t * ids,
-                      const int32_t routings) {
+uint64_t mt_set_batch(const int64_t n, const int64_t used, const bool shared, const bool outliers, const bool gated,
+                      const int32_t * ids, const int32_t routings) {
     operands & o = current;
     o.n = n;
     o.used = used;
     o.shared = shared;
+    o.gated = gated;
     o.routings = routings;
 
     // BLAS needs most: the weights as floats, and two copies of activations and output. The rest is stream-k's

@@ -31,7 +31,7 @@ struct operands {
     size_t copy_bytes = 0;
 
     int64_t n = 0, used = 0, routings = 0;
-    bool shared = false;
+    bool shared = false, gated = false;
 
     device_buffer weights, pool, pool_floats, activations, ids, output, reference, scratch, eviction;
 

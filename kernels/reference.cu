@@ -12,7 +12,7 @@ constexpr int PARTS = 1024;
 constexpr uint32_t POISON = 0xFFFFFFFF;
 
 static __global__ void mt_reference(const float * pool, const float * x, float * reference, const int64_t k,
-                                    const int64_t columns) {
+                                    const int64_t columns, const bool gated) {
     __shared__ float rows[TILE][TILE + 1];
     __shared__ float cols[TILE][TILE + 1];
     const int64_t column = blockIdx.x * TILE + threadIdx.y;
@@ -28,7 +28,7 @@ static __global__ void mt_reference(const float * pool, const float * x, float *
         __syncthreads();
     }
     if (column < columns) {
-        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = sum;
+        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = gated ? sum * sum / (1.0f + expf(-sum)) : sum;
     }
 }
 
@@ -37,7 +37,7 @@ void compute_reference() {
     const dim3 grid((o.activation_columns() + TILE - 1) / TILE, POOL_ROWS / TILE);
     mt_reference<<<grid, dim3(TILE, TILE), 0, o.stream>>>((const float *)o.pool_floats.data,
                                                           (const float *)o.activations.data, (float *)o.reference.data,
-                                                          o.k, o.activation_columns());
+                                                          o.k, o.activation_columns(), o.gated);
     CUDA_CHECK(cudaGetLastError());
 }
 

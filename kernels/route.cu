@@ -2,6 +2,13 @@
 #include "mmq.cuh"
 
 void * mt_current_row = nullptr;
+int mt_current_J = 0;
+
+// Where mmq.cu picks J itself, it cuts the work into tiles and pads for them before the jump.
+[[maybe_unused]] static void mt_impose_row(int & J, int & nthreads) {
+    J = mt_current_J;
+    nthreads = 512; // the most that a row can have, and so the most padding
+}
 
 template <ggml_type, auto...>
 static void mt_launch_row(ggml_backend_cuda_context & ctx, const mmq_args & args, cudaStream_t stream) {

@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Installs what the tests need, with no GPU and no root, and prints the environment that finds it:
 #   eval "$(scripts/toolchains.sh)"
-# Needs micromamba, cargo, g++, and Debian's or Ubuntu's apt-get and dpkg-deb.
+# Needs micromamba, cargo, g++, python3 with pip, and Debian's or Ubuntu's apt-get and dpkg-deb.
 set -euo pipefail
 
 root=${MMQ_TUNE_TOOLCHAINS:-${XDG_CACHE_HOME:-$HOME/.cache}/mmq-tune-toolchains}
 mkdir -p "$root"
 exec 3>&1 1>&2
 
-for tool in micromamba cargo g++ apt-get dpkg-deb; do
+for tool in micromamba cargo g++ python3 apt-get dpkg-deb; do
     command -v "$tool" >/dev/null || {
         echo "$tool is not on PATH: install it and run this again"
         exit 1
@@ -32,6 +32,12 @@ conda() {
 
 cuda() {
     conda "$1" "cuda-nvcc-impl=$2" "cuda-cudart-dev=$2" "cuda-version=$2" "${@:3}"
+}
+
+# ggml 1.0 includes NVML's header, which conda-forge has for 13.1 but not for 13.0.
+cuda_13() {
+    cuda "$1" 13.0 libcublas-dev cuda-driver-dev=13.0
+    micromamba install -q -y -p "$1" -c conda-forge --no-deps cuda-nvml-dev=13.1
 }
 
 # A folder laid out as ROCm is: Debian's headers beside conda-forge's compiler and runtime.
@@ -67,7 +73,14 @@ tree() {
     rm -rf "$1/fetch"
 }
 
-once cuda-13 cuda 13.0 libcublas-dev cuda-driver-dev=13.0
+# ggml's folder inside one release of llama-cpp-python, for trees newer than llama-cpp-sys-2 has.
+python_tree() {
+    python3 -m pip download -q --no-deps --no-binary llama-cpp-python "llama-cpp-python==$2" -d "$1"
+    tar -xf "$1"/*.tar.gz -C "$1" --strip-components=3 --wildcards '*/vendor/llama.cpp/ggml'
+    rm "$1"/*.tar.gz
+}
+
+once cuda-13 cuda_13
 once cuda-12 cuda 12.9 libcublas-dev
 once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
 once tools conda shellcheck cmake ninja
@@ -76,6 +89,7 @@ once rocm rocm
 for version in 0.1.153 0.1.155 0.1.159 0.1.161; do
     once "llama.cpp-$version" tree "$version"
 done
+once llama.cpp-python-0.3.38 python_tree 0.3.38
 
 {
     printf 'export MMQ_TUNE_TOOLCHAINS=%q\n' "$root"

@@ -12,7 +12,8 @@ use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
 
 /// Slowest first. Older trees lack some.
-const UPSTREAM_KERNELS: [&str; 6] = ["mmvq.cu", "getrows.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
+const UPSTREAM_KERNELS: [&str; 7] =
+    ["mmvq.cu", "mmq-few.cu", "getrows.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
 const GGML_BASE: [&str; 6] =
     ["ggml-quants.c", "ggml.c", "ggml-backend.cpp", "ggml-backend-meta.cpp", "ggml-alloc.c", "ggml-threading.cpp"];
 const OWN: [&str; 4] = ["harness.cu", "route.cu", "operands.cu", "reference.cu"];
@@ -50,6 +51,7 @@ impl Builder<'_> {
         let built = self.cache.get_or_build(&format!("{name}-{key}"), || {
             let mut source = Edited::new(self.tree);
             overlay::observe_dispatch(&mut source)?;
+            overlay::impose_width(&mut source, self.target.dialect)?;
             let object = |(path, key): &Unit| -> Result<String> {
                 let (object, ()) = self.cache.get_or_build(&format!("object-{key}"), || {
                     let _turn = self.cores.take(rank);

@@ -196,10 +196,12 @@ fn ask(tool: &Path, flags: &[&str]) -> Result<String> {
 }
 
 /// The type's id, the fallback flag and J in the mangled name of a `mul_mat_q` kernel.
+/// The variants that a later flag selects, such as the fused one, have none.
 fn kernel_key(symbol: &str) -> Option<(u32, bool, u32)> {
     let (id, rest) = symbol.split_once("9mul_mat_qIL9ggml_type")?.1.split_once("ELi")?;
     let (j, rest) = rest.split_once("ELb")?;
-    Some((id.parse().ok()?, rest.starts_with('1'), j.parse().ok()?))
+    let is_variant = rest.split_once("EEv")?.0.contains("Lb1");
+    (!is_variant).then_some((id.parse().ok()?, rest.starts_with('1'), j.parse().ok()?))
 }
 
 fn strings(flags: &[&str]) -> Vec<String> {

@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::upstream::Tree;
+use crate::upstream::dialect::{Dialect, HOST, PICKS_J, Selector};
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::tree::cuda_path;
+use crate::upstream::{Arch, Tree};
 
 /// Flags for every compiler and language. Paths are relative, so that no module depends on where it was built.
 pub const COMMON_FLAGS: &[&str] =
@@ -49,6 +50,28 @@ pub fn observe_launches(source: &mut Edited) -> Result<()> {
     Ok(())
 }
 
+/// Some trees compile every row a second time for a launch that only GCN takes. Smaller waves rule GCN out.
+pub fn skip_dead_kernels(source: &mut Edited, arch: Arch) -> Result<()> {
+    let launch = Scope::Function("launch_mul_mat_q");
+    if arch.warp_size() == 32 && source.has("mmq.cuh", launch, "force_tiling = GGML_CUDA_CC_IS_GCN(cc) && (…);") {
+        source.replace(
+            "mmq.cuh",
+            launch,
+            "if (force_tiling)",
+            "GGML_ASSERT(!force_tiling);\n    if constexpr (false)",
+        )?;
+    }
+    Ok(())
+}
+
+/// Has a tree that picks J in `mmq.cu` take the candidate's.
+pub fn impose_width(source: &mut Edited, dialect: Dialect) -> Result<()> {
+    if dialect.selector == Selector::Host {
+        source.insert_after("mmq.cu", HOST, PICKS_J, "mt_impose_row(J_best, nthreads_best);")?;
+    }
+    Ok(())
+}
+
 /// Has `ggml-cuda.cu` tell the harness which kernel it picks.
 pub fn observe_dispatch(source: &mut Edited) -> Result<()> {
     let anchor = "static void ggml_cuda_mul_mat(ggml_backend_cuda_context";
@@ -74,6 +97,9 @@ pub fn write(source: &Edited) -> Result<TempDir> {
     source.tree.files.iter().try_for_each(|(path, text)| put(path, text))?;
     source.changed.iter().try_for_each(|(name, text)| put(&cuda_path(name), text))?;
     KERNELS.iter().try_for_each(|(name, text)| put(&own_path(name), text))?;
-    put("src/ggml-version.h", "#pragma once\n#define GGML_VERSION \"unknown\"\n#define GGML_COMMIT \"unknown\"\n")?;
+    let texts = [["GGML_VERSION", "\"unknown\""], ["GGML_COMMIT", "\"unknown\""]];
+    let defines =
+        texts.into_iter().chain(source.tree.version()).map(|[name, value]| format!("#define {name} {value}\n"));
+    put("src/ggml-version.h", &format!("#pragma once\n{}", defines.collect::<String>()))?;
     Ok(folder)
 }

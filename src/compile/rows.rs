@@ -124,13 +124,14 @@ impl Builder<'_> {
             rows.iter().filter(|(ty, _)| self.target.native_fp4(*ty)).map(|(ty, _)| ty.enumerator()).collect_vec();
         let mut source = Edited::new(self.tree);
         overlay::observe_launches(&mut source)?;
+        overlay::skip_dead_kernels(&mut source, self.target.arch)?;
         // With no other rows in sight, the other fallback variant of each J compiles to a stub.
         // Native FP4 kernels also read the table behind their own, so that one keeps the type.
         for (depth, table) in self.target.tables.iter().enumerate() {
             let emptied = table.filtered(|entry| depth > 0 && fp4.contains(&entry.enumerator));
             source.write(&file_name(&table.name), emptied.render(if depth == 0 { &edits } else { &[] }));
         }
-        self.export_rows(&mut source, &rows)?;
+        self.export_rows(&mut source, &rows);
 
         let folder = overlay::write(&source)?;
         let log = self.compile(folder.path(), &overlay::own_path("rows.cu"), Language::GpuRows, "rows.o")?;
@@ -142,14 +143,12 @@ impl Builder<'_> {
     }
 
     /// Has `rows.cu` hand out these rows.
-    pub(super) fn export_rows(&self, source: &mut Edited, rows: &[(QuantType, Row)]) -> Result<()> {
-        let has_precision = source.text("mmq.cuh")?.contains("prec_src1");
+    pub(super) fn export_rows(&self, source: &mut Edited, rows: &[(QuantType, Row)]) {
         let line = |(ty, row): &(QuantType, Row)| {
-            let precision = if self.target.native_fp4(*ty) && has_precision { ", GGML_PREC_Q4" } else { "" };
-            format!("MT_ROW({}, {}, {}, {precision})\n", ty.enumerator(), row.j, row.fallback)
+            let rest = self.target.dialect.template_arguments(self.target.native_fp4(*ty));
+            format!("MT_ROW({}, {}, {}, {rest})\n", ty.enumerator(), row.j, row.fallback)
         };
         source.write("rows.inc", rows.iter().map(line).collect());
-        Ok(())
     }
 
     pub(super) fn resources(

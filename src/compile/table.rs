@@ -33,7 +33,7 @@ impl Builder<'_> {
     /// The table as `source` has it.
     pub fn table(&self, ty: QuantType, mut source: Edited, exported: &[Row]) -> Result<BuiltTable> {
         let rows = exported.iter().map(|row| (ty, *row)).collect_vec();
-        self.export_rows(&mut source, &rows)?;
+        self.export_rows(&mut source, &rows);
         let instance = format!("#include \"template-instances/mmq-instance-{}.cu\"\n", ty.name().to_lowercase());
         source.write("instance.inc", instance);
         let edits = source.changed.iter().flat_map(|(name, text)| [name.as_str(), text]);
@@ -42,6 +42,7 @@ impl Builder<'_> {
 
         let build = || {
             overlay::observe_launches(&mut source)?;
+            overlay::skip_dead_kernels(&mut source, self.target.arch)?;
             let moe = source.changed.contains_key(&moe_instance_name(ty)).then(|| cuda_path(&moe_instance_name(ty)));
             let units = [overlay::own_path("table.cu")].into_iter().chain(moe).collect_vec();
             let folder = overlay::write(&source)?;

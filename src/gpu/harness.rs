@@ -44,13 +44,14 @@ pub struct Entry {
     kernel: i32,
     table: *mut c_void,
     row: *mut c_void,
+    j: i32,
 }
 
 pub struct Harness {
     set_weights: unsafe extern "C" fn(i32, i64, i64, i64) -> u64,
-    set_batch: unsafe extern "C" fn(i64, i64, bool, bool, *const i32, i32) -> u64,
+    set_batch: unsafe extern "C" fn(i64, i64, bool, bool, bool, *const i32, i32) -> u64,
     supports: unsafe extern "C" fn(i32) -> bool,
-    run: unsafe extern "C" fn(i32, *mut c_void, *mut c_void, i32, *mut RawLaunch),
+    run: unsafe extern "C" fn(i32, *mut c_void, *mut c_void, i32, i32, *mut RawLaunch),
     evict: unsafe extern "C" fn(),
     poison: unsafe extern "C" fn(),
     compare: unsafe extern "C" fn(i32, *mut Comparison),
@@ -108,7 +109,7 @@ impl Harness {
 
     pub fn entry(&mut self, task: &Task, arm: &Arm) -> Result<Entry> {
         let mut entry =
-            Entry { kernel: arm.kernel.map_or(0, |kernel| kernel as i32), table: null_mut(), row: null_mut() };
+            Entry { kernel: arm.kernel.map_or(0, |kernel| kernel as i32), table: null_mut(), row: null_mut(), j: 0 };
         if task.point.ty.is_float() {
             return self.library(&task.table, RTLD_GLOBAL).map(|_| entry);
         }
@@ -117,11 +118,12 @@ impl Harness {
         entry.table = unsafe { table.get::<unsafe extern "C" fn() -> *mut c_void>("mt_table_entry")?() };
         if let Some((row, path)) = &arm.row {
             let module = self.library(path, RTLD_LOCAL)?;
+            entry.j = row.j as i32;
             // SAFETY: the type is that of module.h.
             entry.row = unsafe {
                 module.get::<unsafe extern "C" fn(i32, i32, bool) -> *mut c_void>("mt_row_entry")?(
                     task.type_id as i32,
-                    row.j as i32,
+                    entry.j,
                     row.fallback,
                 )
             };
@@ -140,12 +142,14 @@ impl Harness {
     }
 
     /// Follows a `set_weights` that succeeded. `ids` holds whole routings of the point.
-    pub fn set_batch(&mut self, point: &Point, outliers: bool, ids: &[i32]) -> Result<Loaded<'_>, u64> {
+    pub fn set_batch(&mut self, task: &Task, ids: &[i32]) -> Result<Loaded<'_>, u64> {
+        let Task { point, outliers, gated, .. } = *task;
         let routings = ids.len().checked_div((point.n * point.used()) as usize).unwrap_or(0) as i32;
         let shared = point.moe.is_some_and(|moe| moe.shared);
         // SAFETY: the harness reads `routings * n * used` ids, and no more.
-        match unsafe { (self.set_batch)(point.n.into(), point.used().into(), shared, outliers, ids.as_ptr(), routings) }
-        {
+        match unsafe {
+            (self.set_batch)(point.n.into(), point.used().into(), shared, outliers, gated, ids.as_ptr(), routings)
+        } {
             0 => Ok(Loaded(self)),
             missing => Err(missing),
         }
@@ -160,7 +164,7 @@ impl Loaded<'_> {
 
     pub fn run(self, entry: Entry, turn: u32) -> Launch {
         let mut raw = RawLaunch::default();
-        unsafe { (self.0.run)(entry.kernel, entry.table, entry.row, turn as i32, &mut raw) };
+        unsafe { (self.0.run)(entry.kernel, entry.table, entry.row, entry.j, turn as i32, &mut raw) };
         let setting =
             Setting { nthreads: raw.nthreads, occupancy: raw.occupancy, i: raw.i, stream_k: raw.stream_k != 0 };
         let kernel = Kernel::from_repr(raw.kernel).unwrap_or(Kernel::Blas);

@@ -60,6 +60,8 @@ pub struct Task {
     pub arms: Vec<Arm>,
     pub checks: u32,
     pub outliers: bool,
+    /// Run MMQ's fused variant, for a gate and an up matrix.
+    pub gated: bool,
     pub max_nmse: f64,
     pub timing: Option<Timing>,
 }

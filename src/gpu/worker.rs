@@ -69,7 +69,7 @@ impl Worker {
         let ids = point.moe.map_or(Vec::new(), |moe| routing::draw(moe, point.n, turns, self.setup.recorded.as_ref()));
         let weights =
             if self.weights.take() == Some(shape) { Ok(()) } else { self.harness.set_weights(task.type_id, point) };
-        let loaded = match weights.and_then(|()| self.harness.set_batch(point, task.outliers, &ids)) {
+        let loaded = match weights.and_then(|()| self.harness.set_batch(task, &ids)) {
             Ok(loaded) => loaded,
             Err(missing_bytes) => return Ok(Reply::OutOfMemory { missing_bytes }),
         };

@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
+use itertools::iproduct;
 
 use crate::gpu::client::Answer;
 use crate::gpu::protocol::{ArmResult, Launch};
 use crate::upstream::tuning::{ClassTuning, TypeTuning};
-use crate::upstream::{QuantType, Target};
+use crate::upstream::{Patch, QuantType, Target};
 use crate::workload::{Moe, Point, Routing};
 
 /// Rows that are legal one by one can abort together, depending on which fallback variant is launched first.
@@ -34,7 +35,7 @@ pub fn run(
     ty: QuantType,
     tuning: &TypeTuning,
     module: &Path,
-    run_one: &mut dyn FnMut(Point, PathBuf) -> Result<Answer>,
+    run_one: &mut dyn FnMut(Point, PathBuf, bool) -> Result<Answer>,
 ) -> Result<Result<u32, String>> {
     let mut launches = 0;
     for order in ORDERS {
@@ -51,11 +52,14 @@ pub fn run(
             let k = class.moe.as_ref().map_or(768, |rule| rule.min_k.next_multiple_of(256));
             let dense = Point { ty, m: if fallback { 168 } else { 256 }, k, moe: None, n: 1 };
             let wide = Point { m: dense.m + 8192, ..dense };
-            for point in [dense, wide, Point { moe: Some(moe), ..dense }]
-                .into_iter()
-                .flat_map(|shape| token_counts().map(move |n| shape.with_n(n)))
+            let variants: &[bool] = if target.fused.contains(&ty) && !fallback { &[false, true] } else { &[false] };
+            let shapes = iproduct!(variants, [dense, wide, Point { moe: Some(moe), ..dense }]);
+            for (gated, point) in
+                shapes.flat_map(|(gated, shape)| token_counts().map(move |n| (*gated, shape.with_n(n))))
             {
-                let fault = match run_one(point, copy.path().to_owned())? {
+                // Of the patches, only the shared table reaches a fused launch.
+                let class = if gated { &class.only(&[Patch::Table]) } else { class };
+                let fault = match run_one(point, copy.path().to_owned(), gated)? {
                     Answer::Done(outcome) => match outcome.arms.into_iter().next() {
                         Some(ArmResult::Passed { launch, .. }) => unexpected(target, class, &point, launch),
                         Some(ArmResult::Wrong(reason)) => Some(format!("{reason} at {point}")),
@@ -69,7 +73,7 @@ pub fn run(
                     }
                 };
                 if let Some(fault) = fault {
-                    return Ok(Err(fault));
+                    return Ok(Err(if gated { format!("{fault}, fused") } else { fault }));
                 }
                 launches += 1;
             }

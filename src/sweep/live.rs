@@ -25,6 +25,9 @@ use crate::workload::Point;
 const MAX_NMSE: f64 = 5e-4;
 const MAX_NMSE_FP4: f64 = 2e-2;
 
+/// A SwiGLU about squares its input, which doubles the relative error.
+const GATED_NMSE_FACTOR: f64 = 4.0;
+
 const SCREEN: Timing = Timing { rounds: 3, quiet_rounds: 2, span_us: 150.0, routings: 2, race: true, direct: false };
 const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 5, span_us: 500.0, routings: 4, race: false, direct: false };
 const STOCK_ALONE: Timing = Timing { rounds: 4, quiet_rounds: 2, ..CONFIRM };
@@ -92,6 +95,7 @@ impl<'a> Live<'a> {
             arms,
             checks: 1,
             outliers: false,
+            gated: false,
             max_nmse,
             timing: None,
         })
@@ -252,7 +256,11 @@ impl Bench for Live<'_> {
             Ok(Some(module)) => {
                 let (_turn, mut client) = self.lab.client(self.gpu, self.ty)?;
                 let (start, mmq) = (Instant::now(), || vec![Arm { kernel: Some(Kernel::Mmq), row: None }]);
-                let mut run = |point: Point, module: PathBuf| client.run(&self.task(point, module, mmq())?);
+                let mut run = |point: Point, module: PathBuf, gated: bool| {
+                    let task = self.task(point, module, mmq())?;
+                    let max_nmse = task.max_nmse * if gated { GATED_NMSE_FACTOR } else { 1.0 };
+                    client.run(&Task { gated, max_nmse, ..task })
+                };
                 let outcome = audit::run(self.lab.target, self.ty, tuning, &module, &mut run)?;
                 self.gpu_time += start.elapsed();
                 outcome

@@ -87,7 +87,7 @@ fn own_rows(
     let mut usable = judge.usable_rows(fallback, false);
     usable.retain(|j, _| universe.contains(j));
     // Both fallback variants of a J share one limit of shared memory, so they must need the same.
-    for (j, twin) in paired.into_iter().flatten().filter(|_| target.pairs_share_limit) {
+    for (j, twin) in paired.into_iter().flatten().filter(|_| target.dialect.pairs_share_limit) {
         usable
             .entry(*j)
             .or_default()

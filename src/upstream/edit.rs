@@ -70,6 +70,10 @@ impl<'a> Edited<'a> {
         Ok(within.start + found.start()..within.start + found.end())
     }
 
+    pub fn has(&self, name: &str, scope: Scope, anchor: &str) -> bool {
+        self.find(name, scope, anchor).is_ok()
+    }
+
     /// The code at an anchor.
     pub fn quote(&self, name: &str, scope: Scope, anchor: &str) -> Result<String> {
         Ok(self.text(name)?[self.find(name, scope, anchor)?].to_owned())

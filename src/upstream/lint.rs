@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use itertools::Itertools;
 
+use super::dialect::FALLBACK_LIMIT;
+use super::edit::{Edited, Scope};
 use super::resolver::Resolver;
 use super::rules;
 use super::table::{Entry, Table, file_name};
@@ -22,6 +24,7 @@ pub struct Lint {
 struct Linter<'a> {
     tree: &'a Tree,
     resolver: Resolver<'a>,
+    pairs_share_limit: bool,
     /// Table, line and reason.
     faults: BTreeSet<(String, usize, String)>,
 }
@@ -34,7 +37,9 @@ pub fn lint(tree: &Tree) -> Result<Lint> {
         rows: tables.iter().map(|table| table.entries.len()).sum(),
         faults: unreadable.iter().map(|error| format!("{folder}{error:#}")).collect(),
     };
-    let mut linter = Linter { tree, resolver: Resolver::new(tree, tables.clone())?, faults: BTreeSet::new() };
+    let pairs_share_limit = Edited::new(tree).has("mmq.cuh", Scope::File, FALLBACK_LIMIT);
+    let mut linter =
+        Linter { tree, resolver: Resolver::new(tree, tables.clone())?, pairs_share_limit, faults: BTreeSet::new() };
     tables.iter().for_each(|table| linter.keys_and_layouts(table));
 
     // Architectures that share tables, warp size and the kind of core share every rule.
@@ -162,7 +167,7 @@ impl Linter<'_> {
                 );
             }
         }
-        if arch.vendor() != Vendor::Nvidia || !self.resolver.pairs_share_limit() {
+        if arch.vendor() != Vendor::Nvidia || !self.pairs_share_limit {
             return;
         }
         for (j, setting) in &rows.rows[0] {

@@ -4,6 +4,7 @@ pub mod arch;
 pub mod bundled;
 pub mod checkout;
 mod cpp;
+pub mod dialect;
 pub mod edit;
 mod files;
 mod lever;

@@ -1,11 +1,11 @@
 //! Runs a tree's own host functions, to learn what each architecture gets of it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::cpp::{Program, Value};
-use super::edit::{Edited, Scope};
+use super::dialect::Dialect;
 use super::row::MAX_J;
 use super::table::Table;
 use super::target::TypeRows;
@@ -17,33 +17,11 @@ pub struct Resolver<'a> {
     tree: &'a Tree,
     pub(super) program: Program,
     pub tables: Vec<Table>,
-    /// The statements of `mmq.cu` that set MUL_MAT_ID's width, in trees that have them.
-    moe_width_rule: Option<String>,
-    moe_pads_by_tokens: bool,
-    pairs_share_limit: bool,
 }
 
 impl<'a> Resolver<'a> {
     pub fn new(tree: &'a Tree, tables: Vec<Table>) -> Result<Resolver<'a>> {
-        let (source, host) = (Edited::new(tree), Scope::Function("ggml_cuda_mul_mat_q"));
-        let moe_width_rule = match source.find("mmq.cuh", Scope::File, "args.ncols_opt") {
-            Err(_) => None,
-            Ok(_) => {
-                let start = source.find("mmq.cu", host, "int64_t ncols_opt = ne12;")?.start;
-                let end = source.find("mmq.cu", host, "const mmq_args args =")?.start;
-                let rule =
-                    source.text("mmq.cu")?.get(start..end).context("cannot understand MoE's width rule in mmq.cu")?;
-                Some(super::cpp::blank_comments(rule) + "return ncols_opt;")
-            }
-        };
-        Ok(Resolver {
-            tree,
-            program: tree.program()?,
-            tables,
-            moe_width_rule,
-            moe_pads_by_tokens: source.quote("mmq.cu", host, "ggml_cuda_mmq_get_J_max(…)")?.contains("ne12"),
-            pairs_share_limit: source.find("mmq.cuh", Scope::File, super::patch::FALLBACK_LIMIT).is_ok(),
-        })
+        Ok(Resolver { tree, program: tree.program()?, tables })
     }
 
     /// The table that the tree's host code picks for `arch`, then those behind it.
@@ -78,11 +56,18 @@ impl<'a> Resolver<'a> {
                 shared_with.push((*other, self.matrix_cores(*other)?));
             }
         }
-        let matrix_cores = self.matrix_cores(arch)?;
+        let (matrix_cores, mut dialect) = (self.matrix_cores(arch)?, Dialect::of(self.tree)?);
+        dialect.pairs_share_limit &= arch.vendor() == Vendor::Nvidia;
+        let mut fused = BTreeSet::new();
         let mut types = BTreeMap::new();
         for info in &self.tree.types {
             if let Some(rows) = self.type_rows(&chain, info.ty, matrix_cores)? {
                 types.insert(info.ty, rows);
+                let fuses =
+                    || self.program.call("ggml_cuda_mmq_fusion_supported", &[Value::Name(info.ty.enumerator())])?.int();
+                if dialect.has_fusion && arch.vendor() == Vendor::Nvidia && matrix_cores && fuses()? != 0 {
+                    fused.insert(info.ty);
+                }
             }
         }
         Ok(Target {
@@ -92,14 +77,10 @@ impl<'a> Resolver<'a> {
             shared_with,
             types,
             matrix_cores,
-            moe_width: self.moe_width(arch).context("cannot understand MoE's width rule in mmq.cu")?,
-            moe_pads_by_tokens: self.moe_pads_by_tokens,
-            pairs_share_limit: self.pairs_share_limit && arch.vendor() == Vendor::Nvidia,
+            dialect,
+            fused,
+            moe_width: self.moe_width(arch, dialect).context("cannot understand MoE's width rule in mmq.cu")?,
         })
-    }
-
-    pub fn pairs_share_limit(&self) -> bool {
-        self.pairs_share_limit
     }
 
     /// The rows that count for `ty`: the first entry of each key along the chain.
@@ -127,14 +108,20 @@ impl<'a> Resolver<'a> {
         Ok(Some(TypeRows { layout: layout.clone(), rows, native_fp4, tile_bytes_per_32: 4 * ints as u32 }))
     }
 
-    fn moe_width(&self, arch: Arch) -> Result<Width> {
-        let Some(rule) = &self.moe_width_rule else { return Ok(Width::Tokens) };
+    fn moe_width(&self, arch: Arch, dialect: Dialect) -> Result<Width> {
+        let rule = dialect.moe_width_rule(self.tree)?;
         let mut matching = vec![Width::Tokens];
         matching.extend(Width::MEANS);
         for (n, used, experts) in [(9, 4, 32), (100, 8, 128), (1000, 2, 16), (2048, 10, 512)] {
-            let variables =
-                [("cc", arch.cc()), ("ne12", n.into()), ("n_expert_used", used.into()), ("ne02", experts.into())];
-            let width = self.program.run(rule, &variables)?.int()?;
+            let variables = [
+                ("cc", arch.cc()),
+                ("ids", 1),
+                ("ne11", 1),
+                ("ne12", n.into()),
+                ("n_expert_used", used.into()),
+                ("ne02", experts.into()),
+            ];
+            let width = self.program.run(&rule, &variables)?.int()?;
             matching.retain(|rule| i64::from(rule.columns(n, used, experts)) == width);
         }
         matching.first().copied().context("it is neither n nor a multiple of the mean tokens per expert")

@@ -102,8 +102,8 @@ impl FromStr for Row {
     strum::EnumString,
     strum::FromRepr,
 )]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
 #[repr(i32)]
 pub enum Kernel {
     Mmvq = 1,
@@ -113,6 +113,8 @@ pub enum Kernel {
     Mmf = 4,
     /// Dequantize and multiply with cuBLAS or hipBLAS; for MUL_MAT_ID, one expert at a time.
     Blas = 5,
+    /// MMQ's own kernel for a few tokens, which has no table. Only stock picks it.
+    MmqFew = 6,
 }
 
 /// One way to run a point.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::cpp;
@@ -28,6 +29,12 @@ impl Sources {
 }
 
 impl Tree {
+    /// The name and number of each part of ggml's version, from its CMake file.
+    pub fn version(&self) -> Vec<[&str; 2]> {
+        let part = cpp::regex(r"set\((GGML_VERSION_(?:MAJOR|MINOR|PATCH)) ([0-9]+)\)");
+        part.captures_iter(self.file("CMakeLists.txt").unwrap_or_default()).map(|found| found.extract().1).collect()
+    }
+
     pub fn sources(&self) -> Sources {
         const KERNEL_FILES: [&str; 9] = [
             "mm",
@@ -44,15 +51,11 @@ impl Tree {
             let name = path.trim_start_matches(&cuda_path("")).trim_start_matches("src/");
             KERNEL_FILES.iter().any(|start| name.starts_with(start))
         };
-        let version = cpp::regex(r"set\(GGML_VERSION_(?:MAJOR|MINOR|PATCH) ([0-9]+)\)");
-        let parts: Vec<&str> = version
-            .captures_iter(self.file("CMakeLists.txt").unwrap_or_default())
-            .map(|found| found.extract::<1>().1[0])
-            .collect();
+        let version = self.version().into_iter().map(|[_, number]| number).join(".");
         let kernel_files = self.files.iter().filter(|(path, _)| decides_speed(path));
         Sources {
             fingerprint: digest(self.files.iter().flat_map(|(path, text)| [path, text])),
-            ggml_version: if parts.is_empty() { "unknown".into() } else { parts.join(".") },
+            ggml_version: if version.is_empty() { "unknown".into() } else { version },
             prefix: self.prefix.clone(),
             kernel_files: kernel_files.map(|(path, text)| (path.clone(), digest([text]))).collect(),
         }

@@ -1,9 +1,10 @@
 //! A tree as one architecture sees it: its stock rows, their sizes and the selector's inputs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 
+use super::dialect::{Dialect, Padding};
 use super::resolver::Resolver;
 use super::row::{MAX_J, select};
 use super::table::{Layout, Table};
@@ -38,10 +39,9 @@ pub struct Target {
     pub matrix_cores: bool,
     /// What stock sizes J against in MUL_MAT_ID.
     pub moe_width: Width,
-    /// Older trees pad MUL_MAT_ID's activations by the rows per token, not by n.
-    pub moe_pads_by_tokens: bool,
-    /// The first launch of either fallback variant sets the shared-memory limit of both.
-    pub pairs_share_limit: bool,
+    pub dialect: Dialect,
+    /// The types whose rows without fallback also serve a fused launch of a gate and an up matrix.
+    pub fused: BTreeSet<QuantType>,
 }
 
 impl TypeRows {
@@ -99,18 +99,22 @@ impl Target {
 
     /// The first n at which `rows` would launch a J further past the activation buffer's padding than stock does.
     ///
-    /// Upstream pads by the largest J up to n, which can be less than the J that it launches.
+    /// Padding by the largest J up to n can be less than the J that is launched.
     pub fn widens_padding_gap(&self, ty: QuantType, fallback: bool, rows: &Rows) -> Option<u32> {
-        let gap = |rows: &Rows, n: u32, width: u32, pads_by_tokens: bool| {
-            let padding = if pads_by_tokens { rows.range(..=n).next_back().map_or(0, |(j, _)| *j) } else { 0 };
+        let gap = |rows: &Rows, n: u32, width: u32, moe: bool| {
+            let padding = match self.dialect.padding {
+                Padding::Tile => MAX_J,
+                Padding::DenseTokens if moe => 0,
+                _ => rows.range(..=n).next_back().map_or(0, |(j, _)| *j),
+            };
             self.select(ty, fallback, rows, width).map_or(u32::MAX, |row| row.j.saturating_sub(padding))
         };
         let stock = self.stock(ty, fallback);
         // Past two of the widest tiles the padding is whole. A MoE's width is any value up to n.
         (1..=2 * MAX_J).find(|&n| {
             let narrowest = if self.moe_width == Width::Tokens { n } else { 1 };
-            let wider = |width: u32, pads: bool| gap(rows, n, width, pads) > gap(stock, n, width, pads);
-            wider(n, true) || (narrowest..=n).rev().step_by(8).any(|width| wider(width, self.moe_pads_by_tokens))
+            let wider = |width: u32, moe: bool| gap(rows, n, width, moe) > gap(stock, n, width, moe);
+            wider(n, false) || (narrowest..=n).rev().step_by(8).any(|width| wider(width, true))
         })
     }
 }

@@ -76,6 +76,22 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
     assert_eq!(read(out.join("run.jsonl")), journal);
 }
 
+/// The test runtime calls a launch wrong if its tiles were cut for another J.
+#[test]
+fn a_tree_that_picks_j_on_the_host_is_swept_with_every_lever() {
+    let folder = checkout(NEWEST_TREE);
+    let shapes = "--shape m=256,k=512 --shape m=256,k=512,n_mats=32,n_used=4 --ubatch 32,128";
+    let line = format!("sweep --llama-cpp . --types q8_0 {shapes} --setting nthreads=64,I=32 --out out");
+    run(&mut on_test_gpu(&folder, &line, &[])).ok();
+    let report = read(folder.path().join("out/report.md"));
+    has(&report, &["ggml 1.0.0", "### Changed rows", "launches through upstream's selector matched"]);
+    assert!(!report.contains("unwritten") && !report.contains("Left out"), "{report}");
+    let rows = csv_rows(folder.path().join("out/results.csv"));
+    assert!(rows.len() == 6 && rows.iter().all(|row| row["verdict"] == "faster"), "{rows:?}");
+    tool_in(&folder, "apply out --llama-cpp .").ok();
+    tool_in(&folder, "check --llama-cpp .").ok();
+}
+
 #[test]
 fn stock_under_two_names_changes_nothing() {
     let folder = scratch();

@@ -1,5 +1,6 @@
 //! `check`, and reading trees of every age.
 
+use mmq_tune::upstream::dialect::Padding;
 use mmq_tune::upstream::tuning::Width;
 use mmq_tune::upstream::{Tree, arch};
 
@@ -23,6 +24,7 @@ fn stock_tables_of_every_age_pass_and_are_written_back_byte_for_byte() {
 #[test]
 fn each_arch_gets_the_table_and_moe_width_that_its_tree_gives_it() {
     let (old, new) = (Tree::open(Some(&tree(OLD_TREE))).unwrap(), Tree::open(None).unwrap());
+    let newest = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
     let mean = Width::Mean { percent: 100 };
     for (name, old_table, new_table, new_width) in [
         ("sm_60", "pascal", "pascal-older", Width::Tokens),
@@ -37,15 +39,22 @@ fn each_arch_gets_the_table_and_moe_width_that_its_tree_gives_it() {
         ("gfx1151", "rdna3-5", "rdna3-5", mean),
         ("gfx1201", "rdna4", "rdna4", mean),
     ] {
-        let (old, new) = (target(&old, name), target(&new, name));
+        let (old, new, newest) = (target(&old, name), target(&new, name), target(&newest, name));
         assert_eq!(
-            (&*old.tables[0].name, old.moe_width, old.moe_pads_by_tokens),
-            (old_table, Width::Tokens, false),
+            (&*newest.tables[0].name, newest.moe_width, newest.dialect.padding),
+            (new_table, mean, Padding::Tile),
+            "{name}"
+        );
+        let fuses = ["sm_100", "sm_121"].contains(&name);
+        assert_eq!((new.fused.len(), newest.fused.len()), (0, if fuses { 6 } else { 0 }), "{name}");
+        assert_eq!(
+            (&*old.tables[0].name, old.moe_width, old.dialect.padding),
+            (old_table, Width::Tokens, Padding::DenseTokens),
             "{name}"
         );
         assert_eq!(
-            (&*new.tables[0].name, new.moe_width, new.moe_pads_by_tokens),
-            (new_table, new_width, true),
+            (&*new.tables[0].name, new.moe_width, new.dialect.padding),
+            (new_table, new_width, Padding::Tokens),
             "{name}"
         );
     }

@@ -61,20 +61,21 @@ fn apply_text(checkout: &Path, patch: &str, flags: &[&str]) {
 
 fn patched(version: &str, arch: &str) -> tempfile::TempDir {
     let folder = checkout(version);
-    patches_for(folder.path(), arch, version == NEW_TREE)
+    patches_for(folder.path(), arch, version != OLD_TREE)
         .values()
         .for_each(|patch| apply_text(folder.path(), patch, &[]));
     folder
 }
 
 #[test]
-fn every_subset_applies_on_both_ages_of_tree_and_leaves_other_gpus_their_tables() {
-    for (version, arch) in
-        iproduct!([OLD_TREE, NEW_TREE], ["sm_61", "sm_90", "sm_120", "gfx906", "gfx942", "gfx1010", "gfx1100"])
-    {
+fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables() {
+    for (version, arch) in iproduct!(
+        [OLD_TREE, NEW_TREE, NEWEST_TREE],
+        ["sm_61", "sm_90", "sm_120", "gfx906", "gfx942", "gfx1010", "gfx1100"]
+    ) {
         let folder = checkout(version);
-        let patches = patches_for(folder.path(), arch, version == NEW_TREE);
-        assert_eq!(patches.len(), if version == NEW_TREE { 4 } else { 3 });
+        let patches = patches_for(folder.path(), arch, version != OLD_TREE);
+        assert_eq!(patches.len(), if version != OLD_TREE { 4 } else { 3 });
         for subset in patches.values().powerset() {
             subset.iter().for_each(|patch| apply_text(folder.path(), patch, &[]));
             subset.iter().rev().for_each(|patch| apply_text(folder.path(), patch, &["-R"]));
@@ -119,6 +120,11 @@ fn the_patched_tree_compiles_for_several_cuda_archs_in_one_build() {
 #[test]
 fn the_patched_old_tree_compiles_for_cuda() {
     compile_in_tree(patched(OLD_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS);
+}
+
+#[test]
+fn the_patched_newest_tree_compiles_for_cuda() {
+    compile_in_tree(patched(NEWEST_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS);
 }
 
 #[test]
@@ -168,9 +174,12 @@ fn a_patch_that_no_longer_fits_is_left_out_by_name_and_the_others_are_written() 
 
 #[test]
 fn a_lever_that_a_tree_cannot_take_is_known_before_the_search() {
-    for (version, arch, unfit) in
-        [(NEW_TREE, "sm_90", vec![]), (NEW_TREE, "gfx906", vec![]), (OLD_TREE, "sm_90", vec![Patch::Dense])]
-    {
+    for (version, arch, unfit) in [
+        (NEW_TREE, "sm_90", vec![]),
+        (NEW_TREE, "gfx906", vec![]),
+        (NEWEST_TREE, "sm_90", vec![]),
+        (OLD_TREE, "sm_90", vec![Patch::Dense]),
+    ] {
         let (tree, mut levers) = (Tree::open(Some(&tree(version))).unwrap(), mmq_tune::tune::Policy::default().levers);
         let dropped =
             mmq_tune::upstream::patch::drop_unfit(&tree, &target(&tree, arch), TableScope::Generation, &mut levers);

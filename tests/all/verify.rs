@@ -70,6 +70,12 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
     }
     verify(&folder, &format!("{SMALL_MODEL} --tolerance 0.9"), &[("TEST_LOGITS", "1"), ("TEST_SPEED", "1000")]).ok();
 
+    // llama-bench splits its arguments at commas.
+    let written = std::fs::read_dir(folder.path().join("cache/models")).unwrap().next().unwrap().unwrap().path();
+    let mut split = Command::new(toolchains().join("llama-cpu/bin/llama-gguf-split"));
+    run(split.args(["--split-max-tensors", "8"]).arg(written).arg("a,b").current_dir(&folder)).ok();
+    verify(&folder, "--model a,b-00002-of-00002.gguf", &[("TEST_SPEED", "1000")]).ok();
+
     tool_in(&folder, "emit out --min-gain 99").ok();
     has(&report(), &["`verify` ran on others"]);
     assert!(!report().contains("## Tokens per second") && !folder.path().join("out/tokens.svg").exists());

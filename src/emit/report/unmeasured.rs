@@ -5,7 +5,8 @@ use itertools::Itertools;
 use crate::emit::markdown::{escape, within};
 use crate::emit::{Findings, TypeFindings};
 use crate::upstream::patch::TableScope;
-use crate::upstream::{Patch, Vendor};
+use crate::upstream::tuning::TypeTuning;
+use crate::upstream::{Patch, QuantType, Vendor};
 
 /// The GPUs that the patches reach though they were not measured.
 fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {
@@ -33,6 +34,15 @@ fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String
     lines
 }
 
+fn fused_launches(Findings { target, tuning, .. }: &Findings) -> Option<String> {
+    let is_changed = |ty: &&QuantType| tuning.get(ty).is_some_and(|tuned| *tuned != TypeTuning::default());
+    let types = target.fused.iter().filter(is_changed).join(", ");
+    (!types.is_empty()).then(|| format!(
+        "**The speed of fused launches of {types}.** This tree multiplies a gate and an up matrix in one launch where their \
+         tiles fill the GPU. Only `table.patch` reaches those launches, so the gains on such matrices may not reach a model."
+    ))
+}
+
 pub fn not_measured(findings: &Findings) -> String {
     let workload = &findings.job.workload;
     let tokens = match (findings.verified().is_empty(), findings.run.verifications.is_empty()) {
@@ -43,6 +53,7 @@ pub fn not_measured(findings: &Findings) -> String {
     let mut lines = vec![tokens.to_owned()];
     lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
+    lines.extend(fused_launches(findings));
     let unfinished = findings.unfinished().iter().join(", ");
     lines.extend(
         (!unfinished.is_empty())

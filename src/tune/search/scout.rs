@@ -88,8 +88,10 @@ impl Scouts {
     /// size of its twin without fallback, so there the best of each size goes on too.
     pub fn own_finalists(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
         let ranked = rank(problem, evidence, &self.own, rows).into_iter().map(|score| score.row).collect_vec();
-        let of_each_size =
-            ranked.iter().filter(|row| row.fallback && problem.target.pairs_share_limit).unique_by(|row| row.setting.i);
+        let of_each_size = ranked
+            .iter()
+            .filter(|row| row.fallback && problem.target.dialect.pairs_share_limit)
+            .unique_by(|row| row.setting.i);
         ranked.iter().take(OWN_FINALISTS).chain(of_each_size).copied().unique().collect()
     }
 }

@@ -1,9 +1,10 @@
 //! `dispatch.patch`: which kernel runs, decided at the call site, where shape and precision are known.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::{Patcher, fill};
+use crate::upstream::dialect::Padding;
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::tuning::DispatchRule;
 use crate::upstream::{Kernel, QuantType};
@@ -37,14 +38,15 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     };
     let (dense, moe) = (kernels(false), kernels(true));
     if !dense.is_empty() {
-        let first_choice = "if (ggml_cuda_should_use_mmvf(src0->type";
+        let first_choice = "if (ggml_cuda_should_use_mmvf(src0";
         source.insert_before(FILE, DENSE, first_choice, &format!("{LOOKUP}\n{}", calls(&dense, false)))?;
     }
     if !moe.is_empty() {
         route_moe(source, &moe)?;
     }
-    // Below n = 8 upstream pads MMQ's activations by nothing, as it does not expect MMQ there.
-    if rules.iter().any(|(_, rule)| rule.kernel == Kernel::Mmq && *rule.n.start() <= 8) {
+    // Padding by the largest J up to n is nothing below n = 8, where upstream does not expect MMQ.
+    let below_8 = rules.iter().any(|(_, rule)| rule.kernel == Kernel::Mmq && *rule.n.start() <= 8);
+    if below_8 && patcher.target.dialect.padding != Padding::Tile {
         let padding =
             format!("if (ne11 <= 8 && {test}) {{\n    return 128; // MMQ also runs below the smallest J.\n}}");
         source.insert_before("mmq.cuh", Scope::Function("ggml_cuda_mmq_get_J_max"), "int ret =", &padding)?;
@@ -70,10 +72,11 @@ fn case(source: &Edited, ty: QuantType, rule: &DispatchRule) -> Result<String> {
 
     // Asked about one token, upstream's own predicates say whether a kernel can take these weights at all.
     let able = match rule.kernel {
-        Kernel::Mmvf => Some(source.quote(FILE, DENSE, "ggml_cuda_should_use_mmvf(src0->type…)")?),
+        Kernel::Mmvf => Some(source.quote(FILE, DENSE, "ggml_cuda_should_use_mmvf(src0…)")?),
         Kernel::Mmf => Some(source.quote(FILE, DENSE, "ggml_cuda_should_use_mmf(src0->type…)")?),
         Kernel::Mmq => Some("ggml_cuda_should_use_mmq(src0->type, cc, ne11, n_experts)".into()),
         Kernel::Mmvq | Kernel::Blas => None,
+        Kernel::MmqFew => bail!("no rule can choose {}", rule.kernel),
     };
     if let Some(call) = able {
         let call = call
@@ -92,6 +95,7 @@ fn calls(kernels: &[Kernel], moe: bool) -> String {
             Kernel::Mmq => format!("q(ctx, src0, src1, {ids}, dst)"),
             Kernel::Mmvf => format!("vec_f(ctx, src0, src1, {ids}, dst)"),
             Kernel::Mmf => format!("f(ctx, src0, src1, {ids}, dst)"),
+            Kernel::MmqFew => return None,
             Kernel::Blas if moe => return None,
             Kernel::Blas => "cublas(ctx, src0, src1, dst)".into(),
         };

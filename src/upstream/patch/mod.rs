@@ -22,9 +22,6 @@ pub use fit::drop_unfit;
 pub use moe::instance_name as moe_instance_name;
 pub use table::tuned_table;
 
-/// The line of `launch_mul_mat_q` by which one fallback variant sets the other's shared-memory limit.
-pub(super) const FALLBACK_LIMIT: &str = "CUDA_SET_SHARED_MEMORY_LIMIT((mul_mat_q<type, J, true…), nbytes_shared);";
-
 /// Which GPUs a change to a shared table reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]

@@ -7,12 +7,14 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{Patcher, fill};
+use crate::upstream::dialect::{Dialect, HOST, J_MAX, PICKS_J, Selector};
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::table::{RowEdit, Table, file_name};
 use crate::upstream::tuning::MoeRule;
 use crate::upstream::{QuantType, Row, Vendor};
 
-const HOST: Scope = Scope::Function("ggml_cuda_mul_mat_q");
+const LARGEST_PADDING: &str =
+    "#define MMQ_MOE_J_MAX 128 // The last expert's tile can read this many columns past the end of src1.\n\n";
 
 /// The file that instantiates a type's MoE kernels. It is not in `template-instances/`, whose
 /// generator deletes the files that it did not write.
@@ -42,44 +44,68 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
             rule.width.percent()
         )
     });
-    let fields = [("TEST", test.as_str()), ("CASES", &cases.collect_vec().join("\n"))];
+    let dialect = patcher.target.dialect;
+    let fields = [
+        ("TEST", test.as_str()),
+        ("CASES", &cases.collect_vec().join("\n")),
+        ("PADDING", if dialect.selector == Selector::Host { "" } else { LARGEST_PADDING }),
+        ("ARGUMENTS", dialect.template_arguments(false)),
+    ];
     source.write("mmq-moe.cuh", fill(include_str!("../../../kernels/patches/mmq-moe.cuh.in"), &fields));
-    call_the_rule(source)?;
+    source.insert_after("mmq.cu", Scope::File, "#include \"mmq.cuh\"", "#include \"mmq-moe.cuh\"")?;
+    match dialect.selector {
+        Selector::Host => width_for_the_host(dialect, source)?,
+        Selector::Tokens | Selector::Width => width_for_the_switch(dialect, source)?,
+    }
+    let launch = "if (moe.launch) {\n    moe.launch(ctx, args, stream);\n    return;\n}";
+    source.insert_before("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);", launch)?;
     own_rows(patcher, &rules, source)
 }
 
-fn call_the_rule(source: &mut Edited) -> Result<()> {
-    source.insert_after("mmq.cu", Scope::File, "#include \"mmq.cuh\"", "#include \"mmq-moe.cuh\"")?;
-    let lookup = "const ggml_cuda_mmq_moe_config moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, cc, ne02, ne12, ne00);\n";
-    source.insert_before("mmq.cu", HOST, "const size_t nbytes_src1_q8_1 = ne12*n_expert_used", lookup)?;
-    let padding = source.quote("mmq.cu", HOST, "ggml_cuda_mmq_get_J_max(…)")?;
-    source.replace(
-        "mmq.cu",
-        HOST,
-        "ggml_cuda_mmq_get_J_max(…)",
-        &format!("(moe.tuned ? MMQ_MOE_J_MAX : {padding})"),
-    )?;
+fn lookup(experts: &str) -> String {
+    format!(
+        "const ggml_cuda_mmq_moe_config moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, cc, {experts}, ne12, ne00);\n"
+    )
+}
 
-    if source.find("mmq.cuh", Scope::File, "args.ncols_opt").is_err() {
-        source.insert_after(
-            "mmq.cuh",
-            Scope::File,
-            "int64_t ncols_max;",
-            "int64_t ncols_opt; // the width that J is chosen for",
-        )?;
+fn width(used: &str) -> String {
+    format!("if (moe.tuned) {{\n    ncols_opt = moe.ncols_opt(ne12, {used}, ne02);\n}}")
+}
+
+fn width_for_the_host(dialect: Dialect, source: &mut Edited) -> Result<()> {
+    // No rule holds for no experts. Fused launches are not timed, so they stay as they are.
+    let experts = if dialect.has_fusion { "ids && !gate ? ne02 : 0" } else { "ids ? ne02 : 0" };
+    source.insert_before("mmq.cu", HOST, "const bool use_native_fp4 =", &lookup(experts))?;
+    source.insert_before("mmq.cu", HOST, PICKS_J, &width("ids->ne[0]"))
+}
+
+fn width_for_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()> {
+    source.insert_before("mmq.cu", HOST, "const size_t nbytes_src1_q8_1 = ne12*n_expert_used", &lookup("ne02"))?;
+    let padding = source.quote("mmq.cu", HOST, J_MAX)?;
+    source.replace("mmq.cu", HOST, J_MAX, &format!("(moe.tuned ? MMQ_MOE_J_MAX : {padding})"))?;
+
+    if dialect.selector == Selector::Tokens {
+        let field = "int64_t ncols_opt; // the width that J is chosen for";
+        source.insert_after("mmq.cuh", Scope::File, "int64_t ncols_max;", field)?;
         source.replace("mmq.cuh", Scope::Function("mul_mat_q_switch_J"), "args.ncols_max", "args.ncols_opt")?;
         source.replace("mmq.cu", HOST, "ne1};", "ne1, ne1};")?;
         source.replace("mmq.cu", HOST, "ne12};", "ne12, ncols_opt};")?;
         source.insert_after("mmq.cu", HOST, "const int64_t s13 = ne12*s12;", "\nint64_t ncols_opt = ne12;")?;
     }
-    let last_setter = match source.find("mmq.cu", HOST, "ncols_opt = …; }") {
-        Ok(_) => "if (…) { ncols_opt = …; }",
-        Err(_) => "int64_t ncols_opt = ne12;",
-    };
-    let width = "if (moe.tuned) {\n    ncols_opt = moe.ncols_opt(ne12, n_expert_used, ne02);\n}";
-    source.insert_after("mmq.cu", HOST, last_setter, width)?;
-    let launch = "if (moe.launch) {\n    moe.launch(ctx, args, stream);\n    return;\n}";
-    source.insert_before("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);", launch)
+    let is_conditional = source.has("mmq.cu", HOST, "ncols_opt = …; }");
+    let last_setter = if is_conditional { "if (…) { ncols_opt = …; }" } else { "int64_t ncols_opt = ne12;" };
+    source.insert_after("mmq.cu", HOST, last_setter, &width("n_expert_used"))
+}
+
+/// Has the host pick J from MoE's table where that table's kernels will run.
+fn show_the_host(table: &Table, source: &mut Edited) -> Result<()> {
+    let (selector, stock) = (Scope::Function("ggml_cuda_mmq_get_J_best"), "ggml_cuda_mmq_get_config(…)");
+    let config = format!("table ? table(type, J, fallback) : {}", source.quote("mmq.cu", selector, stock)?);
+    source.replace("mmq.cu", selector, stock, &config)?;
+    let parameter = "int * nthreads_best = nullptr, ggml_cuda_mmq_config (*table)(ggml_type, int, bool) = nullptr)";
+    source.replace("mmq.cu", Scope::File, "int * nthreads_best = nullptr)", parameter)?;
+    let argument = format!("&nthreads_best, moe.launch ? {} : nullptr);", table.function);
+    source.replace("mmq.cu", HOST, "&nthreads_best);", &argument)
 }
 
 fn own_rows(
@@ -104,8 +130,12 @@ fn own_rows(
     let table = Table::empty(&format!("{}-moe", target.arch.generation()), &no_row, None);
     source.write(&file_name(&table.name), table.render(&edits));
 
-    let include =
-        format!("#ifdef GGML_CUDA_MMQ_MOE\n#include \"{}\"\n#endif // GGML_CUDA_MMQ_MOE\n", file_name(&table.name));
+    let mut include = format!("#include \"{}\"\n", file_name(&table.name));
+    if target.dialect.selector == Selector::Host {
+        show_the_host(&table, source)?;
+    } else {
+        include = format!("#ifdef GGML_CUDA_MMQ_MOE\n{include}#endif // GGML_CUDA_MMQ_MOE\n");
+    }
     source.insert_before("mmq.cuh", Scope::File, "#undef CASE", &include)?;
     let lookup =
         format!("    if (type != GGML_TYPE_COUNT) {{\n        return {}(type, J, fallback);\n    }}", table.function);
@@ -128,7 +158,7 @@ fn own_rows(
         &device,
     )?;
     // The MoE units instantiate this template over another table, so the linker must not merge the two.
-    if source.find("mmq.cuh", Scope::File, "static void mul_mat_q_switch_J(").is_err() {
+    if !source.has("mmq.cuh", Scope::File, "static void mul_mat_q_switch_J(") {
         source.replace("mmq.cuh", Scope::File, "void mul_mat_q_switch_J(", "static void mul_mat_q_switch_J(")?;
     }
     Ok(())

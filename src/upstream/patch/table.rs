@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use super::{FALLBACK_LIMIT, Patcher, TableScope};
+use super::{Patcher, TableScope};
+use crate::upstream::dialect::FALLBACK_LIMIT;
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::row::changed_widths;
 use crate::upstream::table::{RowEdit, Table, file_name};
@@ -62,7 +63,7 @@ pub(super) fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
         )?;
         source.insert_after("mmq.cuh", Scope::DeviceFunction(SELECTOR), &old, &format!("#endif // {device}"))?;
     }
-    if patcher.target.pairs_share_limit && splits_a_pair(patcher) {
+    if patcher.target.dialect.pairs_share_limit && splits_a_pair(patcher) {
         let launch = Scope::Function("launch_mul_mat_q");
         source.remove("mmq.cuh", launch, FALLBACK_LIMIT)?;
         source.replace("mmq.cuh", launch, "(mul_mat_q<type, J, false", "(mul_mat_q<type, J, fallback")?;

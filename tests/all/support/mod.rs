@@ -10,6 +10,8 @@ use std::sync::LazyLock;
 use tempfile::TempDir;
 
 pub const NEW_TREE: &str = "0.1.161";
+/// ggml 1.0, which picks J on the host and fuses gate and up.
+pub const NEWEST_TREE: &str = "python-0.3.38";
 pub const OLD_TREE: &str = "0.1.155";
 pub const CUDA_DIR: &str = "ggml/src/ggml-cuda";
 
@@ -19,7 +21,7 @@ pub fn toolchains() -> PathBuf {
         .into()
 }
 
-/// The llama.cpp tree of one release of llama-cpp-sys-2. Not to be written to.
+/// The llama.cpp tree of one release of llama-cpp-sys-2 or llama-cpp-python. Not to be written to.
 pub fn tree(version: &str) -> PathBuf {
     toolchains().join(format!("llama.cpp-{version}"))
 }

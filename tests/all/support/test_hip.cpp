@@ -94,10 +94,19 @@ double mmq_us(const std::string & name, const dim3 grid, const dim3 block, void 
     output_is_wrong = singled_out("TEST_HIP_WRONG", threads);
 
     const double J = atoi(name.c_str() + name.find("ELi") + 3);
-    const double k_blocks = ((unsigned *)args[7])[2], m = *(int *)args[8], columns = *(int *)args[9];
-    const double experts = ((unsigned *)args[14])[2];
+    // ggml 1.0's kernel has five more arguments in front, and is told its number of column tiles.
+    const bool is_told = name.find("tile_spec") != name.npos;
+    void ** sizes = args + (is_told ? 12 : 7);
+    const double k_blocks = ((unsigned *)sizes[0])[2], m = *(int *)sizes[1], columns = *(int *)sizes[2];
+    const double experts = ((unsigned *)sizes[7])[2];
     const bool stream_k = grid.x * grid.y * grid.z == 48;
-    const double tiles = experts * std::ceil(columns / experts / J);
+    double tiles = experts * std::ceil(columns / experts / J);
+    if (is_told) {
+        const bool is_dense = !*(void **)args[3];
+        const double told = ((unsigned *)sizes[16])[2];
+        output_is_wrong |= is_dense && told != tiles;
+        tiles = told;
+    }
     return 5.0 + 2e-5 * m * k_blocks * tiles * (J + 64) * (threads == 64 ? 0.8 : 1.0) * (stream_k ? 3.0 : 1.0) *
                      (singled_out("TEST_HIP_SLOW", threads) ? 4.0 : 1.0);
 }
