@@ -211,11 +211,10 @@ impl<'a> Live<'a> {
         let Lab { tree, target, job, builder, .. } = *self.lab;
         let tuning = Tuning::from([(self.ty, tuning.clone())]);
         let patcher = Patcher { tree, target, tuning: &tuning, scope: job.policy.scope };
-        patcher
-            .edited(&[Patch::Table, Patch::Moe, Patch::Dense])
-            .ok()
-            .map(|source| builder.table(self.ty, source, &[]).map(|(module, _)| module))
-            .transpose()
+        let Ok(source) = patcher.edited(&[Patch::Table, Patch::Moe, Patch::Dense]) else { return Ok(None) };
+        let built =
+            if source.changed.is_empty() { builder.stock_table(self.ty) } else { builder.table(self.ty, source, &[]) };
+        Ok(Some(built?.0))
     }
 }
 

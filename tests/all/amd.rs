@@ -93,9 +93,14 @@ fn a_tree_that_picks_j_on_the_host_is_swept_with_every_lever() {
 }
 
 #[test]
-fn stock_under_two_names_changes_nothing() {
+fn stock_under_two_names_changes_nothing_and_is_not_compiled_again() {
     let folder = scratch();
-    has(&sweep(&folder, "--null-test", &[]).ok().out, &["Nothing changes"]);
+    // Compilers run under `nice`.
+    let nice = folder.path().join("nice");
+    std::fs::write(&nice, "#!/bin/sh\ncase $* in *table.cu*) exit 1 ;; esac\nexec \"$@\"\n").unwrap();
+    run(Command::new("chmod").arg("+x").arg(nice)).ok();
+    let path = format!("{}:{}", folder.path().display(), std::env::var("PATH").unwrap());
+    has(&sweep(&folder, "--null-test", &[("PATH", &path)]).ok().out, &["Nothing changes"]);
     has(&read(folder.path().join("out/run.jsonl")), &["t128o2i64j32"]);
     assert_eq!(
         read(folder.path().join("out/mmq-config-rdna3.cuh")),
