@@ -49,6 +49,8 @@ pub struct Dialect {
     pub has_precision: bool,
     /// And one for a variant that multiplies a gate and an up matrix in one launch.
     pub has_fusion: bool,
+    /// On CUDA, [`super::Kernel::MmqFew`] takes small batches, unless the weights' rows are short.
+    pub has_few: bool,
 }
 
 impl Dialect {
@@ -73,6 +75,7 @@ impl Dialect {
             pairs_share_limit: in_header(FALLBACK_LIMIT),
             has_precision: in_header("prec_src1"),
             has_fusion: in_header("bool has_fusion>"),
+            has_few: tree.cuda_file("mmq-few.cu").is_ok(),
         })
     }
 

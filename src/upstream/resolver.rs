@@ -58,6 +58,7 @@ impl<'a> Resolver<'a> {
         }
         let (matrix_cores, mut dialect) = (self.matrix_cores(arch)?, Dialect::of(self.tree)?);
         dialect.pairs_share_limit &= arch.vendor() == Vendor::Nvidia;
+        dialect.has_few &= arch.vendor() == Vendor::Nvidia;
         let mut fused = BTreeSet::new();
         let mut types = BTreeMap::new();
         for info in &self.tree.types {

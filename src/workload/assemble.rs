@@ -13,6 +13,10 @@ use crate::upstream::{QuantType, Target, Tree};
 /// The default sweep has about 12,000 points.
 const MAX_POINTS: usize = 200_000;
 
+/// Rows shorter than MMQ's kernel for a few tokens takes, and the batches that it takes of longer ones.
+const SHORT_ROW: u32 = 1024;
+const FEW_TOKENS: [u32; 2] = [16, 24];
+
 pub struct Request<'a> {
     /// Names from the catalog, and paths of GGUF files.
     pub models: &'a [String],
@@ -46,6 +50,9 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
     };
     assembler.wanted.retain(|ty| present(&assembler.workload, ty));
     request.guards.iter().try_for_each(|name| assembler.model(name, true))?;
+    if target.dialect.has_few {
+        assembler.guard_short_rows();
+    }
 
     let mut workload = Workload { types: assembler.wanted, ..assembler.workload };
     let notes = workload.notes.iter().map(|note| format!(" ({note})")).join("");
@@ -117,6 +124,19 @@ impl Assembler<'_> {
             self.add(&format!("{} × {}{experts}", shape.m, shape.k), vec![op], shape.n, false);
         }
         Ok(())
+    }
+
+    /// Where most dense matrices leave the narrowest tiles to MoE, those with short rows still launch them, and need a veto.
+    fn guard_short_rows(&mut self) {
+        let shapes = self.workload.models.iter().flat_map(|model| &model.ops).map(|op| op.shape);
+        let dense = shapes.filter(|shape| shape.moe.is_none() && !shape.ty.is_float());
+        for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
+            let ends = class.iter().map(|shape| Point { k: SHORT_ROW, ..*shape }).minmax_by_key(|shape| shape.m);
+            let shapes = ends.into_option().into_iter().flat_map(<[Point; 2]>::from).dedup();
+            let (name, ops) = ("short rows".into(), shapes.map(|shape| Op { shape, count: 1 }).collect_vec());
+            let flops = ops.iter().map(|op| op.shape.flops()).sum();
+            self.workload.models.push(Model { name, ops, ubatches: FEW_TOKENS.into(), flops, guard: true });
+        }
     }
 
     /// Float kernels read weights in pairs, and activations in fours.

@@ -212,3 +212,15 @@ fn without_a_gpu_a_sweep_says_so_and_leaves_earlier_output_alone() {
     );
     has(&tool("doctor").ok().out, &["nvcc 13.0", "clang 19", "ggml 0.26.0, 10 tables"]);
 }
+
+#[test]
+fn dense_matrices_with_short_rows_keep_a_veto_where_another_kernel_takes_small_batches() {
+    let guards = |version: &str, arch: &str| -> Vec<String> {
+        let line = format!("plan --json --arch {arch} --types q4_K --model Llama-3-8B --llama-cpp");
+        let plan = run(command(&line).arg(tree(version))).json();
+        let dense = plan["guard_points"].as_array().unwrap().iter().filter(|point| point["op"] == "MUL_MAT");
+        dense.map(|point| format!("{} {} {}", point["m"], point["k"], point["J"])).collect()
+    };
+    assert_eq!(guards(NEWEST_TREE, "sm_90"), ["1024 1024 16", "1024 1024 24", "14336 1024 16", "14336 1024 24"]);
+    assert!(guards(NEWEST_TREE, "gfx1100").is_empty() && guards(NEW_TREE, "sm_90").is_empty());
+}
