@@ -66,7 +66,14 @@ pub fn write(findings: &Findings, asked: &Policy, folder: &Path) -> Result<Vec<S
 pub fn read_patches(folder: &Path) -> Result<BTreeMap<Patch, String>> {
     ensure!(folder.is_dir(), "{} is not a folder; pass the output folder of a sweep", folder.display());
     let present = Patch::VARIANTS.iter().filter(|patch| folder.join(patch.file_name()).exists());
-    present.map(|patch| Ok((*patch, read(&folder.join(patch.file_name()))?))).collect()
+    present.map(|patch| Ok((*patch, read_patch(&folder.join(patch.file_name()))?))).collect()
+}
+
+/// A patch for a CRLF checkout has CRLF in its hunks. In its first line, that comes from git's autocrlf or an editor.
+fn read_patch(path: &Path) -> Result<String> {
+    let text = read(path)?;
+    let is_converted = text.split('\n').next().is_some_and(|line| line.ends_with('\r'));
+    Ok(if is_converted { text.replace("\r\n", "\n") } else { text })
 }
 
 pub fn read_policy(folder: &Path) -> Result<Option<Policy>> {
@@ -79,5 +86,6 @@ pub fn read_policy(folder: &Path) -> Result<Option<Policy>> {
 }
 
 fn read(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
+    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }

@@ -58,3 +58,16 @@ fn changed_kernel_sources_need_force_and_a_conflict_changes_nothing() {
     apply(&folder, "--force").fails(1, &["nothing was changed", "dense.patch does not apply", "mmq.cu"]);
     assert!(contents(&folder) == edited);
 }
+
+#[test]
+fn patches_saved_with_crlf_and_a_bom_apply_as_the_clean_ones_do() {
+    let (folder, clean, saved) = (checkout(NEW_TREE), checkout(NEW_TREE), scratch());
+    for name in ["table.patch", "moe.patch", "dense.patch", "dispatch.patch", "run.jsonl"] {
+        let bom = if name.ends_with(".patch") { "\u{feff}" } else { "" };
+        let text = read(repository("generated/sm_90").join(name)).replace('\n', "\r\n");
+        std::fs::write(saved.path().join(name), format!("{bom}{text}")).unwrap();
+    }
+    run(command("apply --llama-cpp .").arg(saved.path()).current_dir(&folder)).ok();
+    apply(&clean, "").ok();
+    assert!(contents(&folder) == contents(&clean));
+}
