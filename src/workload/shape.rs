@@ -11,8 +11,10 @@ use crate::names;
 const KEYS: [&str; 7] = ["type_a", "m", "n", "k", "n_mats", "n_used", "b"];
 
 /// Keys that test-backend-ops also prints, with the only values that we can run.
-const FIXED: [(&str, &str); 7] =
-    [("type_b", "f32"), ("bs", "[1,1]"), ("nr", "[1,1]"), ("per", "[0,1,2,3]"), ("k_v", "0"), ("v", "0"), ("o", "1")];
+const FIXED: [(&str, &str); 5] =
+    [("type_b", "f32"), ("bs", "[1,1]"), ("nr", "[1,1]"), ("per", "[0,1,2,3]"), ("o", "1")];
+/// Those that make a view or an odd layout, unless they are 0.
+const ZERO: [&str; 8] = ["v", "k_v", "m_v", "pad", "offset_a", "src_overlap", "ids_offset", "skip"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Shape {
@@ -74,9 +76,9 @@ fn fields(text: &str) -> Result<BTreeMap<String, String>> {
     for field in text.split(separator).filter(|field| !field.is_empty()) {
         let (key, value) = field.split_once('=').with_context(|| format!("`{field}` is not key=value"))?;
         let key = if key == "type" { "type_a" } else { key };
-        match FIXED.iter().find(|(fixed, _)| *fixed == key) {
+        match FIXED.into_iter().chain(ZERO.map(|name| (name, "0"))).find(|(fixed, _)| *fixed == key) {
             Some((_, only)) => {
-                ensure!(value == *only, "{key}={value} is not supported; leave it out or use {key}={only}")
+                ensure!(value == only, "{key}={value} is not supported; leave it out or use {key}={only}")
             }
             None => ensure!(KEYS.contains(&key), names::unknown("key", key, KEYS)),
         }

@@ -118,6 +118,20 @@ fn test_backend_ops_is_read_from_the_console_and_from_sql() {
 }
 
 #[test]
+fn real_test_backend_ops_output_compares_and_its_lines_are_shapes() {
+    let [console, sql] =
+        ["txt", "sql"].map(|end| read(repository(&format!("tests/fixtures/test-backend-ops/perf.{end}"))));
+    let result = compare(&console, &sql, "--format json").json();
+    assert_eq!((result["rows"].as_array().unwrap().len(), &result["rows"][1]["base"]), (2, &json!(0.04654)));
+    let experts = console
+        .lines()
+        .filter(|line| line.contains("MUL_MAT"))
+        .map(|line| run(command("plan --json --arch sm_90 --shape").arg(line)).json()["points"][0]["experts"].clone());
+    assert_eq!(experts.collect::<Vec<_>>(), [0, 32]);
+    tool("plan --arch sm_90 --shape m=256,k=256,pad=4").fails(2, &["pad=4 is not supported"]);
+}
+
+#[test]
 fn what_is_ambiguous_or_empty_is_refused_with_its_cause() {
     for (text, words) in [
         (String::new(), "no timings"),
