@@ -117,7 +117,7 @@ fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options
     for round in 0..options.rounds as usize {
         note(&format!("  round {} of {}", round + 1, options.rounds));
         for side in [round % 2, 1 - round % 2] {
-            speeds[side].push(sides[side].time(model, &jobs)?);
+            speeds[side].push(sides[side].time(model, &jobs, options.repetitions)?);
         }
     }
     let test = |(index, job): (usize, Job)| {

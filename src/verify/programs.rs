@@ -77,9 +77,10 @@ impl Programs {
         prompts.iter().map(|_| next()).try_collect().with_context(|| format!("the {} logits end early", self.side))
     }
 
-    /// The tokens per second of each job.
-    pub fn time(&self, model: &Path, jobs: &[Job]) -> Result<Vec<f32>> {
-        let output = if self.llama_bench { self.bench(model, jobs)? } else { self.drive("time", model, jobs)? };
+    /// The tokens per second of each job. Our driver repeats a job by the clock, and not `repetitions` times.
+    pub fn time(&self, model: &Path, jobs: &[Job], repetitions: u32) -> Result<Vec<f32>> {
+        let output =
+            if self.llama_bench { self.bench(model, jobs, repetitions)? } else { self.drive("time", model, jobs)? };
         let lines: Vec<Line> =
             output.split(|byte| *byte == b'\n').filter_map(|line| serde_json::from_slice(line).ok()).collect();
         let speed = |job: &Job| {
@@ -90,7 +91,7 @@ impl Programs {
         jobs.iter().map(speed).collect()
     }
 
-    fn bench(&self, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
+    fn bench(&self, model: &Path, jobs: &[Job], repetitions: u32) -> Result<Vec<u8>> {
         let (folder, mut output) = (children::scratch()?, Vec::new());
         let model = link_without_commas(model, folder.path())?;
         for jobs in jobs.chunk_by(|a, b| a.ubatch.is_some() == b.ubatch.is_some()) {
@@ -99,7 +100,7 @@ impl Programs {
                 Some(_) => format!("-p {tokens} -n 0 -b {tokens} -ub {ubatches}"),
                 None => format!("-p 0 -n {tokens}"),
             };
-            let flags = format!("{test} -r 1 -o jsonl -ngl 999 -sm none -mg {} -m", self.device);
+            let flags = format!("{test} -r {repetitions} -o jsonl -ngl 999 -sm none -mg {} -m", self.device);
             output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([model.as_os_str()]))?);
         }
         Ok(output)

@@ -8,7 +8,8 @@ use tempfile::TempDir;
 use crate::amd::on_test_gpu;
 use crate::support::*;
 
-const SHORT: &str = "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --llama-cpp 'llama é' --cache cache";
+const SHORT: &str =
+    "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --repetitions 2 --llama-cpp 'llama é' --cache cache";
 const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
 
 /// A folder with a run that has a table.patch, and a tree to build.
@@ -48,6 +49,7 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
     has(&verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "1500")]).ok().out, &["1.50x (1.50 to 1.50)", "faster", "tg2"]);
     assert_eq!(listing(), before);
     assert_eq!(read(folder.path().join("order")).replace('\n', ""), "00111100");
+    has(&read(folder.path().join("arguments")), &["-ub 16,32 -r 2 "]);
     let text = report();
     has(
         &text,
