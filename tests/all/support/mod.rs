@@ -144,6 +144,8 @@ pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
     } else {
         command = Command::new(toolchains().join("cuda-13/bin/nvcc"));
         command.args(["-use_fast_math", "-extended-lambda", "-Werror=all-warnings", "-Xcompiler=-fPIC"]);
+        // None of this device code is run.
+        command.arg("--Ofast-compile=max");
         command.args(archs.iter().map(|arch| format!("-gencode=arch={},code={arch}", arch.replace("sm", "compute"))));
     }
     command.args(["-std=c++17", "-O1", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);

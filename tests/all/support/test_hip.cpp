@@ -107,8 +107,9 @@ double mmq_us(const std::string & name, const dim3 grid, const dim3 block, void 
         output_is_wrong |= is_dense && told != tiles;
         tiles = told;
     }
-    return 5.0 + 2e-5 * m * k_blocks * tiles * (J + 64) * (threads == 64 ? 0.8 : 1.0) * (stream_k ? 3.0 : 1.0) *
-                     (singled_out("TEST_HIP_SLOW", threads) ? 4.0 : 1.0);
+    const double work = 2e-5 * m * k_blocks * tiles * (J + 64) * (stream_k ? 3.0 : 1.0);
+    // The winner gains far more than the noise and the least gain, on the smallest shape too.
+    return (5.0 + work) * (threads == 64 ? 0.8 : 1.0) * (singled_out("TEST_HIP_SLOW", threads) ? 4.0 : 1.0);
 }
 
 } // namespace
