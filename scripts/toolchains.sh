@@ -35,9 +35,10 @@ cuda() {
 }
 
 # ggml 1.0 includes NVML's header, which conda-forge has for 13.1 but not for 13.0.
-cuda_13() {
-    cuda "$1" 13.0 libcublas-dev cuda-driver-dev=13.0
-    micromamba install -q -y -p "$1" -c conda-forge --no-deps cuda-nvml-dev=13.1
+# It goes into the toolkit around the folder named, which only marks it as done.
+nvml() {
+    micromamba install -q -y -p "$(dirname "$1")" -c conda-forge --no-deps cuda-nvml-dev=13.1
+    mkdir "$1"
 }
 
 # A folder laid out as ROCm is: Debian's headers beside conda-forge's compiler and runtime.
@@ -80,7 +81,8 @@ python_tree() {
     rm "$1"/*.tar.gz
 }
 
-once cuda-13 cuda_13
+once cuda-13 cuda 13.0 libcublas-dev cuda-driver-dev=13.0
+once cuda-13/.nvml nvml
 once cuda-12 cuda 12.9 libcublas-dev
 once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
 once tools conda shellcheck cmake ninja
