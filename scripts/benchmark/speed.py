@@ -18,9 +18,9 @@ import time
 from pathlib import Path
 
 
-def peak_mib(pid: int | str) -> int:
+def mib(pid: int | str, field: str) -> int:
     try:
-        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
+        return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) // 1024
     except (OSError, IndexError):
         return 0
 
@@ -29,16 +29,20 @@ def sweep(binary: str, out: str, flags: list[str], cache: Path) -> None:
     assert not cache.exists() and not Path(out).exists(), f"remove {cache} and {out} first"
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0", "--loop=2"]
     with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watch:
-        start, tuner, worker = time.monotonic(), 0, 0
+        start, tuner, both, workers = time.monotonic(), 0, 0, {}
         process = subprocess.Popen([binary, "sweep", *flags], env={**os.environ, "MMQ_TUNE_CACHE": str(cache)})
         while process.poll() is None:
-            workers = subprocess.run(["pgrep", "-P", str(process.pid), "-f", " worker$"], capture_output=True, text=True)
-            tuner, worker = max(tuner, peak_mib(process.pid)), max([worker, *map(peak_mib, workers.stdout.split())])
+            found = subprocess.run(["pgrep", "-P", str(process.pid), "-f", " worker$"], capture_output=True, text=True)
+            pids = found.stdout.split()
+            tuner = max(tuner, mib(process.pid, "VmHWM"))
+            both = max(both, sum(mib(pid, "VmRSS") for pid in [process.pid, *pids]))
+            workers |= {pid: max(workers.get(pid, 0), mib(pid, "VmHWM")) for pid in pids}
             time.sleep(0.5)
         seconds = time.monotonic() - start
         watch.terminate()
         gpu = max(map(int, watch.communicate()[0].split()), default=0)
-    print(f"exit {process.returncode} after {seconds:.0f} s; peak MiB: tuner {tuner}, worker {worker}, GPU {gpu}")
+    print(f"exit {process.returncode} after {seconds:.0f} s and {len(workers)} workers")
+    print(f"peak MiB: tuner {tuner}, worker {max(workers.values(), default=0)}, both at once {both}, GPU {gpu}")
 
 
 def timed(name: str, command: list[str | Path]) -> None:

@@ -1,25 +1,22 @@
-//! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies or hangs.
+//! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies, hangs or grows too large.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdin, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use serde::Serialize;
 
+use super::allowance::{Allowance, resident_mib};
 use super::environment;
 use super::protocol::{Outcome, Reply, Setup, Task};
 
 /// Loading a BLAS library from a cold disk can take this long.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
-
-/// A worker never unloads a module, so it makes way for a new one once it holds this many bytes of them.
-const MAX_MODULE_BYTES: u64 = 112 << 20;
 
 pub enum Answer {
     Done(Outcome),
@@ -38,6 +35,7 @@ pub struct Client {
     library_dirs: Vec<PathBuf>,
     /// A worker that is silent this long has hung.
     timeout: Duration,
+    allowance: Allowance,
     process: Option<Process>,
 }
 
@@ -46,22 +44,20 @@ struct Process {
     tasks: ChildStdin,
     replies: Receiver<Reply>,
     log: File,
-    /// The size of each module that it has loaded.
-    modules: HashMap<PathBuf, u64>,
+    started: Instant,
 }
 
 impl Client {
     pub fn new(setup: Setup, library_dirs: Vec<PathBuf>, timeout: Duration) -> Client {
-        Client { setup, library_dirs, timeout, process: None }
+        Client { setup, library_dirs, timeout, allowance: Allowance::new(), process: None }
     }
 
     /// Fails only if no worker can be started.
     pub fn run(&mut self, task: &Task) -> Result<Answer> {
-        let has_room = |process: &Process| process.modules.values().sum::<u64>() < MAX_MODULE_BYTES;
+        let has_room = |process: &Process| {
+            resident_mib(process.child.id()).is_some_and(|mib| self.allowance.permits(process.started.elapsed(), mib))
+        };
         let mut process = self.process.take().filter(has_room).map_or_else(|| self.start(), Ok)?;
-        for path in task.arms.iter().filter_map(|arm| arm.row.as_ref()).map(|(_, path)| path).chain([&task.table]) {
-            process.modules.entry(path.clone()).or_insert_with(|| path.metadata().map_or(0, |file| file.len()));
-        }
         process.send(task);
         let mut arm = None;
         let answer = loop {
@@ -97,7 +93,7 @@ impl Client {
             let mut replies = BufReader::new(output).lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
             replies.try_for_each(|reply| sender.send(reply).ok())
         });
-        let mut process = Process { child, tasks, replies, log, modules: HashMap::new() };
+        let mut process = Process { child, tasks, replies, log, started: Instant::now() };
         process.send(&self.setup);
         let reason = match process.receive(START_TIMEOUT) {
             Ok(Reply::CannotStart(error)) => format!("says: {error}"),
