@@ -104,6 +104,17 @@ fn a_full_disk_tears_no_line_and_the_sweep_resumes() {
 }
 
 #[test]
+fn a_worker_that_grows_too_large_is_replaced_and_no_candidate_is_blamed() {
+    for (threads, workers) in [("1", 1), ("64", 2)] {
+        let folder = scratch();
+        has(&sweep(&folder, "", &[("TEST_HIP_BLOAT", threads)]).ok().out, &["table.patch"]);
+        assert_eq!(read(folder.path().join("workers")).lines().count(), workers);
+        let journal = read(folder.path().join("out/run.jsonl"));
+        assert!(!journal.contains("failed") && !journal.contains("skipped"));
+    }
+}
+
+#[test]
 fn the_budget_ends_a_hung_sweep_with_the_types_that_are_done() {
     let folder = scratch();
     sweep(&folder, "", &[]).ok();

@@ -7,6 +7,7 @@
 //   TEST_HIP_CRASH     ... abort the process
 //   TEST_HIP_HANG      ... never return
 //   TEST_HIP_SLOW      ... take several times as long
+//   TEST_HIP_BLOAT     ... the first time, wait 11 s and keep 800 MiB; the file `workers` gets a line per process
 //   TEST_DISK_BYTES    the disk is full once a run.jsonl has this many bytes
 #include <hip/hip_runtime_api.h>
 #include <hipblas/hipblas.h>
@@ -20,6 +21,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <random>
 #include <sstream>
@@ -90,6 +92,10 @@ double mmq_us(const std::string & name, const dim3 grid, const dim3 block, void 
     }
     while (singled_out("TEST_HIP_HANG", threads)) {
         pause();
+    }
+    if (singled_out("TEST_HIP_BLOAT", threads) && mkdir("bloated", 0700) == 0) {
+        sleep(11);
+        static std::vector<char> ballast(800 << 20, 1);
     }
     output_is_wrong = singled_out("TEST_HIP_WRONG", threads);
 
@@ -238,6 +244,9 @@ hipError_t hipGetLastError() {
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t * stream, unsigned) {
+    if (getenv("TEST_HIP_BLOAT")) {
+        std::ofstream("workers", std::ios::app) << std::to_string(getpid()) << "\n";
+    }
     *stream = (hipStream_t)&clock_us;
     return hipSuccess;
 }
