@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-pub struct Turns {
-    state: Mutex<State>,
+pub struct Turns<Rank> {
+    state: Mutex<State<Rank>>,
     changed: Condvar,
 }
 
-struct State {
+struct State<Rank> {
     free: usize,
     /// By rank, then by arrival.
-    waiting: BTreeSet<(usize, u64)>,
+    waiting: BTreeSet<(Rank, u64)>,
     arrivals: u64,
 }
 
 /// Given back when dropped.
-pub struct Turn<'a> {
-    turns: &'a Turns,
+pub struct Turn<'a, Rank> {
+    turns: &'a Turns<Rank>,
     /// How many were free, this one included.
     pub free: usize,
 }
@@ -27,8 +27,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Turns {
-    pub fn new(count: usize) -> Turns {
+impl<Rank: Copy + Ord> Turns<Rank> {
+    pub fn new(count: usize) -> Turns<Rank> {
         Turns {
             state: Mutex::new(State { free: count, waiting: BTreeSet::new(), arrivals: 0 }),
             changed: Condvar::new(),
@@ -36,12 +36,12 @@ impl Turns {
     }
 
     /// Waits for a turn. The lowest rank gets the next.
-    pub fn take(&self, rank: usize) -> Turn<'_> {
+    pub fn take(&self, rank: Rank) -> Turn<'_, Rank> {
         let mut state = lock(&self.state);
         let ticket = (rank, state.arrivals);
         state.arrivals += 1;
         state.waiting.insert(ticket);
-        let must_wait = |state: &mut State| state.free == 0 || state.waiting.first() != Some(&ticket);
+        let must_wait = |state: &mut State<Rank>| state.free == 0 || state.waiting.first() != Some(&ticket);
         let mut state = self.changed.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
         state.waiting.remove(&ticket);
         state.free -= 1;
@@ -50,7 +50,7 @@ impl Turns {
     }
 }
 
-impl Drop for Turn<'_> {
+impl<Rank> Drop for Turn<'_, Rank> {
     fn drop(&mut self) {
         lock(&self.turns.state).free += 1;
         self.turns.changed.notify_all();
@@ -66,4 +66,28 @@ pub fn each<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_lowest_rank_goes_first_whenever_it_came() {
+        let (turns, served) = (&Turns::new(1), &Mutex::new(Vec::new()));
+        let held = turns.take(0);
+        std::thread::scope(|scope| {
+            for (came, rank) in [2, 3, 1, 2].into_iter().enumerate() {
+                scope.spawn(move || {
+                    let _turn = turns.take(rank);
+                    lock(served).push(came);
+                });
+                while lock(&turns.state).waiting.len() <= came {
+                    std::thread::yield_now();
+                }
+            }
+            drop(held);
+        });
+        assert_eq!(*lock(served), [2, 0, 3, 1]);
+    }
 }

@@ -122,7 +122,7 @@ pub struct Builder<'a> {
     /// The most urgent first.
     types: Vec<QuantType>,
     jobs: usize,
-    cores: Turns,
+    cores: Turns<usize>,
     queue: Mutex<Vec<rows::Order>>,
 }
 

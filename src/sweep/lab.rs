@@ -54,9 +54,18 @@ impl Shared {
     }
 }
 
+/// Who gets the GPU first, before the order of the types decides.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// A few timings that pick the rows to compile next. Were they to queue behind the earlier types' long stages,
+    /// the cores would idle, and then the GPU while the cores catch up.
+    CoresWait,
+    Usual,
+}
+
 pub struct Gpu {
     device: Device,
-    turns: Turns,
+    turns: Turns<(Urgency, usize)>,
     client: OnceLock<Mutex<Client>>,
 }
 
@@ -72,7 +81,12 @@ impl Lab<'_> {
     }
 
     /// The worker of a GPU, for one type at a time.
-    pub fn client<'g>(&self, gpu: &'g Gpu, ty: QuantType) -> Result<(Turn<'g>, MutexGuard<'g, Client>)> {
+    pub fn client<'g>(
+        &self,
+        gpu: &'g Gpu,
+        ty: QuantType,
+        urgency: Urgency,
+    ) -> Result<(Turn<'g, (Urgency, usize)>, MutexGuard<'g, Client>)> {
         let harness = self.harness()?;
         self.reserved.get_or_init(|| {
             let devices = self.gpus.iter().map(|gpu| &gpu.device);
@@ -86,7 +100,7 @@ impl Lab<'_> {
                 self.options.timeout.unwrap_or(DEFAULT_TIMEOUT),
             ))
         });
-        Ok((gpu.turns.take(self.builder.rank(ty)), lock(client)))
+        Ok((gpu.turns.take((urgency, self.builder.rank(ty))), lock(client)))
     }
 
     fn setup(&self, device: &Device, harness: PathBuf) -> Setup {

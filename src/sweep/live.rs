@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
 use super::audit;
-use super::lab::{Gpu, Lab};
+use super::lab::{Gpu, Lab, Urgency};
 use super::plan::Work;
 use crate::compile::BuiltRow;
 use crate::gpu::client::{Answer, Client};
@@ -39,13 +39,24 @@ pub struct Live<'a> {
     rows: BTreeMap<Row, BuiltRow>,
     /// The stock table's module, or the float kernels.
     stock: Option<PathBuf>,
+    urgency: Urgency,
     pub done: Work,
     pub gpu_time: Duration,
 }
 
 impl<'a> Live<'a> {
     pub fn new(lab: &'a Lab, gpu: &'a Gpu, ty: QuantType) -> Live<'a> {
-        Live { lab, gpu, ty, rows: BTreeMap::new(), stock: None, done: Work::default(), gpu_time: Duration::ZERO }
+        let urgency = if ty.is_float() { Urgency::Usual } else { Urgency::CoresWait };
+        Live {
+            lab,
+            gpu,
+            ty,
+            rows: BTreeMap::new(),
+            stock: None,
+            urgency,
+            done: Work::default(),
+            gpu_time: Duration::ZERO,
+        }
     }
 
     fn build_stock(&mut self) -> Result<PathBuf> {
@@ -233,10 +244,14 @@ impl Bench for Live<'_> {
         self.keep(vec![Record::Built { ty: self.ty, rows, failed }])
     }
 
+    fn scouting_is_over(&mut self) {
+        self.urgency = Urgency::Usual;
+    }
+
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>> {
         let row_of = |candidate: &Candidate| if let Candidate::Row(row) = candidate { Some(*row) } else { None };
         self.load(requests.iter().flat_map(|request| &request.candidates).filter_map(row_of))?;
-        let (_turn, mut client) = self.lab.client(self.gpu, self.ty)?;
+        let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
         let (start, mut records) = (Instant::now(), Vec::new());
         for request in requests {
             records.extend(self.keep(self.run(&mut client, request, &request.candidates)?)?);
@@ -253,7 +268,7 @@ impl Bench for Live<'_> {
         let outcome = match self.tuned_table(tuning).map_err(|error| error.downcast::<crate::compile::Rejected>()) {
             Ok(None) => return Ok(Vec::new()),
             Ok(Some(module)) => {
-                let (_turn, mut client) = self.lab.client(self.gpu, self.ty)?;
+                let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
                 let (start, mmq) = (Instant::now(), || vec![Arm { kernel: Some(Kernel::Mmq), row: None }]);
                 let mut run = |point: Point, module: PathBuf, gated: bool| {
                     let task = self.task(point, module, mmq())?;

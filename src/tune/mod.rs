@@ -86,6 +86,9 @@ pub struct Request {
 pub trait Bench {
     fn build(&mut self, rows: &[Row]) -> Result<Vec<Record>>;
 
+    /// No more rows will be asked for, so no compile of one waits for the samples that follow.
+    fn scouting_is_over(&mut self) {}
+
     /// Every candidate of every request ends up with samples or a fault, or its point is skipped.
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>>;
 

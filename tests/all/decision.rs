@@ -49,6 +49,21 @@ fn changed_rows(target: &Target, decision: &Decision) -> Vec<u32> {
         .collect()
 }
 
+/// Scouting gets the GPU ahead of earlier types, which pays only if it is short and every compile follows from it.
+#[test]
+fn scouting_asks_for_every_row_with_a_small_share_of_the_timings() {
+    let target = target(&TREE, "sm_90");
+    let time = with_factor(&target, |_, row, _| Some(if is_small(row) { 0.9 } else { 1.0 }));
+    let mut gpu = ModelGpu::new(&target, &time);
+    gpu.sweep(&job(&target, "--types q4_K"));
+    let (scouting, rest) = gpu.log.split_at(gpu.scouted.unwrap());
+    let timings = |log: &[Record]| -> usize {
+        log.iter().map(|record| if let Record::Batch(batch) = record { batch.ns.len() } else { 0 }).sum()
+    };
+    assert!(3 * timings(scouting) < timings(rest), "{} and {}", timings(scouting), timings(rest));
+    assert!(!rest.iter().any(|record| matches!(record, Record::Built { .. })));
+}
+
 #[test]
 fn a_gain_everywhere_changes_only_the_rows_that_points_reach() {
     let target = target(&TREE, "sm_90");

@@ -93,6 +93,7 @@ impl Search<'_> {
             }
         }
         self.build(tighter)?;
+        self.bench.scouting_is_over();
         self.screen_rows(scouting(self))?;
 
         let mut finalists: BTreeMap<Key, [Vec<Row>; 2]> = BTreeMap::new();

@@ -47,6 +47,8 @@ pub struct ModelGpu<'a> {
     pub registers: &'a dyn Fn(Row) -> Resources,
     pub audit_fault: Option<&'a str>,
     pub log: Vec<Record>,
+    /// How much of the log there was when scouting ended.
+    pub scouted: Option<usize>,
 }
 
 impl<'a> ModelGpu<'a> {
@@ -61,6 +63,7 @@ impl<'a> ModelGpu<'a> {
             registers,
             audit_fault: None,
             log: Vec::new(),
+            scouted: None,
         }
     }
 
@@ -118,6 +121,10 @@ impl Bench for ModelGpu<'_> {
     fn build(&mut self, rows: &[Row]) -> Result<Vec<Record>> {
         let rows = rows.iter().map(|row| (*row, (self.registers)(*row))).collect();
         Ok(vec![self.logged(Record::Built { ty: self.ty, rows, failed: Default::default() })])
+    }
+
+    fn scouting_is_over(&mut self) {
+        self.scouted = Some(self.log.len());
     }
 
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>> {
