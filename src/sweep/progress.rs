@@ -19,12 +19,14 @@ pub struct Progress {
 }
 
 /// By the mean rate so far. The recent rate says nothing: compiling and timing take turns.
+/// Nor does the rate of the first fifth, which waits for the harness.
 fn time_left(done: u64, all: Option<u64>, elapsed: Duration) -> Option<Duration> {
-    Duration::try_from_secs_f64(elapsed.as_secs_f64() * all?.saturating_sub(done) as f64 / done as f64).ok()
+    let all = all.filter(|all| 5 * done >= *all)?;
+    Duration::try_from_secs_f64(elapsed.as_secs_f64() * all.saturating_sub(done) as f64 / done as f64).ok()
 }
 
 fn in_words(left: Option<Duration>) -> String {
-    left.map_or("starting".into(), |left| format!("{} left", HumanDuration(left)))
+    left.map_or("no estimate yet".into(), |left| format!("{} left", HumanDuration(left)))
 }
 
 impl Progress {
@@ -58,8 +60,8 @@ impl Progress {
         if !std::io::stderr().is_terminal() && last_line.elapsed() >= LINE_INTERVAL {
             *last_line = Instant::now();
             let count = |bar: &ProgressBar| format!("{} of about {}", bar.position(), bar.length().unwrap_or(0));
-            let left = |bar: &ProgressBar| time_left(bar.position(), bar.length(), bar.elapsed());
-            let left = in_words(left(&self.timings).or(left(&self.kernels)));
+            let last = if self.timings.length().unwrap_or(0) > 0 { &self.timings } else { &self.kernels };
+            let left = in_words(time_left(last.position(), last.length(), last.elapsed()));
             self.say(&format!("kernels {}, timings {}; {left}", count(&self.kernels), count(&self.timings)));
         }
     }
@@ -91,6 +93,7 @@ mod tests {
     fn the_time_left_follows_the_mean_rate_and_is_unknown_at_first() {
         let minute = Duration::from_secs(60);
         assert_eq!(time_left(25, Some(100), minute), Some(3 * minute));
-        assert_eq!(time_left(0, Some(100), minute), None);
+        assert_eq!(time_left(0, Some(0), minute), None);
+        assert_eq!(time_left(51, Some(180_000), 2 * minute), None);
     }
 }
