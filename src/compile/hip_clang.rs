@@ -1,10 +1,14 @@
 //! ROCm's compiler.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 
 use super::{Compiler, KernelResources, Language, ask, code_object, run, strings};
+use crate::turns::lock;
 use crate::upstream::Arch;
 
 pub struct HipClang {
@@ -155,7 +159,11 @@ impl Compiler for HipClang {
     }
 
     fn resources(&self, module: &Path, _: &str) -> Result<KernelResources> {
-        code_object::resources(&std::fs::read(module)?)
-            .with_context(|| format!("cannot read the code object in {}", module.display()))
+        /// One for all threads, whose heaps would each keep the room of a module.
+        static CONTENT: Mutex<Vec<u8>> = Mutex::new(Vec::new());
+        let mut content = lock(&CONTENT);
+        content.clear();
+        File::open(module)?.read_to_end(&mut content)?;
+        code_object::resources(&content).with_context(|| format!("cannot read the code object in {}", module.display()))
     }
 }

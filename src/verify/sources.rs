@@ -64,7 +64,7 @@ impl Sources {
             let path = folder.join(name);
             if std::fs::read(&path).ok().as_ref() != Some(content) {
                 std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
-                crate::files::write_atomically(&path, content)?;
+                crate::files::write_atomically(&path, content.as_slice())?;
             }
         }
         Ok(())
