@@ -63,9 +63,11 @@ pub enum Urgency {
     Usual,
 }
 
+type Rank = (Urgency, usize);
+
 pub struct Gpu {
     device: Device,
-    turns: Turns<(Urgency, usize)>,
+    turns: Turns<Rank>,
     client: OnceLock<Mutex<Client>>,
 }
 
@@ -86,7 +88,7 @@ impl Lab<'_> {
         gpu: &'g Gpu,
         ty: QuantType,
         urgency: Urgency,
-    ) -> Result<(Turn<'g, (Urgency, usize)>, MutexGuard<'g, Client>)> {
+    ) -> Result<(Turn<'g, Rank>, MutexGuard<'g, Client>)> {
         let harness = self.harness()?;
         self.reserved.get_or_init(|| {
             let devices = self.gpus.iter().map(|gpu| &gpu.device);
