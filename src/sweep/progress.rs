@@ -93,6 +93,7 @@ mod tests {
     fn the_time_left_follows_the_mean_rate_and_is_unknown_at_first() {
         let minute = Duration::from_secs(60);
         assert_eq!(time_left(25, Some(100), minute), Some(3 * minute));
+        assert_eq!(time_left(0, Some(100), minute), None);
         assert_eq!(time_left(0, Some(0), minute), None);
         assert_eq!(time_left(51, Some(180_000), 2 * minute), None);
     }
