@@ -23,5 +23,5 @@ cargo install -q --locked --root "$work" "${from[@]}" "${@:2}"
 rm -rf "$work/source"
 
 cd "$work/empty"
-"$work/bin/mmq-tune" sweep --replay --types q4_K
+"$work/bin/mmq-tune" sweep --replay --types q4_K --model Qwen3-30B-A3B --ubatch 64
 [ -s generated/sm_90/moe.patch ]

@@ -46,7 +46,8 @@ fn candidates_compile_for_every_family() {
 
 #[test]
 fn an_occupancy_is_built_only_if_its_cap_binds() {
-    let rows = rows(tool("build --json --arch sm_90 --levers table --shape type_a=q8_0,m=256,n=16,k=256"));
+    // Each row of a J is a compile of its own, and this GPU's shared memory leaves few of them.
+    let rows = rows(tool("build --json --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=16,k=256"));
     let number = |row: &Value, key: &str| row[key].as_u64().unwrap();
     let tighter: Vec<&Value> = rows.iter().filter(|row| row["occupancy"] != 1).collect();
     assert!(!tighter.is_empty());
@@ -111,7 +112,9 @@ fn the_harness_builds_with_nvcc_on_the_oldest_tree_which_stays_untouched() {
     };
     let before = listing();
     let line = "build --json --arch sm_90 --llama-cpp . --harness --stock --shape type_a=q8_0,m=256,n=16,k=256";
-    assert_eq!(rows(tool_in(&folder, line)).len(), 1);
+    // None of this code is run.
+    let unoptimized = ("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0");
+    assert_eq!(rows(run(command(line).current_dir(&folder).envs([unoptimized]))).len(), 1);
     assert_eq!(listing(), before);
 }
 
