@@ -47,7 +47,7 @@ fn candidates_compile_for_every_family() {
 #[test]
 fn an_occupancy_is_built_only_if_its_cap_binds() {
     // Each row of a J is a compile of its own, and this GPU's shared memory leaves few of them.
-    let rows = rows(tool("build --json --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=16,k=256"));
+    let rows = rows(tool("build --json --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=32,k=256"));
     let number = |row: &Value, key: &str| row[key].as_u64().unwrap();
     let tighter: Vec<&Value> = rows.iter().filter(|row| row["occupancy"] != 1).collect();
     assert!(!tighter.is_empty());
