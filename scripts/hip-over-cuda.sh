@@ -16,7 +16,7 @@ hip_4.2 { global: hipGet*; hipRuntime*; hipSet*; hipEvent*; hipStreamSynchronize
 hip_4.3 { global: hipGraph*; hipStream*Capture; };
 VERSIONS
 soname=$(readelf -d "$binary" | grep -o 'libamdhip64[^]]*')
-"$nvcc" -shared -cudart=shared -Xcompiler=-fPIC "$(dirname "$0")/../tests/all/support/hip_over_cuda.cpp" \
+"$nvcc" -shared -cudart=shared -Xcompiler=-fPIC "$(dirname "$0")/../tests/all/toolchain/support/hip_over_cuda.cpp" \
     "-Xlinker=--version-script=$work/versions,-soname=$soname" -o "$work/$soname"
 export LD_LIBRARY_PATH=$work:$toolkit/lib64:$toolkit/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use itertools::Itertools;
 use strum::VariantArray;
 
+use crate::domain::Setting;
 use crate::names;
-use crate::upstream::Setting;
 use crate::workload::ubatch;
 
 /// The values of one argument that lists several.

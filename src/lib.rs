@@ -11,6 +11,7 @@ pub mod cli;
 pub mod compare;
 pub mod compile;
 mod digest;
+pub mod domain;
 pub mod emit;
 mod files;
 pub mod gpu;

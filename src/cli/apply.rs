@@ -8,10 +8,11 @@ use itertools::Itertools;
 
 use super::say;
 use crate::arguments::named;
+use crate::domain::Patch;
 use crate::emit;
 use crate::journal::Run;
+use crate::upstream::Tree;
 use crate::upstream::checkout::{self, Checkout};
-use crate::upstream::{Patch, Tree};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::{columns, say};
 use crate::cache::Root;
 use crate::compile::{self, Builder, BuiltRow};
+use crate::domain::{QuantType, Row};
 use crate::journal::Job;
 use crate::sweep::Options;
 use crate::sweep::plan::{self, Work};
@@ -17,7 +18,7 @@ use crate::sweep::progress::Progress;
 use crate::tune::Problem;
 use crate::turns;
 use crate::upstream::tuning::stock_row;
-use crate::upstream::{QuantType, Row, Target, Tree};
+use crate::upstream::{Target, Tree};
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -31,8 +31,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             Ok(compiler) => say(format!("{name} compiler: {} ({})", compiler.version(), compiler.path().display()))?,
             Err(error) => say(format!("{name} compiler: {error:#}"))?,
         }
-        let found =
-            devices::list(vendor).or_else(|error| say(format!("{name} GPU: {error:#}")).map(|()| Vec::new()))?;
+        let found = devices::list(vendor, compile::build_hip_probe)
+            .or_else(|error| say(format!("{name} GPU: {error:#}")).map(|()| Vec::new()))?;
         for device in found {
             say(format!(
                 "{name} GPU: {device}, {}, driver {}{}",
@@ -41,7 +41,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
                 sensors(&device)
             ))?;
             let usable = device.arch().and_then(|arch| {
-                devices::choose(Some(arch), &[device.ordinal])?;
+                devices::choose(Some(arch), &[device.ordinal], compile::build_hip_probe)?;
                 compiler.as_ref().map_err(|_| anyhow::anyhow!("it has no compiler"))?.supports(arch).map(|()| arch)
             });
             match usable {

@@ -134,5 +134,8 @@ fn columns(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Stri
 
 /// The architecture named, or else that of this machine's GPU.
 fn arch_of(options: &Options) -> Result<Arch> {
-    options.arch.map_or_else(|| crate::gpu::devices::choose(None, &options.devices())?[0].arch(), Ok)
+    options.arch.map_or_else(
+        || crate::gpu::devices::choose(None, &options.devices(), crate::compile::build_hip_probe)?[0].arch(),
+        Ok,
+    )
 }

@@ -8,12 +8,12 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{columns, say};
+use crate::domain::Point;
 use crate::journal::Job;
 use crate::sweep::plan::{self, TypePlan};
 use crate::sweep::{Options, replayed};
 use crate::upstream::tuning::stock_row;
 use crate::upstream::{Target, Tree};
-use crate::workload::Point;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -110,7 +110,7 @@ fn as_text(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> Stri
     let by_shape = points.iter().into_group_map_by(|(point, _)| {
         (
             workload.types.iter().position(|ty| *ty == point.ty),
-            point.with_n(1).with_routing(crate::workload::Routing::Uniform),
+            point.with_n(1).with_routing(crate::domain::Routing::Uniform),
         )
     });
     let shapes = columns(

@@ -10,8 +10,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use crate::tune::results::Verdict;
-use crate::tune::stats::{Estimate, mean, t95};
+use crate::domain::stats::{Estimate, Verdict, mean, t95};
+
 pub use measurement::{Measurement, Tool, parse};
 
 /// A full test-backend-ops run prints under a megabyte.

@@ -3,8 +3,9 @@
 use anyhow::{Context, Result};
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use super::{KernelResources, Resources, kernel_key};
+use super::{KernelResources, kernel_key};
 use crate::digest::digest;
+use crate::domain::Resources;
 
 /// The metadata note's sizes and type, then its name, `AMDGPU`, padded to 8 bytes.
 const NOTE_HEADER_BYTES: usize = 20;

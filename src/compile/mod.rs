@@ -16,28 +16,16 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 use crate::cache::{Part, Root};
 use crate::digest::digest;
+use crate::domain::{QuantType, Resources};
 use crate::turns::Turns;
-use crate::upstream::{Arch, QuantType, Target, Tree, Vendor};
+use crate::upstream::{Arch, Target, Tree, Vendor};
 use cache::Cache;
 
-pub use hip_clang::HipClang;
+use hip_clang::HipClang;
 pub use rows::BuiltRow;
-
-/// What a kernel takes of the GPU.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Resources {
-    /// Registers per thread; on AMD, vector registers.
-    pub registers: u32,
-    /// Registers spilled to memory.
-    pub spills: u32,
-    /// A hash of the machine code, where the compiler's output gives us that.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub code: Option<String>,
-}
 
 /// The resources of each `mul_mat_q` in a module, by the type's id, fallback and J.
 pub type KernelResources = BTreeMap<(u32, bool, u32), Resources>;
@@ -99,6 +87,11 @@ pub fn find_compiler(vendor: Vendor) -> Result<Box<dyn Compiler>> {
         Vendor::Nvidia => Box::new(nvcc::Nvcc::find()?),
         Vendor::Amd => Box::new(HipClang::find()?),
     })
+}
+
+/// Builds the library that describes AMD devices, in `folder`.
+pub fn build_hip_probe(folder: &Path) -> Result<PathBuf> {
+    HipClang::find()?.build_probe(folder)
 }
 
 /// The compiler ran and refused the code; any other failure is one of the machine.

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Compiler, KernelResources, Language, Resources, ask, kernel_key, strings};
+use super::{Compiler, KernelResources, Language, ask, kernel_key, strings};
+use crate::domain::Resources;
 use crate::upstream::Arch;
 
 pub struct Nvcc {

@@ -10,12 +10,12 @@ use std::sync::mpsc::{Sender, channel};
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 
-use super::{Builder, Language, Rejected, Resources, overlay};
+use super::{Builder, Language, Rejected, overlay};
 use crate::digest::digest;
+use crate::domain::{QuantType, Resources, Row};
 use crate::turns::{self, lock};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, file_name};
-use crate::upstream::{QuantType, Row};
 
 /// The work in one module, in [`cost`]s: at least what is worth a parse, and at most what keeps no type waiting long.
 const MODULE_COST: [u32; 2] = [500, 2800];

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::{Builder, Language, Resources, overlay};
+use super::{Builder, Language, overlay};
 use crate::digest::digest;
+use crate::domain::{QuantType, Resources, Row};
 use crate::turns;
 use crate::upstream::edit::Edited;
 use crate::upstream::patch::moe_instance_name;
 use crate::upstream::tree::cuda_path;
-use crate::upstream::{QuantType, Row};
 
 /// A table's module, and the rows that it also hands out one by one.
 pub type BuiltTable = (PathBuf, BTreeMap<Row, Resources>);

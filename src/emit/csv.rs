@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 
-use crate::tune::results::{PointResult, Side, Verdict};
+use crate::domain::stats::Verdict;
+use crate::tune::results::{PointResult, Side};
 
 const COLUMNS: [&str; 21] = [
     "op",

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
+use crate::domain::stats::{Estimate, mean};
+use crate::domain::{Model, Patch, Point, Policy, QuantType};
 use crate::journal::verification::Verification;
 use crate::journal::{Job, Run};
 use crate::tune::results::{self, PointResult};
-use crate::tune::stats::{Estimate, mean};
-use crate::tune::{Decision, Evidence, Policy, Problem};
-use crate::upstream::{Patch, QuantType, Target, Tree, Tuning};
-use crate::workload::{Model, Point};
+use crate::tune::{Decision, Evidence, Problem};
+use crate::upstream::{Target, Tree, Tuning};
 
 pub struct TypeFindings<'a> {
     pub problem: Problem<'a>,
@@ -135,7 +135,7 @@ impl<'a> Findings<'a> {
 
     /// A model's title, and how much of it was measured if that is not all.
     pub fn title(&self, model: &Model) -> String {
-        let measured = |op: &crate::workload::Op| {
+        let measured = |op: &crate::domain::Op| {
             self.types
                 .iter()
                 .any(|of_type| model.ubatches.iter().any(|n| of_type.results.contains_key(&op.shape.with_n(*n))))

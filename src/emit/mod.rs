@@ -15,9 +15,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use strum::VariantArray;
 
+use crate::domain::{Patch, Policy};
 use crate::files;
-use crate::tune::Policy;
-use crate::upstream::Patch;
 use crate::upstream::patch::{Patcher, tuned_table};
 use crate::upstream::table::file_name;
 

@@ -1,12 +1,12 @@
 //! `mmq_config.rs`: the decisions as a `const` table with no dependencies.
 
 use super::Findings;
-use crate::upstream::{QuantType, Rows};
+use crate::domain::{QuantType, Rows};
 
 pub fn render(Findings { run, target, tuning, .. }: &Findings) -> String {
     let row_lines = |ty: QuantType, fallback: bool, rows: &Rows| -> String {
-        let line = |(j, setting): (&u32, &crate::upstream::Setting)| {
-            let crate::upstream::Setting { nthreads, occupancy, i, stream_k } = setting;
+        let line = |(j, setting): (&u32, &crate::domain::Setting)| {
+            let crate::domain::Setting { nthreads, occupancy, i, stream_k } = setting;
             let shared_bytes = target.shared_bytes(ty, *j, *setting);
             format!("    row(\"{ty}\", {nthreads}, {occupancy}, {i}, {j}, {stream_k}, {fallback}, {shared_bytes}),\n")
         };

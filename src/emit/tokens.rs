@@ -1,8 +1,8 @@
 //! What `verify` measured, in the words that the terminal and the report share.
 
 use super::findings::with_interval;
+use crate::domain::stats::Verdict;
 use crate::journal::verification::{Logits, Test};
-use crate::tune::results::Verdict;
 
 pub const COLUMNS: [&str; 6] =
     ["Test", "Microbatch size", "t/s stock", "t/s patched", "Speedup (95% interval)", "Verdict"];

@@ -5,6 +5,7 @@ use cudarc::driver::result::{self, DriverError, device, event, graph, stream};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 use super::Device;
+use super::devices::BuildProbe;
 use super::runtime::{Handle, Runtime};
 use crate::upstream::Limits;
 
@@ -70,7 +71,7 @@ fn describe(ordinal: i32) -> Result<Device> {
 
 // SAFETY, for each block below: the handles are alive and this driver's, as `Runtime` requires of its caller.
 impl Runtime for Cuda {
-    fn devices(&self) -> Result<Vec<Device>> {
+    fn devices(&self, _: BuildProbe) -> Result<Vec<Device>> {
         (0..device::get_count()?)
             .map(|ordinal| describe(ordinal).with_context(|| format!("cannot read device {ordinal}")))
             .collect()

@@ -1,11 +1,17 @@
 //! Lists the GPUs and picks the one to measure on.
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use super::sensors::{Reading, Sensors};
+use super::sensors::Sensors;
 use super::{runtime, sysfs};
+use crate::domain::Reading;
 use crate::upstream::{Arch, Limits, Vendor};
+
+/// Builds `kernels/hip_probe.cpp` in a folder and returns the library, through which AMD devices are described.
+pub type BuildProbe = fn(&Path) -> Result<PathBuf>;
 
 #[derive(Clone, Debug)]
 pub struct Device {
@@ -56,8 +62,8 @@ impl std::fmt::Display for Device {
     }
 }
 
-pub fn list(vendor: Vendor) -> Result<Vec<Device>> {
-    runtime::open(vendor)?.devices()
+pub fn list(vendor: Vendor, probe: BuildProbe) -> Result<Vec<Device>> {
+    runtime::open(vendor)?.devices(probe)
 }
 
 /// The runtime that times `arch`'s kernels: its vendor's. `MMQ_TUNE_RUNTIME=hip` picks HIP for any, which lets
@@ -67,12 +73,12 @@ pub fn runtime_of(arch: Arch) -> Vendor {
 }
 
 /// The devices of `arch`'s vendor; with no `arch`, of the first vendor that has any.
-fn candidates(arch: Option<Arch>) -> Result<Vec<Device>> {
+fn candidates(arch: Option<Arch>, probe: BuildProbe) -> Result<Vec<Device>> {
     let vendors = match arch.map(Arch::vendor) {
         Some(Vendor::Amd) => [Vendor::Amd, Vendor::Nvidia],
         _ => [Vendor::Nvidia, Vendor::Amd],
     };
-    list(vendors[0]).or_else(|error| match (list(vendors[1]), arch) {
+    list(vendors[0], probe).or_else(|error| match (list(vendors[1], probe), arch) {
         (Ok(others), None) => Ok(others),
         (Ok(others), Some(arch)) => {
             Err(error.context(format!("{arch} is wanted, but this machine has {}", others.iter().join("; "))))
@@ -83,15 +89,15 @@ fn candidates(arch: Option<Arch>) -> Result<Vec<Device>> {
 }
 
 /// The device numbered `ordinal`, or else the first, if it is of one of `archs`.
-pub fn choose_for(archs: &[Arch], ordinal: Option<u32>) -> Result<Device> {
-    let found = archs.iter().map(|arch| choose(Some(*arch), ordinal.as_slice()));
+pub fn choose_for(archs: &[Arch], ordinal: Option<u32>, probe: BuildProbe) -> Result<Device> {
+    let found = archs.iter().map(|arch| choose(Some(*arch), ordinal.as_slice(), probe));
     let chosen = found.find_or_first(Result::is_ok).context("no architecture was named")?;
     Ok(chosen.with_context(|| format!("the run is for {}", archs.iter().dedup().join(" and ")))?.remove(0))
 }
 
 /// The devices numbered `ordinals`; with none, the first of `arch`, a discrete one before an integrated one.
-pub fn choose(arch: Option<Arch>, ordinals: &[u32]) -> Result<Vec<Device>> {
-    let all = candidates(arch)?;
+pub fn choose(arch: Option<Arch>, ordinals: &[u32], probe: BuildProbe) -> Result<Vec<Device>> {
+    let all = candidates(arch, probe)?;
     let present = all.iter().join("; ");
     let is_wanted = |device: &Device| arch.is_none_or(|arch| device.arch().is_ok_and(|own| own == arch));
     let numbered = |ordinal: &u32| {

@@ -10,8 +10,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 
 use super::protocol::{Arm, Launch, Setup, Task};
 use super::runtime::Handle;
-use crate::upstream::{Kernel, Row, Setting};
-use crate::workload::Point;
+use crate::domain::{Kernel, Point, Row, Setting};
 
 #[repr(C)]
 #[derive(Default)]

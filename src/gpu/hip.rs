@@ -7,8 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use hip_runtime_sys::{self as sys, hipError_t};
 
 use super::Device;
+use super::devices::BuildProbe;
 use super::runtime::{Handle, Runtime};
-use crate::compile::HipClang;
 use crate::upstream::{Arch, Limits};
 
 pub struct Hip;
@@ -67,7 +67,7 @@ fn describe(probe: &libloading::Library, ordinal: i32, driver: &str) -> Result<D
 // SAFETY, for each block below: results are written to live locals, and the handles are alive and
 // this runtime's, as `Runtime` requires of its caller.
 impl Runtime for Hip {
-    fn devices(&self) -> Result<Vec<Device>> {
+    fn devices(&self, build_probe: BuildProbe) -> Result<Vec<Device>> {
         let (mut count, mut version) = (0, 0);
         let status = unsafe { sys::hipGetDeviceCount(&mut count) };
         ensure!(
@@ -80,7 +80,7 @@ impl Runtime for Hip {
         let driver = format!("HIP {}.{}", version / 10_000_000, version / 100_000 % 100);
 
         let folder = crate::children::scratch()?;
-        let probe = HipClang::find()?.build_probe(folder.path())?;
+        let probe = build_probe(folder.path())?;
         let probe = unsafe { libloading::Library::new(&probe) }
             .context("cannot load ROCm's runtime; install mmq-tune again if ROCm's major version has changed")?;
         (0..count).map(|ordinal| describe(&probe, ordinal, &driver)).collect()

@@ -17,4 +17,3 @@ mod sysfs;
 pub mod worker;
 
 pub use devices::Device;
-pub use sensors::Reading;

@@ -4,10 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::Reading;
-use crate::upstream::{Kernel, Row, Vendor};
-use crate::workload::Point;
-use crate::workload::imatrix::Recorded;
+use crate::domain::{Kernel, Point, Reading, Recorded, Row};
+use crate::upstream::Vendor;
 
 /// The first line to a worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]

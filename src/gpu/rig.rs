@@ -9,8 +9,9 @@ use itertools::Itertools;
 use super::harness::{Entry, Loaded};
 use super::protocol::Timing;
 use super::runtime::Stream;
-use super::sensors::{Reading, Sensors};
-use crate::tune::stats::median;
+use super::sensors::Sensors;
+use crate::domain::Reading;
+use crate::domain::stats::median;
 
 /// The harness keeps no more copies of the weights than this.
 const MAX_LAUNCHES: u32 = 64;

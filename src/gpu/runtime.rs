@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use anyhow::Result;
 
 use super::Device;
+use super::devices::BuildProbe;
 use crate::upstream::Vendor;
 
 /// A stream, event or graph of the runtime that made it.
@@ -14,7 +15,7 @@ pub struct Handle(pub(super) *mut c_void);
 /// The calls that timing needs. A handle passed in must be alive and from the same runtime;
 /// [`Stream`], their only caller, sees to that.
 pub trait Runtime {
-    fn devices(&self) -> Result<Vec<Device>>;
+    fn devices(&self, build_probe: BuildProbe) -> Result<Vec<Device>>;
     /// Makes the device's primary context, which ggml uses too, current on this thread.
     fn select(&self, ordinal: u32) -> Result<()>;
     fn synchronize(&self, stream: Handle) -> Result<()>;

@@ -3,18 +3,12 @@
 use nvml_wrapper::Nvml;
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
-use serde::{Deserialize, Serialize};
 
 use super::sysfs;
+use crate::domain::Reading;
 
 /// This close to its critical temperature, in thousandths of a degree, a Radeon is about to throttle.
 const THERMAL_MARGIN: u64 = 3000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Reading {
-    pub mhz: u32,
-    pub celsius: u32,
-}
 
 pub struct Sensors {
     pci: String,

@@ -10,8 +10,7 @@ use super::harness::{Comparison, Entry, Harness, Loaded};
 use super::protocol::{ArmResult, Outcome, Reply, Setup, Task, Timing};
 use super::rig::Rig;
 use super::runtime::{self, Stream};
-use crate::upstream::Kernel;
-use crate::workload::{Point, routing};
+use crate::domain::{Kernel, Point, routing};
 
 /// No single value may be off by more than this many times the RMS error that the NMSE limit allows.
 /// NMSE alone would miss a few wrong values among millions.
@@ -64,7 +63,7 @@ impl Worker {
     fn run(&mut self, task: &Task) -> Result<Reply> {
         let entries: Vec<Entry> = task.arms.iter().map(|arm| self.harness.entry(task, arm)).collect::<Result<_>>()?;
         let point = &task.point;
-        let shape = point.with_n(1).with_routing(crate::workload::Routing::Uniform);
+        let shape = point.with_n(1).with_routing(crate::domain::Routing::Uniform);
         let turns = (ROUTED_TOKENS / point.n).clamp(MIN_ROUTINGS, MAX_ROUTINGS) as usize;
         let ids = point.moe.map_or(Vec::new(), |moe| routing::draw(moe, point.n, turns, self.setup.recorded.as_ref()));
         let weights =

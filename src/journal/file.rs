@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::record::{FORMAT, Header, Job, Record};
 use super::verification::Verification;
+use crate::domain::QuantType;
 use crate::turns::lock;
-use crate::upstream::QuantType;
 
 pub const FILE_NAME: &str = "run.jsonl";
 

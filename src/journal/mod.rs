@@ -3,10 +3,9 @@
 pub mod file;
 pub mod merge;
 pub mod record;
-pub mod replay;
 mod shard;
 pub mod verification;
 
 pub use file::{Journal, Run};
-pub use record::{Batch, Card, Fault, Header, Job, Record, Stage};
+pub use record::{Card, Header, Job, Record};
 pub use shard::Shard;

@@ -7,12 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Shard;
 use super::verification::Verification;
-use crate::compile::Resources;
 use crate::digest::digest;
-use crate::gpu::Reading;
-use crate::tune::{Policy, Strategy};
-use crate::upstream::{Arch, Candidate, Kernel, Limits, QuantType, Row, Sources};
-use crate::workload::{Point, Workload};
+use crate::domain::{Audit, Batch, Point, Policy, QuantType, Resources, Row, Strategy, Workload, is_default};
+use crate::upstream::{Arch, Limits, Sources};
 
 pub const FORMAT: u32 = 1;
 
@@ -88,82 +85,6 @@ impl Job {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Stage {
-    /// Correctness alone, at a ragged n and with empty experts.
-    Gate,
-    /// Correctness alone, on activations with outliers.
-    Outliers,
-    /// A few short samples, which rank candidates.
-    #[default]
-    Screen,
-    /// Fresh, longer samples, which alone are reported.
-    Confirm,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Fault {
-    /// The kernel cannot run the point, or is the one that stock runs.
-    Unsupported,
-    /// Wrong output, a crash or a hang.
-    Failed(String),
-    /// A replay asked for more than its recording has.
-    NotRecorded,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Check {
-    pub nmse: f32,
-    /// The memory that the operation takes from ggml's pool.
-    pub scratch_bytes: u64,
-}
-
-/// Stock and some candidates at one point, interleaved: the i-th samples of all belong to one round.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Batch {
-    #[serde(rename = "at")]
-    pub point: Point,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub stage: Stage,
-    /// The kernel that upstream picks.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub kernel: Kernel,
-    /// Launched from the host, not replayed as graphs.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub direct: bool,
-    /// Nanoseconds per operation, for each candidate that passed its checks.
-    pub ns: BTreeMap<Candidate, Vec<u32>>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub checks: BTreeMap<Candidate, Check>,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub faults: BTreeMap<Candidate, Fault>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub unsettled: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub reading: Option<Reading>,
-}
-
-impl Batch {
-    pub fn new(point: Point, stage: Stage, kernel: Kernel) -> Batch {
-        let (ns, checks, faults) = Default::default();
-        Batch { point, stage, kernel, direct: false, ns, checks, faults, unsettled: None, reading: None }
-    }
-}
-
-/// A type's whole table, run through upstream's selector in one module.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Audit {
-    #[serde(rename = "type")]
-    pub ty: QuantType,
-    /// [`crate::upstream::tuning::TypeTuning::mmq_digest`]
-    pub tuning: String,
-    pub launches: u32,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub fault: Option<String>,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Record {
@@ -220,8 +141,4 @@ impl Record {
             Record::Batch(Batch { point, .. }) | Record::Skipped { point, .. } => Some(point.ty),
         }
     }
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }

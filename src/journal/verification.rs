@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::digest;
-use crate::tune::stats::{self, Estimate};
-use crate::upstream::Patch;
+use crate::domain::Patch;
+use crate::domain::stats::{self, Estimate};
 
 /// A test is slower if its whole interval lies below this speedup.
 pub const SLOWER_THAN: f64 = 0.99;

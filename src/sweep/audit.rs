@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use itertools::iproduct;
 
+use crate::domain::{Moe, Patch, Point, QuantType, Routing};
 use crate::gpu::client::Answer;
 use crate::gpu::protocol::{ArmResult, Launch};
+use crate::upstream::Target;
 use crate::upstream::tuning::{ClassTuning, TypeTuning};
-use crate::upstream::{Patch, QuantType, Target};
-use crate::workload::{Moe, Point, Routing};
 
 /// Rows that are legal one by one can abort together, depending on which fallback variant is launched first.
 const ORDERS: [[bool; 3]; 2] = [[false, true, false], [true, false, true]];

@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rayon::prelude::*;
 
+use crate::domain::{Lever, Patch, Policy, QuantType, TableScope};
 use crate::emit::{self, Findings, TypeFindings};
 use crate::journal::{Job, Run};
-use crate::tune::{self, Evidence, Policy, Problem};
+use crate::tune::{self, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
-use crate::upstream::patch::{self, Patcher, TableScope};
-use crate::upstream::{Lever, Patch, QuantType, Target, Tree, Tuning};
+use crate::upstream::patch::{self, Patcher};
+use crate::upstream::{Target, Tree, Tuning};
 
 pub struct Written {
     /// What to tell the user.

@@ -11,13 +11,13 @@ use super::Options;
 use super::progress::Progress;
 use super::stop::Stop;
 use crate::compile::{Builder, Compiler};
+use crate::domain::{Policy, QuantType};
 use crate::gpu::Device;
 use crate::gpu::client::Client;
 use crate::gpu::protocol::Setup;
 use crate::journal::{Job, Journal, Run};
-use crate::tune::Policy;
 use crate::turns::{Turn, Turns, lock};
-use crate::upstream::{QuantType, Target, Tree};
+use crate::upstream::{Target, Tree};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 

@@ -11,15 +11,14 @@ use super::audit;
 use super::lab::{Gpu, Lab, Urgency};
 use super::plan::Work;
 use crate::compile::BuiltRow;
+use crate::domain::{Audit, Batch, Candidate, Check, Fault, Kernel, Patch, Point, QuantType, Row, Stage};
 use crate::gpu::client::{Answer, Client};
 use crate::gpu::protocol::{Arm, ArmResult, Outcome, Task, Timing};
-use crate::journal::record::{Audit, Check};
-use crate::journal::{Batch, Fault, Record, Stage};
+use crate::journal::Record;
 use crate::tune::{Bench, Request};
+use crate::upstream::Tuning;
 use crate::upstream::patch::Patcher;
 use crate::upstream::tuning::{ClassTuning, TypeTuning};
-use crate::upstream::{Candidate, Kernel, Patch, QuantType, Row, Tuning};
-use crate::workload::Point;
 
 /// The limits of upstream's test-backend-ops; the second is for FP4 activations.
 const MAX_NMSE: f64 = 5e-4;

@@ -40,7 +40,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let any_arch = options.arch.map_or_else(|| "sm_90".parse(), Ok)?;
     options.job(&tree, &Target::new(&tree, any_arch, any_arch.nominal_limits())?, Vec::new())?;
 
-    let devices = devices::choose(options.arch, &options.devices())?;
+    let devices = devices::choose(options.arch, &options.devices(), compile::build_hip_probe)?;
     let (device, arch) = (&devices[0], devices[0].arch()?);
     let target = Target::new(&tree, arch, device.limits)?;
     let job = options.job(&tree, &target, arguments)?;

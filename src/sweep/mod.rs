@@ -9,6 +9,7 @@ pub mod options;
 pub mod plan;
 pub mod policy;
 pub mod progress;
+mod recording;
 pub mod replayed;
 pub mod stop;
 

@@ -10,9 +10,9 @@ use itertools::Itertools;
 
 use super::policy::PolicyOptions;
 use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, words};
+use crate::domain::{Lever, Policy, Setting, Strategy};
 use crate::journal::{Header, Job, Run, Shard};
-use crate::tune::{Policy, Strategy};
-use crate::upstream::{Arch, Lever, Setting, Target, Tree};
+use crate::upstream::{Arch, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::Shape;
 use crate::workload::{catalog, spec};

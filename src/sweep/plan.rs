@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use crate::domain::{Lever, QuantType, Row};
 use crate::journal::Job;
 use crate::tune::space::Space;
 use crate::tune::{Evidence, Problem};
-use crate::upstream::{Lever, QuantType, Row, Target};
+use crate::upstream::Target;
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
 const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.68, 5.4];

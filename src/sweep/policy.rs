@@ -5,9 +5,7 @@ use clap::Args;
 use strum::VariantArray;
 
 use crate::arguments::{List, flatten, list, named, or};
-use crate::tune::Policy;
-use crate::upstream::Lever;
-use crate::upstream::patch::TableScope;
+use crate::domain::{Lever, Policy, TableScope};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Decision")]

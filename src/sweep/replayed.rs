@@ -6,12 +6,13 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use rayon::prelude::*;
 
+use super::recording::{self, Replay};
 use super::{Options, conclude};
-use crate::journal::replay::{self, Replay};
+use crate::domain::{QuantType, Row};
 use crate::journal::{Header, Job, Journal, Record, Run};
 use crate::tune::{self, Bench, Evidence, Problem, Request};
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{QuantType, Row, Target, Tree, patch};
+use crate::upstream::{Target, Tree, patch};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
@@ -43,7 +44,7 @@ impl Bench for Copying<'_> {
 /// The recording that `options` name, with its tree and target, and what they ask of it.
 pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, Target, Job)> {
     let full = options.clone().with_spec()?;
-    let recording = full.replay.clone().flatten().map_or_else(replay::bundled, |path| Run::open(&path))?;
+    let recording = full.replay.clone().flatten().map_or_else(recording::bundled, |path| Run::open(&path))?;
     let card = &recording.header.card;
     if let Some(arch) = full.arch.filter(|arch| *arch != card.arch) {
         bail!(

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 
 use super::judge::{Judge, Need, row_objection};
-use super::{Evidence, Policy, Problem, Refusal, dense, dispatch, moe, results, table};
-use crate::upstream::Lever;
+use super::{Evidence, Problem, Refusal, dense, dispatch, moe, results, table};
+use crate::domain::{Lever, Policy};
 use crate::upstream::tuning::TypeTuning;
 
 #[derive(Clone, Debug, Default)]

@@ -9,12 +9,10 @@ use itertools::{Itertools, iproduct};
 
 use super::judge::{Judge, Need, times};
 use super::rectangle::{Cell, best_rectangle, close_gaps};
-use super::stats::{self, gain_of};
 use super::{Evidence, Problem};
-use crate::journal::{Fault, Stage};
+use crate::domain::stats::{self, gain_of};
+use crate::domain::{Candidate, Fault, Kernel, Point, Stage};
 use crate::upstream::tuning::{DispatchRule, TypeTuning};
-use crate::upstream::{Candidate, Kernel};
-use crate::workload::Point;
 
 /// Every n at which upstream's thresholds lie, and powers of two above.
 const BASE_GRID: [u32; 18] = [1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, 2048];

@@ -3,12 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
-use super::stats::{self, Estimate, median};
-use crate::compile::Resources;
-use crate::journal::record::{Audit, Check};
-use crate::journal::{Batch, Fault, Record, Stage};
-use crate::upstream::{Candidate, Kernel, Row};
-use crate::workload::Point;
+use crate::domain::stats::{self, Estimate, median};
+use crate::domain::{Audit, Batch, Candidate, Check, Fault, Kernel, Point, Resources, Row, Stage};
+use crate::journal::Record;
 
 /// An interval needs at least this many samples.
 const MIN_CONFIRMED: usize = 4;

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::stats::{Estimate, gain_of};
-use super::{Evidence, Policy, Problem};
-use crate::upstream::patch::TableScope;
+use super::{Evidence, Problem};
+use crate::domain::stats::{Estimate, gain_of};
+use crate::domain::{Candidate, Point, Policy, Row, TableScope};
 use crate::upstream::tuning::ClassTuning;
-use crate::upstream::{Candidate, Row, Vendor, rules};
-use crate::workload::Point;
+use crate::upstream::{Vendor, rules};
 
 /// Upstream's AMD CI fails a kernel whose vector registers and spills add up to more.
 const VGPR_BUDGET: u32 = 256;

@@ -7,8 +7,8 @@ use itertools::Itertools;
 use super::judge::{Judge, Voter};
 use super::space;
 use super::table::{ATTEMPTS, Costs, assign};
+use crate::domain::{Lever, Rows};
 use crate::upstream::tuning::{ClassTuning, MoeRule, Width};
-use crate::upstream::{Lever, Rows};
 
 /// Every row is another kernel in every build, so each must save this share of MoE's time.
 const ROW_PRICE: f64 = 0.002;

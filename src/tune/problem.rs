@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use super::Evidence;
+use crate::domain::{Candidate, Kernel, Model, Point, QuantType, Row, Runs, Workload};
+use crate::upstream::Target;
 use crate::upstream::tuning::stock_row;
-use crate::upstream::{Candidate, Kernel, QuantType, Row, Target};
-use crate::workload::{Model, Point, Runs, Workload};
 
 /// Up to this n, upstream runs MMVQ unless a tree says otherwise.
 pub const MMVQ_MAX_N: u32 = 8;

@@ -6,11 +6,8 @@ use itertools::Itertools;
 
 use super::judge::{Judge, Need, Objection, Refusal, Voter, times};
 use super::problem::MMVQ_MAX_N;
-use super::stats;
-use crate::upstream::row::MAX_J;
+use crate::domain::{Candidate, MAX_J, Point, Row, stats};
 use crate::upstream::tuning::{ClassTuning, stock_row};
-use crate::upstream::{Candidate, Row};
-use crate::workload::Point;
 
 /// Past this n the selector only repeats choices that it has made before.
 const LARGEST_PROBED_N: u32 = 4096;

@@ -1,42 +1,9 @@
 //! What a tuning does at each point, by the confirmation samples alone.
 
-use serde::Serialize;
-
-use super::stats::{self, Estimate};
 use super::{Evidence, Problem};
+use crate::domain::stats::{self, Estimate};
+use crate::domain::{Candidate, Kernel, Point, Row};
 use crate::upstream::tuning::{TypeTuning, stock_row};
-use crate::upstream::{Candidate, Kernel, Row};
-use crate::workload::Point;
-
-/// An interval must clear 1 by this much to count as faster or slower: graphs of the same code differ by about that.
-const CLEAR: f64 = 0.005;
-
-/// An interval within this of 1 on both sides is no difference that matters.
-const NEGLIGIBLE: f64 = 0.02;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Verdict {
-    Faster,
-    Slower,
-    Same,
-    Unclear,
-}
-
-impl Verdict {
-    pub fn of(estimate: Estimate) -> Verdict {
-        if estimate.low > CLEAR {
-            Verdict::Faster
-        } else if estimate.high < -CLEAR {
-            Verdict::Slower
-        } else if estimate.low > -NEGLIGIBLE && estimate.high < NEGLIGIBLE {
-            Verdict::Same
-        } else {
-            Verdict::Unclear
-        }
-    }
-}
 
 /// What runs, on one side.
 #[derive(Clone, Copy, Debug, PartialEq)]

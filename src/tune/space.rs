@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
-use super::{Problem, Strategy};
-use crate::upstream::row::{MAX_J, select};
+use super::Problem;
+use crate::domain::{Lever, Levers, MAX_J, Point, Row, Rows, Setting, Strategy, select};
 use crate::upstream::tuning::{DenseRule, Width};
-use crate::upstream::{Lever, Levers, Row, Rows, Setting, Target, Vendor, rules};
-use crate::workload::Point;
+use crate::upstream::{Target, Vendor, rules};
 
 /// The J that MoE's own rows may have. Finer steps cost kernels in every build, and gain nothing
 /// when the tokens per expert vary as they do.

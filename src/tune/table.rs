@@ -6,9 +6,9 @@ use itertools::Itertools;
 
 use super::judge::{Judge, Voter};
 use super::space;
-use crate::upstream::row::select;
+use crate::domain::{Row, Rows, select};
+use crate::upstream::rules;
 use crate::upstream::tuning::{ClassTuning, stock_row};
-use crate::upstream::{Row, Rows, rules};
 
 /// Each proposal that confirmation rejects makes way for the next best, this many times.
 pub const ATTEMPTS: usize = 6;
@@ -177,7 +177,7 @@ impl Search<'_> {
     fn note_refusals(&self, judge: &mut Judge) {
         for (j, voters) in assign(&space::stock_widths(judge.problem, self.fallback), &self.columns) {
             let choices =
-                |row: Row| voters.iter().map(move |voter| (self.voters[*voter], crate::upstream::Candidate::Row(row)));
+                |row: Row| voters.iter().map(move |voter| (self.voters[*voter], crate::domain::Candidate::Row(row)));
             let rows = self.costs.0.get(&j).into_iter().flatten().map(|(row, _)| *row);
             let best =
                 rows.filter_map(|row| Some((row, judge.tempting(choices(row))?.0))).max_by(|a, b| a.1.total_cmp(&b.1));

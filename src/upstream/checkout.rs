@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
+use super::Tree;
 use super::tree::cuda_path;
-use super::{Patch, Tree};
+use crate::domain::Patch;
 use crate::files;
 
 /// A tree's files, by path below ggml's root.

@@ -8,10 +8,10 @@ use itertools::Itertools;
 use super::dialect::FALLBACK_LIMIT;
 use super::edit::{Edited, Scope};
 use super::resolver::Resolver;
-use super::rules;
 use super::table::{Entry, Table, file_name};
 use super::tree::cuda_path;
-use super::{Arch, QuantType, Row, Tree, Vendor, arch};
+use super::{Arch, Tree, Vendor, arch, rules};
+use crate::domain::{QuantType, Row};
 
 /// What `check` found.
 pub struct Lint {

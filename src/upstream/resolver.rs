@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::cpp::{Program, Value};
 use super::dialect::Dialect;
-use super::row::MAX_J;
 use super::table::Table;
 use super::target::TypeRows;
 use super::tuning::Width;
-use super::{Arch, Limits, QuantType, Rows, Target, Tree, Vendor, arch};
+use super::{Arch, Limits, Target, Tree, Vendor, arch};
+use crate::domain::{MAX_J, QuantType, Rows};
 
 /// A tree's parsed parts, to resolve several architectures from.
 pub struct Resolver<'a> {

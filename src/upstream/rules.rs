@@ -2,9 +2,9 @@
 
 use itertools::iproduct;
 
-use super::row::MAX_J;
 use super::target::TypeRows;
-use super::{Arch, QuantType, Row, Rows, Setting, Target, Vendor};
+use super::{Arch, Target, Vendor};
+use crate::domain::{MAX_J, QuantType, Row, Rows, Setting};
 
 pub const MAX_OCCUPANCY: u32 = 8;
 

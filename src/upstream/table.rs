@@ -8,7 +8,7 @@ use regex::Regex;
 
 use super::cpp::{self, Program, TABLE_FUNCTION};
 use super::edit::in_line_endings_of;
-use super::{QuantType, Row, Setting};
+use crate::domain::{QuantType, Row, Setting};
 
 /// What a row takes from its type: the text of `sram_layout` and `K_vram`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::dialect::{Dialect, Padding};
 use super::resolver::Resolver;
-use super::row::{MAX_J, select};
 use super::table::{Layout, Table};
 use super::tuning::Width;
-use super::{Arch, Limits, QuantType, Row, Rows, Setting, Tree};
+use super::{Arch, Limits, Tree};
+use crate::domain::{MAX_J, QuantType, Row, Rows, Setting, select};
 
 /// The bytes of one column's activation block in shared memory (`block_q8_1_mmq`).
 const ACTIVATION_BLOCK_BYTES: u32 = 144;

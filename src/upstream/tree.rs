@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::cpp::Program;
 use super::table::Table;
-use super::{QuantType, TypeInfo, bundled, files, types};
+use super::{TypeInfo, bundled, files, types};
+use crate::domain::QuantType;
 
 /// The folder of the GPU kernels, below ggml's root.
 pub const CUDA_DIR: &str = "src/ggml-cuda";

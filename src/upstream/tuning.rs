@@ -5,9 +5,8 @@ use std::ops::RangeInclusive;
 
 use serde::Serialize;
 
-use super::row::MAX_J;
-use super::{Kernel, Patch, QuantType, Row, Rows, Target};
-use crate::workload::Point;
+use super::Target;
+use crate::domain::{Kernel, MAX_J, Patch, Point, QuantType, Row, Rows};
 
 /// The number of columns that MUL_MAT_ID sizes J against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]

@@ -1,50 +1,12 @@
 //! ggml's weight types, as a tree declares them.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Error, Result, ensure};
-use arrayvec::ArrayString;
+use anyhow::{Context, Result, ensure};
 use regex::Regex;
-use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use super::cpp::{self, Program};
-
-/// A weight type's name as ggml spells it: `q4_K`, `f16`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
-pub struct QuantType(ArrayString<16>);
-
-impl QuantType {
-    pub fn name(&self) -> &str {
-        &self.0
-    }
-
-    /// The C enumerator: `GGML_TYPE_Q4_K`.
-    pub fn enumerator(self) -> String {
-        format!("GGML_TYPE_{}", self.0.to_uppercase())
-    }
-
-    /// Float types have no MMQ rows; only the choice of kernel is tuned for them.
-    pub fn is_float(self) -> bool {
-        matches!(self.name(), "f16" | "bf16" | "f32")
-    }
-}
-
-impl FromStr for QuantType {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<QuantType> {
-        ensure!(name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "`{name}` is no type name");
-        ArrayString::from(name).ok().map(QuantType).with_context(|| format!("type name `{name}` is too long"))
-    }
-}
-
-impl fmt::Display for QuantType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
-    }
-}
+use crate::domain::QuantType;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TypeInfo {

@@ -16,21 +16,22 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use crate::cache::{Part, Root};
-use crate::compile;
 use crate::digest::digest;
+use crate::domain::Patch;
 use crate::gpu::{self, devices};
 use crate::journal::verification::{Test, Verification};
 use crate::journal::{Journal, Record, file};
 use crate::sweep::conclude;
+use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
-use crate::upstream::{Patch, Tree};
 use crate::workload::type_names;
-use crate::{emit, note};
+use crate::{compile, emit, note};
 use cmake::Workshop;
-pub use options::Options;
 use programs::{Job, Programs};
 use sources::Sources;
 use subject::Subject;
+
+pub use options::Options;
 
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
 pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
@@ -65,7 +66,11 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let sources = Sources::open(root.as_deref())?;
     let sources = [sources.clone().with(checkout.changes(&BTreeSet::new())?), sources.with(checkout.changes(&chosen)?)];
 
-    let device = devices::choose_for(&run.cards().map(|run| run.header.card.arch).collect_vec(), options.device)?;
+    let device = devices::choose_for(
+        &run.cards().map(|run| run.header.card.arch).collect_vec(),
+        options.device,
+        compile::build_hip_probe,
+    )?;
     let (arch, cache) = (device.arch()?, Root::open(options.cache.as_deref())?);
     let compiler = compile::find_compiler(arch.vendor())?;
     compiler.supports(arch)?;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::value_parser;
 
 use crate::arguments::{List, flatten, named, ubatches};
-use crate::upstream::Patch;
+use crate::domain::Patch;
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::imatrix::Recorded;
 use super::shape::Shape;
-use super::{Model, Op, Point, Workload, catalog, matrices, type_names, ubatch};
-use crate::upstream::{QuantType, Target, Tree};
+use super::{catalog, imatrix, matrices, type_names, ubatch};
+use crate::domain::{Model, Op, Point, QuantType, Workload};
+use crate::upstream::{Target, Tree};
 
 /// The default sweep has about 12,000 points.
 const MAX_POINTS: usize = 200_000;
@@ -66,7 +66,7 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
         "{points} points are past the limit of {MAX_POINTS}; name fewer models, types or ubatches"
     );
     if let Some(path) = request.imatrix {
-        let recorded = Recorded::read(path)?;
+        let recorded = imatrix::read(path)?;
         let experts = recorded.experts();
         let fits = workload.models.iter().flat_map(|model| &model.ops).any(|op| op.shape.experts() == experts);
         ensure!(

@@ -8,9 +8,8 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde::Deserialize;
 
-use super::{Moe, Op, Point, Routing};
+use crate::domain::{Moe, Op, Point, QuantType, Routing};
 use crate::names;
-use crate::upstream::QuantType;
 
 /// A model of `sweeps/models.toml`, which explains the fields.
 #[derive(Clone, Debug, Deserialize)]

@@ -7,60 +7,40 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use byteorder::{LE, ReadBytesExt};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
-use super::Routing;
 use super::gguf::{Header, Tensor};
-use super::point::MAX_EXPERTS;
+use crate::domain::{MAX_EXPERTS, Recorded};
 
 /// A timing cycles through no more routings than this, so no more layers are kept.
 const MAX_LAYERS: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Recorded {
-    /// For some layers spread over the model, how often each expert was chosen.
-    pub layers: Vec<Vec<f32>>,
-}
+/// Reads the counts of some layers.
+pub fn read(path: &Path) -> Result<Recorded> {
+    let remedy = "--imatrix takes the GGUF form; `llama-imatrix --in-file OLD.dat -o NEW.gguf` converts the older one";
+    let header = Header::read(path).context(remedy)?;
+    let counts =
+        header.tensors.iter().filter(|tensor| tensor.name.contains("_exps") && tensor.name.ends_with(".counts"));
+    // A layer's gate, up and down share one routing.
+    let layers = counts.unique_by(|tensor| tensor.name.split(".ffn_").next()).collect_vec();
+    ensure!(
+        !layers.is_empty(),
+        "{} has no expert counts (`*_exps.weight.counts`); pass the imatrix of a MoE model",
+        path.display()
+    );
 
-impl Recorded {
-    pub fn read(path: &Path) -> Result<Recorded> {
-        let remedy =
-            "--imatrix takes the GGUF form; `llama-imatrix --in-file OLD.dat -o NEW.gguf` converts the older one";
-        let header = Header::read(path).context(remedy)?;
-        let counts =
-            header.tensors.iter().filter(|tensor| tensor.name.contains("_exps") && tensor.name.ends_with(".counts"));
-        // A layer's gate, up and down share one routing.
-        let layers = counts.unique_by(|tensor| tensor.name.split(".ffn_").next()).collect_vec();
-        ensure!(
-            !layers.is_empty(),
-            "{} has no expert counts (`*_exps.weight.counts`); pass the imatrix of a MoE model",
-            path.display()
-        );
-
-        let mut file = File::open(path)?;
-        let read = |tensor: &&Tensor| {
-            read_counts(&mut file, tensor).with_context(|| format!("{}: cannot read {}", path.display(), tensor.name))
-        };
-        let mut layers: Vec<Vec<f32>> =
-            layers.iter().step_by(layers.len().div_ceil(MAX_LAYERS)).map(read).try_collect()?;
-        layers.retain(|counts| counts.iter().any(|count| *count > 0.0));
-        ensure!(!layers.is_empty(), "all expert counts in {} are zero; collect the imatrix again", path.display());
-        ensure!(
-            layers.iter().map(Vec::len).all_equal(),
-            "the layers in {} differ in their number of experts",
-            path.display()
-        );
-        Ok(Recorded { layers })
-    }
-
-    pub fn experts(&self) -> u32 {
-        self.layers.first().map_or(0, |counts| counts.len() as u32)
-    }
-
-    pub fn routing(&self) -> Routing {
-        let hash = blake3::hash(&self.layers.iter().flatten().flat_map(|count| count.to_le_bytes()).collect_vec());
-        Routing::Recorded(u32::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])))
-    }
+    let mut file = File::open(path)?;
+    let read = |tensor: &&Tensor| {
+        read_counts(&mut file, tensor).with_context(|| format!("{}: cannot read {}", path.display(), tensor.name))
+    };
+    let mut layers: Vec<Vec<f32>> = layers.iter().step_by(layers.len().div_ceil(MAX_LAYERS)).map(read).try_collect()?;
+    layers.retain(|counts| counts.iter().any(|count| *count > 0.0));
+    ensure!(!layers.is_empty(), "all expert counts in {} are zero; collect the imatrix again", path.display());
+    ensure!(
+        layers.iter().map(Vec::len).all_equal(),
+        "the layers in {} differ in their number of experts",
+        path.display()
+    );
+    Ok(Recorded { layers })
 }
 
 fn read_counts(file: &mut File, tensor: &Tensor) -> Result<Vec<f32>> {

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::gguf::{Header, Tensor};
-use super::{Moe, Op, Point, Routing};
+use crate::domain::{Moe, Op, Point, Routing};
 use crate::upstream::Tree;
 
 /// Parts of the names of 2-D tensors that are looked up, added or convolved, not multiplied by.

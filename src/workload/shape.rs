@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
-use super::{Moe, Point, Routing};
+use crate::domain::{Moe, Point, Routing};
 use crate::names;
 
 const KEYS: [&str; 7] = ["type_a", "m", "n", "k", "n_mats", "n_used", "b"];

@@ -3,8 +3,8 @@
 use anyhow::{Result, bail};
 use itertools::Itertools;
 
+use crate::domain::QuantType;
 use crate::names;
-use crate::upstream::QuantType;
 
 /// Commonest in published models first. Types that a tree has beyond these come after them.
 const COMMONEST: [&str; 22] = [

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::MAX_TOKENS;
+use crate::domain::MAX_TOKENS;
 
 /// More than this many sizes would take hours to sweep.
 const MAX_UBATCHES: usize = 256;

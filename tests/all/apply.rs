@@ -18,7 +18,7 @@ fn apply(folder: impl AsRef<Path>, flags: &str) -> Ran {
 
 #[test]
 fn apply_does_what_git_does_in_any_order_once_and_revert_restores_every_byte() {
-    let (folder, by_git) = (checkout(NEW_TREE), checkout(NEW_TREE));
+    let (folder, by_git) = (bundled_checkout(), bundled_checkout());
     for patch in ["table", "moe", "dense", "dispatch"] {
         git_apply(&by_git, repository(&format!("generated/sm_90/{patch}.patch")));
     }
@@ -41,7 +41,7 @@ fn apply_does_what_git_does_in_any_order_once_and_revert_restores_every_byte() {
 
 #[test]
 fn changed_kernel_sources_need_force_and_a_conflict_changes_nothing() {
-    let folder = checkout(NEW_TREE);
+    let folder = bundled_checkout();
     let cuda = folder.path().join(CUDA_DIR);
     edit(cuda.join("norm.cu"), "#include", "// not a matmul\n#include");
     apply(&folder, "--dry-run").ok();
@@ -61,7 +61,7 @@ fn changed_kernel_sources_need_force_and_a_conflict_changes_nothing() {
 
 #[test]
 fn patches_saved_with_crlf_and_a_bom_apply_as_the_clean_ones_do() {
-    let (folder, clean, saved) = (checkout(NEW_TREE), checkout(NEW_TREE), scratch());
+    let (folder, clean, saved) = (bundled_checkout(), bundled_checkout(), scratch());
     for name in ["table.patch", "moe.patch", "dense.patch", "dispatch.patch", "run.jsonl"] {
         let bom = if name.ends_with(".patch") { "\u{feff}" } else { "" };
         let text = read(repository("generated/sm_90").join(name)).replace('\n', "\r\n");

@@ -1,79 +1,10 @@
-//! `check`, and reading trees of every age.
+//! `check`, on edited copies of the bundled sources.
 
-use mmq_tune::upstream::dialect::Padding;
-use mmq_tune::upstream::tuning::Width;
-use mmq_tune::upstream::{Tree, arch};
-
-use crate::support::model_gpu::target;
 use crate::support::*;
-
-#[test]
-fn stock_tables_of_every_age_pass_and_are_written_back_byte_for_byte() {
-    has(&tool("check").ok().out, &["10 tables, 2277 rows, 0 faults"]);
-    for version in [OLD_TREE, "0.1.159", NEW_TREE] {
-        has(&run(command("check --llama-cpp").arg(tree(version))).ok().out, &[" 0 faults"]);
-        for table in Tree::open(Some(&tree(version))).unwrap().tables().unwrap().into_iter().map(Result::unwrap) {
-            assert_eq!(
-                table.render(&[]),
-                read(tree(version).join(CUDA_DIR).join(format!("mmq-config-{}.cuh", table.name)))
-            );
-        }
-    }
-}
-
-#[test]
-fn each_arch_gets_the_table_and_moe_width_that_its_tree_gives_it() {
-    let (old, new) = (Tree::open(Some(&tree(OLD_TREE))).unwrap(), Tree::open(None).unwrap());
-    let newest = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
-    let mean = Width::Mean { percent: 100 };
-    for (name, old_table, new_table, new_width) in [
-        ("sm_60", "pascal", "pascal-older", Width::Tokens),
-        ("sm_61", "pascal", "pascal-dp4a", Width::Tokens),
-        ("sm_70", "ampere", "ampere", Width::Tokens),
-        ("sm_100", "ampere", "ampere", Width::Tokens),
-        ("sm_121", "blackwell", "blackwell", Width::Tokens),
-        ("gfx803", "rdna2", "gcn", Width::Tokens),
-        ("gfx90a:sramecc+:xnack-", "cdna", "cdna", Width::Tokens),
-        ("gfx1010", "rdna2", "rdna2", Width::Tokens),
-        ("GFX1100", "rdna3", "rdna3", mean),
-        ("gfx1151", "rdna3-5", "rdna3-5", mean),
-        ("gfx1201", "rdna4", "rdna4", mean),
-    ] {
-        let (old, new, newest) = (target(&old, name), target(&new, name), target(&newest, name));
-        assert_eq!(
-            (&*newest.tables[0].name, newest.moe_width, newest.dialect.padding),
-            (new_table, mean, Padding::Tile),
-            "{name}"
-        );
-        let fuses = ["sm_100", "sm_121"].contains(&name);
-        assert_eq!((new.fused.len(), newest.fused.len()), (0, if fuses { 6 } else { 0 }), "{name}");
-        assert_eq!(
-            (&*old.tables[0].name, old.moe_width, old.dialect.padding),
-            (old_table, Width::Tokens, Padding::DenseTokens),
-            "{name}"
-        );
-        assert_eq!(
-            (&*new.tables[0].name, new.moe_width, new.dialect.padding),
-            (new_table, new_width, Padding::Tokens),
-            "{name}"
-        );
-    }
-    assert!(arch::ALL.iter().all(|arch| target(&new, &arch.to_string()).types.len() == 22));
-    let owned = ["sm_61", "sm_90", "sm_120", "gfx906", "gfx942", "gfx1010", "gfx1030", "gfx1100"]
-        .map(|name| target(&new, name).owns_table());
-    assert_eq!(owned, [true, false, true, false, false, false, true, true]);
-}
-
-#[test]
-fn a_tree_from_before_the_tables_and_a_folder_that_is_no_tree_are_refused() {
-    run(command("check --llama-cpp").arg(tree("0.1.153"))).fails(1, &["before llama.cpp had MMQ tables", "ggml 0.19"]);
-    tool("sweep --llama-cpp .").fails(1, &["has no ggml/src/ggml-cuda"]);
-    tool("plan --llama-cpp nowhere").fails(1, &["nowhere is not a folder"]);
-}
 
 /// What `check` says when the first row of a table is replaced.
 fn with_first_row(table: &str, row: &str) -> Ran {
-    let folder = checkout(NEW_TREE);
+    let folder = bundled_checkout();
     let path = folder.path().join(CUDA_DIR).join(format!("mmq-config-{table}.cuh"));
     edit(&path, read(&path).lines().nth(1).unwrap(), row);
     tool_in(&folder, "check --llama-cpp .")
@@ -120,7 +51,7 @@ fn each_rule_is_reported_with_its_file_and_line() {
 
 #[test]
 fn a_type_left_without_a_usable_row_is_found() {
-    let folder = checkout(NEW_TREE);
+    let folder = bundled_checkout();
     let path = folder.path().join(CUDA_DIR).join("mmq-config-ampere.cuh");
     let keep =
         |line: &&str| !line.contains("GGML_TYPE_Q5_1") && (!line.contains("TYPE_Q8_0") || line.contains("128, 128,"));
@@ -131,7 +62,7 @@ fn a_type_left_without_a_usable_row_is_found() {
 
 #[test]
 fn a_hand_edited_table_reads_as_the_compiler_reads_it() {
-    let folder = checkout(NEW_TREE);
+    let folder = bundled_checkout();
     let path = folder.path().join(CUDA_DIR).join("mmq-config-rdna3.cuh");
     let row = read(&path).lines().find(|line| line.contains("Q4_K") && line.contains(" 48,")).unwrap().to_owned();
     edit(&path, &row, &format!("//{row}\n/* nor this:\n{row} */"));
@@ -150,7 +81,7 @@ fn a_hand_edited_table_reads_as_the_compiler_reads_it() {
 
 #[test]
 fn a_new_table_and_type_need_no_change_and_unknown_code_is_refused_by_name() {
-    let folder = checkout(NEW_TREE);
+    let folder = bundled_checkout();
     let (ggml, cuda) = (folder.path().join("ggml"), folder.path().join(CUDA_DIR));
     edit(ggml.join("include/ggml.h"), "GGML_TYPE_COUNT ", "GGML_TYPE_Q7_X = 77,\nGGML_TYPE_COUNT ");
     edit(

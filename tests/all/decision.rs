@@ -2,12 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use mmq_tune::compile::Resources;
-use mmq_tune::journal::{Record, Stage};
+use mmq_tune::domain::{Candidate, Kernel, Point, Resources, Row, Stage};
+use mmq_tune::journal::Record;
 use mmq_tune::tune::{Decision, Evidence};
+use mmq_tune::upstream::Target;
 use mmq_tune::upstream::tuning::{TypeTuning, Width, stock_row};
-use mmq_tune::upstream::{Candidate, Kernel, Row, Target};
-use mmq_tune::workload::Point;
 use proptest::prelude::*;
 use rand::SeedableRng;
 

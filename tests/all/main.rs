@@ -1,9 +1,6 @@
-//! The end-to-end tests, as one binary. `scripts/test.sh` installs what they need and runs them.
+//! The end-to-end tests, as one binary. All but those in `toolchain` need only Rust and git.
 
-#[cfg(feature = "hip")]
-mod amd;
 mod apply;
-mod build;
 mod check;
 mod compare;
 mod decision;
@@ -11,9 +8,8 @@ mod journal;
 mod manual;
 mod merge;
 mod parsers;
-mod patches;
 mod plan;
 mod replay;
-mod resilience;
 mod support;
-mod verify;
+#[cfg(feature = "hip")]
+mod toolchain;

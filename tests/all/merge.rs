@@ -1,6 +1,5 @@
 //! Shards, and runs of several cards.
 
-use crate::amd::sweep;
 use crate::support::*;
 
 const THREE: &str = "sweep --replay --types q4_K,q6_K,f16";
@@ -76,30 +75,4 @@ fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() 
     has(&report, &["## Per card", "| NVIDIA H200 (sm_90) |", "Matmul speedup per model on NVIDIA H200"]);
     tool_in(&harmed, "emit .").ok();
     assert!(read(harmed.join("report.md")) == report);
-}
-
-#[test]
-fn two_cards_of_a_family_keep_what_both_have_confirmed() {
-    let (first, second) = (scratch(), scratch());
-    let merge = |out: &str| tool_in(&second, &format!("merge {}/out out --out {out}", first.path().display()));
-    sweep(&first, "", &[]).ok();
-    let rows = "--setting nthreads=256,I=128";
-    let card = ("TEST_HIP_NAME", "Smaller card");
-    sweep(&second, rows, &[card]).ok();
-    has(&merge("unproven").ok().out, &["Nothing changes", "--confirm"]);
-
-    let confirm = format!("{rows} --confirm {}/out", first.path().display());
-    sweep(&second, &confirm, &[card]).ok();
-    merge("proven").ok();
-    assert_eq!(read(second.path().join("proven/table.patch")), read(first.path().join("out/table.patch")));
-    has(&read(second.path().join("proven/report.md")), &["| Test runtime gfx1100", "| Smaller card gfx1100"]);
-
-    sweep(&second, &format!("{confirm} --fresh"), &[card, ("TEST_HIP_SLOW", "64")]).ok();
-    merge("proven").fails(1, &["proven holds samples that these runs lack"]);
-    has(&merge("harmed").ok().out, &["Nothing changes"]);
-
-    edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1100\"", "\"arch\":\"gfx1101\"");
-    has(&merge("siblings").ok().out, &["Nothing changes"]);
-    edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1101\"", "\"arch\":\"gfx1201\"");
-    merge("foreign").fails(1, &["gfx1100 and gfx1201 read different tables"]);
 }

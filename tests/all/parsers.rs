@@ -2,13 +2,13 @@
 
 use std::io::Cursor;
 
-use mmq_tune::tune::stats;
+use mmq_tune::domain::{Candidate, Moe, Point, Routing, Row, Setting, routing, stats};
 use mmq_tune::upstream::edit::Edited;
+use mmq_tune::upstream::lint;
 use mmq_tune::upstream::table::RowEdit;
-use mmq_tune::upstream::{Candidate, Row, Setting, lint};
 use mmq_tune::workload::gguf::Header;
 use mmq_tune::workload::shape::Shape;
-use mmq_tune::workload::{Moe, Point, Routing, routing, spec, ubatch};
+use mmq_tune::workload::{spec, ubatch};
 use proptest::prelude::*;
 
 use crate::support::gguf;

@@ -144,10 +144,10 @@ fn an_imatrix_adds_its_routing_to_the_models_with_as_many_experts() {
     );
     tool_in(&folder, "plan --arch sm_90 --model gpt-oss-20b --imatrix i.gguf").fails(1, &["128 experts"]);
 
-    let recorded = mmq_tune::workload::imatrix::Recorded::read(&folder.path().join("i.gguf")).unwrap();
-    let moe = mmq_tune::workload::Moe { experts: 128, used: 1, shared: true, routing: recorded.routing() };
+    let recorded = mmq_tune::workload::imatrix::read(&folder.path().join("i.gguf")).unwrap();
+    let moe = mmq_tune::domain::Moe { experts: 128, used: 1, shared: true, routing: recorded.routing() };
     let to_busiest =
-        mmq_tune::workload::routing::draw(moe, 1000, 1, Some(&recorded)).iter().filter(|id| **id == 5).count();
+        mmq_tune::domain::routing::draw(moe, 1000, 1, Some(&recorded)).iter().filter(|id| **id == 5).count();
     assert!((850..925).contains(&to_busiest), "{to_busiest}");
 }
 
@@ -211,16 +211,4 @@ fn without_a_gpu_a_sweep_says_so_and_leaves_earlier_output_alone() {
         (1, "earlier".into())
     );
     has(&tool("doctor").ok().out, &["nvcc 13.0", "clang 19", "ggml 0.26.0, 10 tables"]);
-}
-
-#[test]
-fn dense_matrices_with_short_rows_keep_a_veto_where_another_kernel_takes_small_batches() {
-    let guards = |version: &str, arch: &str| -> Vec<String> {
-        let line = format!("plan --json --arch {arch} --types q4_K --model Llama-3-8B --llama-cpp");
-        let plan = run(command(&line).arg(tree(version))).json();
-        let dense = plan["guard_points"].as_array().unwrap().iter().filter(|point| point["op"] == "MUL_MAT");
-        dense.map(|point| format!("{} {} {}", point["m"], point["k"], point["J"])).collect()
-    };
-    assert_eq!(guards(NEWEST_TREE, "sm_90"), ["1024 1024 16", "1024 1024 24", "14336 1024 16", "14336 1024 24"]);
-    assert!(guards(NEWEST_TREE, "gfx1100").is_empty() && guards(NEW_TREE, "sm_90").is_empty());
 }

@@ -6,8 +6,8 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{WIDTH, figure, font};
+use crate::domain::stats::mean;
 use crate::emit::Findings;
-use crate::tune::stats::mean;
 
 const ROW: i32 = 21;
 const NAMES: i32 = 76;

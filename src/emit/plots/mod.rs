@@ -10,8 +10,8 @@ use plotters::prelude::*;
 
 use super::Findings;
 use super::findings::ModelTime;
+use crate::domain::Model;
 use crate::journal::verification::Verification;
-use crate::workload::Model;
 use lines::Panel;
 
 pub const TFLOPS: &str = "tflops.svg";

@@ -2,15 +2,14 @@
 
 use itertools::Itertools;
 
+use crate::domain::stats::{gain_of, mean};
+use crate::domain::{Candidate, Kernel, Patch, Rows, Setting, changed_widths};
 use crate::emit::findings::mean_speedup;
 use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
 use crate::tune::evidence::AtPoint;
 use crate::tune::results::PointResult;
-use crate::tune::stats::{gain_of, mean};
-use crate::upstream::row::changed_widths;
 use crate::upstream::tuning::{ClassTuning, DispatchRule};
-use crate::upstream::{Candidate, Kernel, Patch, Rows, Setting};
 
 const SECTION_BYTES: usize = 4500;
 const REST: &str = "are in the patch";

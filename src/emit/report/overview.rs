@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
+use crate::domain::Patch;
 use crate::emit::Findings;
 use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::plots::{SPEEDUP, TFLOPS};
 use crate::tune::results::PointResult;
-use crate::upstream::Patch;
 use crate::upstream::tuning::TypeTuning;
 
 /// The columns of the table of models, where the sweep has them.

@@ -2,12 +2,12 @@
 
 use itertools::Itertools;
 
+use crate::domain::stats::quantile;
+use crate::domain::{Batch, Lever};
 use crate::emit::Findings;
 use crate::emit::markdown::{self, escape, within};
-use crate::journal::{Batch, Record};
+use crate::journal::Record;
 use crate::tune::results;
-use crate::tune::stats::quantile;
-use crate::upstream::Lever;
 
 const MAX_COMMAND_BYTES: usize = 3000;
 

@@ -2,11 +2,11 @@
 
 use itertools::Itertools;
 
+use crate::domain::{Patch, QuantType, TableScope};
 use crate::emit::markdown::{escape, within};
 use crate::emit::{Findings, TypeFindings};
-use crate::upstream::patch::TableScope;
+use crate::upstream::Vendor;
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Patch, QuantType, Vendor};
 
 /// The GPUs that the patches reach though they were not measured.
 fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {

@@ -4,14 +4,12 @@ use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
 use super::Search;
-use crate::journal::Stage;
+use crate::domain::stats::gain_of;
+use crate::domain::{Candidate, Kernel, Lever, Point, Policy, Stage};
 use crate::tune::decide::explore;
+use crate::tune::dispatch;
 use crate::tune::problem::MMVQ_MAX_N;
-use crate::tune::stats::gain_of;
-use crate::tune::{Policy, dispatch};
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Candidate, Kernel, Lever};
-use crate::workload::Point;
 
 /// BLAS is tried from the largest n down, in these steps, for as long as it stays within reach.
 const BLAS_WAVES: [u32; 4] = [2048, 256, 32, 1];

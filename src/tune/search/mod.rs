@@ -12,11 +12,10 @@ use itertools::Itertools;
 use super::decide::{decide, explore};
 use super::judge::row_objection;
 use super::space::Space;
-use super::{Bench, Evidence, Policy, Problem, Request, Strategy, dispatch};
-use crate::journal::Stage;
+use super::{Bench, Evidence, Problem, Request, dispatch};
+use crate::domain::{Candidate, Lever, Levers, Moe, Point, Policy, Routing, Row, Stage, Strategy};
+use crate::upstream::rules;
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Candidate, Lever, Levers, Row, rules};
-use crate::workload::{Moe, Point, Routing};
 
 /// Every fifth point also times stock against itself.
 const TWIN_SPACING: usize = 5;

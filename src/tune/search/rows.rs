@@ -7,11 +7,8 @@ use itertools::{Itertools, iproduct};
 
 use super::Search;
 use super::scout::Scouts;
-use crate::compile::Resources;
-use crate::journal::Stage;
+use crate::domain::{Candidate, Lever, Point, Resources, Row, Setting, Stage};
 use crate::tune::space::{Hope, Key, Space};
-use crate::upstream::{Candidate, Lever, Row, Setting};
-use crate::workload::Point;
 
 /// The nearest pilot on each side of a key's J. Without fallback, those with it do not count.
 fn next_to(pilots: &BTreeSet<Key>, (fallback, j): Key) -> impl Iterator<Item = Key> {

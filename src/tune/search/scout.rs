@@ -2,13 +2,11 @@
 
 use itertools::Itertools;
 
+use crate::domain::stats::mean;
+use crate::domain::{Candidate, Point, Policy, Row, select};
 use crate::tune::space::{self, Hope, Key, Space};
-use crate::tune::stats::mean;
-use crate::tune::{Evidence, Policy, Problem};
-use crate::upstream::row::select;
+use crate::tune::{Evidence, Problem};
 use crate::upstream::tuning::Width;
-use crate::upstream::{Candidate, Row};
-use crate::workload::Point;
 
 const DENSE_SCOUTS: usize = 3;
 const SHARED_MOE_SCOUTS: usize = 2;

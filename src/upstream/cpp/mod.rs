@@ -14,8 +14,9 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 
-pub use eval::Value;
 use parse::{Parser, Statement};
+
+pub use eval::Value;
 
 /// The prefix of the functions that hold a table; calling one gives its name.
 pub const TABLE_FUNCTION: &str = "ggml_cuda_mmq_get_config_";

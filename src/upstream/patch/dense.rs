@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 
 use super::{Patcher, fill};
-use crate::upstream::QuantType;
+use crate::domain::QuantType;
 use crate::upstream::dialect::{HOST, Selector};
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::tuning::ClassTuning;

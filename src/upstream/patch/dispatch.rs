@@ -4,10 +4,10 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::{Patcher, fill};
+use crate::domain::{Kernel, QuantType};
 use crate::upstream::dialect::Padding;
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::tuning::DispatchRule;
-use crate::upstream::{Kernel, QuantType};
 
 const FILE: &str = "ggml-cuda.cu";
 const DENSE: Scope = Scope::Function("ggml_cuda_mul_mat");

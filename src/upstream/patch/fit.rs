@@ -2,10 +2,11 @@
 
 use strum::VariantArray;
 
-use super::{Patcher, TableScope};
+use super::Patcher;
+use crate::domain::{Kernel, Levers, Patch, QuantType, Rows, TableScope};
 use crate::upstream::target::TypeRows;
 use crate::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, TypeTuning, Width};
-use crate::upstream::{Kernel, Levers, Patch, QuantType, Rows, Target, Tree, Tuning};
+use crate::upstream::{Target, Tree, Tuning};
 
 /// A change of each kind, to one type.
 fn sample(target: &Target) -> Tuning {

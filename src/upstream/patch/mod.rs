@@ -10,29 +10,17 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::edit::Edited;
 use super::tree::cuda_path;
 use super::tuning::{ClassTuning, TypeTuning};
-use super::{Patch, QuantType, Target, Tree, Tuning};
+use super::{Target, Tree, Tuning};
+use crate::domain::{Patch, QuantType, TableScope};
 
 pub use fit::drop_unfit;
 pub use moe::instance_name as moe_instance_name;
 pub use table::tuned_table;
-
-/// Which GPUs a change to a shared table reaches.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum TableScope {
-    /// The measured generation, through a table of its own.
-    #[default]
-    Generation,
-    /// Every GPU that shares the table.
-    Family,
-}
 
 /// What the patches are made from.
 #[derive(Clone, Copy)]

@@ -7,11 +7,12 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::{Patcher, fill};
+use crate::domain::{QuantType, Row};
+use crate::upstream::Vendor;
 use crate::upstream::dialect::{Dialect, HOST, J_MAX, PICKS_J, Selector};
 use crate::upstream::edit::{Edited, Scope};
 use crate::upstream::table::{RowEdit, Table, file_name};
 use crate::upstream::tuning::MoeRule;
-use crate::upstream::{QuantType, Row, Vendor};
 
 const LARGEST_PADDING: &str =
     "#define MMQ_MOE_J_MAX 128 // The last expert's tile can read this many columns past the end of src1.\n\n";

@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::{Patcher, TableScope};
+use super::Patcher;
+use crate::domain::{TableScope, changed_widths};
 use crate::upstream::dialect::FALLBACK_LIMIT;
 use crate::upstream::edit::{Edited, Scope};
-use crate::upstream::row::changed_widths;
 use crate::upstream::table::{RowEdit, Table, file_name};
 
 const SELECTOR: &str = "ggml_cuda_mmq_get_config";

@@ -4,14 +4,12 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
-use mmq_tune::compile::Resources;
-use mmq_tune::journal::record::{Audit, Check};
-use mmq_tune::journal::{Batch, Fault, Job, Record, Stage};
+use mmq_tune::domain::{Audit, Batch, Candidate, Check, Fault, Kernel, Point, QuantType, Resources, Row, Stage};
+use mmq_tune::journal::{Job, Record};
 use mmq_tune::sweep::Options;
 use mmq_tune::tune::{self, Bench, Decision, Evidence, Problem, Request};
 use mmq_tune::upstream::tuning::{TypeTuning, stock_row};
-use mmq_tune::upstream::{Candidate, Kernel, QuantType, Row, Target, Tree};
-use mmq_tune::workload::Point;
+use mmq_tune::upstream::{Target, Tree};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 

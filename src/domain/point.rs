@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use crate::upstream::QuantType;
+use super::QuantType;
 
 /// Limits far above any model's, and low enough that no size made from them overflows.
 pub const MAX_DIMENSION: u32 = 1 << 20;

@@ -75,7 +75,8 @@ impl FromStr for Row {
 
     fn from_str(text: &str) -> Result<Row> {
         static ROW: LazyLock<Regex> = LazyLock::new(|| {
-            super::cpp::regex("^t([1-9][0-9]{0,3})o([1-9][0-9]?)i([1-9][0-9]{0,3})j([1-9][0-9]{0,2})(s?)(f?)$")
+            Regex::new("^t([1-9][0-9]{0,3})o([1-9][0-9]?)i([1-9][0-9]{0,3})j([1-9][0-9]{0,2})(s?)(f?)$")
+                .expect("it is valid")
         });
         let (_, [nthreads, occupancy, i, j, s, f]) =
             ROW.captures(text).with_context(|| format!("`{text}` names no row"))?.extract();

@@ -2,6 +2,7 @@
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
+use serde::Serialize;
 
 const RESAMPLES: usize = 400;
 
@@ -105,4 +106,34 @@ pub fn combined(parts: &[(f64, Estimate, Estimate)]) -> Estimate {
     let ((before, before_variance), (after, after_variance)) = (side(|part| part.1), side(|part| part.2));
     let samples = parts.iter().map(|part| part.2.samples).filter(|samples| *samples > 0).min().unwrap_or(0);
     Estimate::normal((before / after).ln(), (before_variance + after_variance).sqrt(), samples)
+}
+
+/// An interval must clear 1 by this much to count as faster or slower: graphs of the same code differ by about that.
+const CLEAR: f64 = 0.005;
+
+/// An interval within this of 1 on both sides is no difference that matters.
+const NEGLIGIBLE: f64 = 0.02;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Verdict {
+    Faster,
+    Slower,
+    Same,
+    Unclear,
+}
+
+impl Verdict {
+    pub fn of(estimate: Estimate) -> Verdict {
+        if estimate.low > CLEAR {
+            Verdict::Faster
+        } else if estimate.high < -CLEAR {
+            Verdict::Slower
+        } else if estimate.low > -NEGLIGIBLE && estimate.high < NEGLIGIBLE {
+            Verdict::Same
+        } else {
+            Verdict::Unclear
+        }
+    }
 }

@@ -4,11 +4,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 
-use super::{Batch, Fault, Record, Run, Stage};
+use crate::domain::{Batch, Candidate, Fault, Point, QuantType, Row, Stage};
+use crate::journal::{Record, Run};
 use crate::tune::{Bench, Request};
 use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Candidate, QuantType, Row};
-use crate::workload::Point;
 
 const BUNDLED: &[u8] = include_bytes!("../../generated/recording/h100.jsonl.zst");
 

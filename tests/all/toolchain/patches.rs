@@ -5,12 +5,13 @@ use std::path::Path;
 use std::process::Command;
 
 use itertools::{Itertools, iproduct};
-use mmq_tune::upstream::patch::{Patcher, TableScope};
+use mmq_tune::domain::{Kernel, Patch, QuantType, Rows, TableScope};
+use mmq_tune::upstream::patch::Patcher;
 use mmq_tune::upstream::tuning::{ClassTuning, DenseRule, DispatchRule, MoeRule, TypeTuning, Width};
-use mmq_tune::upstream::{Kernel, Patch, QuantType, Rows, Target, Tree, Tuning, rules};
+use mmq_tune::upstream::{Target, Tree, Tuning, rules};
 
+use super::support::*;
 use crate::support::model_gpu::target;
-use crate::support::*;
 
 /// A tuning of q8_0 and f16 that uses every edit that a patch can make.
 fn everything(target: &Target, dense: bool) -> Tuning {
@@ -180,7 +181,8 @@ fn a_lever_that_a_tree_cannot_take_is_known_before_the_search() {
         (NEWEST_TREE, "sm_90", vec![]),
         (OLD_TREE, "sm_90", vec![Patch::Dense]),
     ] {
-        let (tree, mut levers) = (Tree::open(Some(&tree(version))).unwrap(), mmq_tune::tune::Policy::default().levers);
+        let (tree, mut levers) =
+            (Tree::open(Some(&tree(version))).unwrap(), mmq_tune::domain::Policy::default().levers);
         let dropped =
             mmq_tune::upstream::patch::drop_unfit(&tree, &target(&tree, arch), TableScope::Generation, &mut levers);
         assert_eq!(
@@ -212,7 +214,7 @@ fn build_selector(root: &Path) {
     edit(
         cuda.join("mmq.cuh"),
         &launcher,
-        &format!("void unused();\n{}", read(repository("tests/all/support/selector.cuh"))),
+        &format!("void unused();\n{}", read(repository("tests/all/toolchain/support/selector.cuh"))),
     );
     // These two only launch kernels.
     edit(
@@ -222,7 +224,7 @@ fn build_selector(root: &Path) {
             .map(|name| format!("#define {name}(...)\n"))
             .concat(),
     );
-    std::fs::copy(repository("tests/all/support/selector.cu"), cuda.join("selector.cu")).unwrap();
+    std::fs::copy(repository("tests/all/toolchain/support/selector.cu"), cuda.join("selector.cu")).unwrap();
     std::fs::write(root.join("ggml/src/ggml-version.h"), "#define GGML_VERSION \"\"\n#define GGML_COMMIT \"\"\n")
         .unwrap();
     run(Command::new("gcc")
@@ -254,7 +256,7 @@ fn the_rust_table_picks_what_the_patched_cpp_picks_and_no_gap_in_the_padding_wid
     let root = folder.path();
     build_selector(root);
     std::fs::copy(REPLAYED.join("mmq_config.rs"), root.join("mmq_config.rs")).unwrap();
-    std::fs::copy(repository("tests/all/support/selector.rs.in"), root.join("picks.rs")).unwrap();
+    std::fs::copy(repository("tests/all/toolchain/support/selector.rs.in"), root.join("picks.rs")).unwrap();
     run(Command::new("rustc").args(["-Dwarnings", "picks.rs"]).current_dir(root)).ok();
 
     let tokens = (1..=300).chain([319, 320, 383, 384, 511, 512, 640, 1000, 2048, 2049, 4096]);

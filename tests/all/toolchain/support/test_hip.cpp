@@ -28,7 +28,7 @@
 #include <string>
 #include <vector>
 
-#include "../../../kernels/abi.h"
+#include "../../../../kernels/abi.h"
 
 namespace {
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::*;
+use super::support::*;
 
 fn rows(ran: Ran) -> Vec<Value> {
     ran.json()["rows"].as_array().unwrap().clone()

@@ -4,12 +4,30 @@ use itertools::Itertools;
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
+use serde::{Deserialize, Serialize};
 
-use super::imatrix::Recorded;
 use super::{Moe, Routing};
 
 /// With this, the busiest of 128 experts gets about six times the mean, as measured on Qwen3-30B-A3B.
 const SKEW: f64 = 6.0;
+
+/// Real routing, from the expert counts of an imatrix.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Recorded {
+    /// For some layers spread over the model, how often each expert was chosen.
+    pub layers: Vec<Vec<f32>>,
+}
+
+impl Recorded {
+    pub fn experts(&self) -> u32 {
+        self.layers.first().map_or(0, |counts| counts.len() as u32)
+    }
+
+    pub fn routing(&self) -> Routing {
+        let hash = blake3::hash(&self.layers.iter().flatten().flat_map(|count| count.to_le_bytes()).collect_vec());
+        Routing::Recorded(u32::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])))
+    }
+}
 
 /// The experts of `n` tokens for each of `turns` launches, `used` distinct ones per token. Seeded.
 pub fn draw(moe: Moe, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<i32> {

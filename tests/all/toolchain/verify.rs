@@ -5,8 +5,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::amd::on_test_gpu;
-use crate::support::*;
+use super::amd::on_test_gpu;
+use super::support::*;
 
 const SHORT: &str =
     "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --repetitions 2 --llama-cpp 'llama é' --cache cache";
@@ -20,7 +20,7 @@ fn bench(llama_bench: bool) -> TempDir {
     std::fs::rename(checkout(NEW_TREE).keep(), &root).unwrap();
     run(Command::new("cp")
         .arg("-r")
-        .arg(repository("tests/all/support/llama/."))
+        .arg(repository("tests/all/toolchain/support/llama/."))
         .arg(tree(NEW_TREE).join("include"))
         .arg(&root))
     .ok();

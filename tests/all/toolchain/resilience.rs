@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use crate::amd::{SMALL, is_screening, on_test_gpu, sweep};
-use crate::support::*;
+use super::amd::{SMALL, is_screening, on_test_gpu, sweep};
+use super::support::*;
 
 #[track_caller]
 fn wait_until(holds: impl Fn() -> bool) {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::support::*;
+use super::support::*;
 
 pub const SMALL: &str = "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out";
 
@@ -24,7 +24,7 @@ static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
     ]);
     run(compiler
         .arg(toolchains().join("rocm/include"))
-        .arg(repository("tests/all/support/test_hip.cpp"))
+        .arg(repository("tests/all/toolchain/support/test_hip.cpp"))
         .arg("-o")
         .arg(&library))
     .ok();

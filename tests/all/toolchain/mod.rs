@@ -1,0 +1,10 @@
+//! The tests that need compilers or other trees of llama.cpp. `scripts/test.sh` installs those and runs these too.
+
+mod amd;
+mod build;
+mod merge;
+mod patches;
+mod resilience;
+mod support;
+mod trees;
+mod verify;

@@ -1,0 +1,64 @@
+//! The trees and compilers that `scripts/toolchains.sh` installs.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+pub use crate::support::*;
+
+pub const NEW_TREE: &str = "0.1.161";
+
+/// ggml 1.0, which picks J on the host and fuses gate and up.
+pub const NEWEST_TREE: &str = "python-0.3.38";
+
+pub const OLD_TREE: &str = "0.1.155";
+
+pub fn toolchains() -> PathBuf {
+    std::env::var_os("MMQ_TUNE_TOOLCHAINS")
+        .expect("run the tests with scripts/test.sh, which installs the toolchains")
+        .into()
+}
+
+/// The llama.cpp tree of one release of llama-cpp-sys-2 or llama-cpp-python. Not to be written to.
+pub fn tree(version: &str) -> PathBuf {
+    toolchains().join(format!("llama.cpp-{version}"))
+}
+
+/// A copy of the part of a tree that the tuner reads, to edit.
+pub fn checkout(version: &str) -> TempDir {
+    let folder = scratch();
+    let script = "tar -C \"$0\" --exclude='ggml-[b-z]*/*' --exclude=ggml-cann -cf - ggml | tar -x && \
+                  tar -C \"$0\" -cf - ggml/src/ggml-cuda ggml/src/ggml-cpu/ggml-cpu-impl.h | tar -x";
+    run(Command::new("sh").args(["-c", script]).arg(tree(version)).current_dir(&folder)).ok();
+    folder
+}
+
+/// nvcc or HIP's clang, set up as the tree's CMake files would, in the checkout's root.
+pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
+    let rocm = toolchains().join("rocm");
+    let mut command;
+    if archs[0].starts_with("gfx") {
+        command = Command::new(rocm.join("llvm/bin/clang++"));
+        command.args(["-x", "hip", "-DGGML_USE_HIP", "-DGGML_HIP_NO_VMM", "-D__HIP_PLATFORM_AMD__", "-fPIC"]);
+        command
+            .args(archs.iter().map(|arch| format!("--offload-arch={arch}")))
+            .arg(format!("--rocm-path={}", rocm.display()));
+        command.arg(format!("--rocm-device-lib-path={}/lib/amdgcn/bitcode", rocm.display()));
+    } else {
+        command = Command::new(toolchains().join("cuda-13/bin/nvcc"));
+        command.args(["-use_fast_math", "-extended-lambda", "-Werror=all-warnings", "-Xcompiler=-fPIC"]);
+        // None of this device code is run.
+        command.arg("--Ofast-compile=max");
+        command.args(archs.iter().map(|arch| format!("-gencode=arch={},code={arch}", arch.replace("sm", "compute"))));
+    }
+    command.args(["-std=c++17", "-O1", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);
+    command
+}
+
+/// Compiles files of a checkout's kernel folder.
+pub fn compile_in_tree(checkout: &Path, archs: &[&str], files: &[&str]) {
+    for file in files {
+        run(gpu_compiler(checkout, archs).args(["-c", &format!("{CUDA_DIR}/{file}"), "-o", "test.o"])).ok();
+    }
+}

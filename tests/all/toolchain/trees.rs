@@ -1,0 +1,101 @@
+//! Reading trees of every age.
+
+use mmq_tune::upstream::dialect::Padding;
+use mmq_tune::upstream::tuning::Width;
+use mmq_tune::upstream::{Tree, arch};
+
+use super::support::*;
+use crate::support::model_gpu::target;
+
+#[test]
+fn stock_tables_of_every_age_pass_and_are_written_back_byte_for_byte() {
+    has(&tool("check").ok().out, &["10 tables, 2277 rows, 0 faults"]);
+    for version in [OLD_TREE, "0.1.159", NEW_TREE] {
+        has(&run(command("check --llama-cpp").arg(tree(version))).ok().out, &[" 0 faults"]);
+        for table in Tree::open(Some(&tree(version))).unwrap().tables().unwrap().into_iter().map(Result::unwrap) {
+            assert_eq!(
+                table.render(&[]),
+                read(tree(version).join(CUDA_DIR).join(format!("mmq-config-{}.cuh", table.name)))
+            );
+        }
+    }
+}
+
+#[test]
+fn each_arch_gets_the_table_and_moe_width_that_its_tree_gives_it() {
+    let (old, new) = (Tree::open(Some(&tree(OLD_TREE))).unwrap(), Tree::open(None).unwrap());
+    let newest = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
+    let mean = Width::Mean { percent: 100 };
+    for (name, old_table, new_table, new_width) in [
+        ("sm_60", "pascal", "pascal-older", Width::Tokens),
+        ("sm_61", "pascal", "pascal-dp4a", Width::Tokens),
+        ("sm_70", "ampere", "ampere", Width::Tokens),
+        ("sm_100", "ampere", "ampere", Width::Tokens),
+        ("sm_121", "blackwell", "blackwell", Width::Tokens),
+        ("gfx803", "rdna2", "gcn", Width::Tokens),
+        ("gfx90a:sramecc+:xnack-", "cdna", "cdna", Width::Tokens),
+        ("gfx1010", "rdna2", "rdna2", Width::Tokens),
+        ("GFX1100", "rdna3", "rdna3", mean),
+        ("gfx1151", "rdna3-5", "rdna3-5", mean),
+        ("gfx1201", "rdna4", "rdna4", mean),
+    ] {
+        let (old, new, newest) = (target(&old, name), target(&new, name), target(&newest, name));
+        assert_eq!(
+            (&*newest.tables[0].name, newest.moe_width, newest.dialect.padding),
+            (new_table, mean, Padding::Tile),
+            "{name}"
+        );
+        let fuses = ["sm_100", "sm_121"].contains(&name);
+        assert_eq!((new.fused.len(), newest.fused.len()), (0, if fuses { 6 } else { 0 }), "{name}");
+        assert_eq!(
+            (&*old.tables[0].name, old.moe_width, old.dialect.padding),
+            (old_table, Width::Tokens, Padding::DenseTokens),
+            "{name}"
+        );
+        assert_eq!(
+            (&*new.tables[0].name, new.moe_width, new.dialect.padding),
+            (new_table, new_width, Padding::Tokens),
+            "{name}"
+        );
+    }
+    assert!(arch::ALL.iter().all(|arch| target(&new, &arch.to_string()).types.len() == 22));
+    let owned = ["sm_61", "sm_90", "sm_120", "gfx906", "gfx942", "gfx1010", "gfx1030", "gfx1100"]
+        .map(|name| target(&new, name).owns_table());
+    assert_eq!(owned, [true, false, true, false, false, false, true, true]);
+}
+
+#[test]
+fn a_tree_from_before_the_tables_and_a_folder_that_is_no_tree_are_refused() {
+    run(command("check --llama-cpp").arg(tree("0.1.153"))).fails(1, &["before llama.cpp had MMQ tables", "ggml 0.19"]);
+    tool("sweep --llama-cpp .").fails(1, &["has no ggml/src/ggml-cuda"]);
+    tool("plan --llama-cpp nowhere").fails(1, &["nowhere is not a folder"]);
+}
+
+#[test]
+fn dense_matrices_with_short_rows_keep_a_veto_where_another_kernel_takes_small_batches() {
+    let guards = |version: &str, arch: &str| -> Vec<String> {
+        let line = format!("plan --json --arch {arch} --types q4_K --model Llama-3-8B --llama-cpp");
+        let plan = run(command(&line).arg(tree(version))).json();
+        let dense = plan["guard_points"].as_array().unwrap().iter().filter(|point| point["op"] == "MUL_MAT");
+        dense.map(|point| format!("{} {} {}", point["m"], point["k"], point["J"])).collect()
+    };
+    assert_eq!(guards(NEWEST_TREE, "sm_90"), ["1024 1024 16", "1024 1024 24", "14336 1024 16", "14336 1024 24"]);
+    assert!(guards(NEWEST_TREE, "gfx1100").is_empty() && guards(NEW_TREE, "sm_90").is_empty());
+}
+
+/// The journal is a real one: Q4_K on an H100.
+#[test]
+fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row() {
+    let folder = checkout(NEWEST_TREE);
+    let journal = std::fs::File::open(repository("tests/fixtures/h100-ggml-1.0.jsonl.zst")).unwrap();
+    std::fs::create_dir(folder.path().join("run")).unwrap();
+    std::fs::write(folder.path().join("run/run.jsonl"), zstd::decode_all(journal).unwrap()).unwrap();
+    has(&tool_in(&folder, "emit run --llama-cpp .").ok().out, &["table.patch, moe.patch, dispatch.patch"]);
+    has(
+        &read(folder.path().join("run/report.md")),
+        &["The speed of fused launches of q4_K", "but 0.95x | `type_a=q4_K,m=512,n=16,k=1024`", "675 launches"],
+    );
+    assert!(csv_rows(folder.path().join("run/results.csv")).iter().any(|row| row["base_kernel"] == "mmq-few"));
+    tool_in(&folder, "apply run --llama-cpp .").ok();
+    tool_in(&folder, "check --llama-cpp .").ok();
+}
