@@ -66,14 +66,16 @@ impl Subject {
             Subject::File { path, .. } => return Ok(path.clone()),
             Subject::Random { name, dimensions, layers, types } => (name, dimensions, layers, types),
         };
-        let path = folder.join(format!("random-{name}-{}-{layers}-{}.gguf", types[0].ty, env!("CARGO_PKG_VERSION")));
+        let file_name = crate::cache::model_name(name, types[0].ty, *layers);
+        let path = folder.join(&file_name);
         if !path.exists() {
             crate::note(&format!("writing {}", path.display()));
             let blocks = |info: &TypeInfo| Blocks::new(*info, &stock.sample(*info, SAMPLE_WEIGHTS)?);
             let types: Vec<Blocks> = types.iter().map(blocks).try_collect()?;
             let write = || -> std::io::Result<()> {
                 std::fs::create_dir_all(folder)?;
-                let mut file = tempfile::Builder::new().prefix("random-").suffix(".part").tempfile_in(folder)?;
+                let mut file =
+                    tempfile::Builder::new().prefix(&format!("{file_name}.")).suffix(".part").tempfile_in(folder)?;
                 random_model::write(&Blueprint::new(dimensions, *layers), &types, &mut file)?;
                 Ok(file.persist(&path).map(drop)?)
             };
