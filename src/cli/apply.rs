@@ -1,6 +1,6 @@
 //! `mmq-tune apply`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
@@ -11,17 +11,17 @@ use crate::arguments::named;
 use crate::domain::Patch;
 use crate::emit;
 use crate::journal::Run;
-use crate::upstream::Tree;
-use crate::upstream::checkout::{self, Checkout};
+use crate::upstream::checkout::{Locked, Origin, Plan, RunPatches, names};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The output folder of a sweep
-    run: PathBuf,
+    /// The output folder of a sweep; --revert can do without it
+    #[arg(required_unless_present = "revert")]
+    run: Option<PathBuf>,
     /// The llama.cpp or ggml checkout to change
     #[arg(long, value_name = "DIR")]
     llama_cpp: PathBuf,
-    /// Which of table, moe, dense and dispatch [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch and dequantize [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     only: Vec<Patch>,
     /// Say what would change, and change nothing
@@ -35,53 +35,89 @@ pub struct Arguments {
     force: bool,
 }
 
+/// How each part of a plan is introduced.
+struct Verbs {
+    apply: &'static str,
+    revert: &'static str,
+    clear: &'static str,
+}
+
+const DONE: Verbs = Verbs { apply: "Applied", revert: "Reverted", clear: "Removed what was left of" };
+const DRY_RUN: Verbs = Verbs { apply: "Would apply", revert: "Would revert", clear: "Would remove what is left of" };
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let patches = emit::read_patches(&arguments.run)?;
-    let run = Run::open(&arguments.run)?;
-    for patch in arguments.only.iter().filter(|patch| !patches.contains_key(patch)) {
+    let run = arguments.run.as_deref().context("name the output folder of the sweep").and_then(read_run);
+    let checkout = Locked::open(&arguments.llama_cpp)?;
+    let plan = if arguments.revert {
+        plan_revert(&arguments, &checkout, run)?
+    } else {
+        plan_apply(&arguments, &checkout, &run?)?
+    };
+    if arguments.dry_run {
+        checkout.check(&plan)?;
+    } else {
+        // Writing takes a moment, so Ctrl-C lets it finish.
+        _ = ctrlc::set_handler(|| {});
+        checkout.write(&plan)?;
+    }
+    describe(&plan, &arguments)?;
+    ensure!(plan.remains.is_empty(), "not all can be reverted:\n  {}", plan.remains.join("\n  "));
+    Ok(ExitCode::SUCCESS)
+}
+
+fn read_run(folder: &Path) -> Result<RunPatches> {
+    let patches = emit::read_patches(folder)?;
+    let run = Run::open(folder)?;
+    let searched = run.jobs.iter().flat_map(|job| &job.policy.levers).map(|lever| lever.patch()).collect();
+    let origin = Origin { arch: run.header.card.arch, fingerprint: run.header.sources.fingerprint.clone() };
+    RunPatches::new(origin, run.header.sources, &patches, searched)
+}
+
+fn plan_apply(arguments: &Arguments, checkout: &Locked, run: &RunPatches) -> Result<Plan> {
+    for patch in arguments.only.iter().filter(|patch| !run.has(**patch)) {
         say(format!("The run has no {}.", patch.file_name()))?;
     }
-    let chosen = Patch::chosen(patches.keys(), &arguments.only);
+    Plan::apply(checkout, run, &arguments.only, arguments.force)
+}
 
-    let tree = Tree::open(Some(&arguments.llama_cpp))?;
-    let checkout = Checkout::new(&tree, &patches);
-    let wanted = if arguments.revert { &checkout.applied - &chosen } else { &checkout.applied | &chosen };
-    let changed = run.header.sources.changed_files(&checkout.unpatched()?.sources()).join(", ");
-    if wanted == checkout.applied {
-        say(if arguments.revert {
-            "Nothing to revert: the checkout has none of these patches whole."
-        } else {
-            "Nothing to apply."
-        })?;
-        ensure!(
-            changed.is_empty() || !arguments.revert,
-            "{changed} differ from the measured sources; if a patch was edited there, undo it with git"
-        );
-        return Ok(ExitCode::SUCCESS);
+/// The checkout's record stands in for a run folder that is gone or damaged.
+fn plan_revert(arguments: &Arguments, checkout: &Locked, run: Result<RunPatches>) -> Result<Plan> {
+    let run = match run {
+        Ok(run) => Some(run),
+        Err(error) if !checkout.has_record() => {
+            return Err(error.context(format!("{} has no record of applied patches", arguments.llama_cpp.display())));
+        }
+        Err(_) => None,
+    };
+    if let (None, Some(folder)) = (&run, &arguments.run) {
+        crate::note(&format!("{} holds no readable run, so the checkout's own record is used", folder.display()));
     }
-    ensure!(
-        changed.is_empty() || arguments.force || arguments.revert,
-        "the kernel sources are not those that were measured: {changed}; sweep this checkout, or pass --force"
-    );
-    let changes = checkout.changes(&wanted).context("nothing was changed")?;
-    if !arguments.dry_run {
-        checkout::write(&arguments.llama_cpp, &changes)?;
+    Plan::revert(checkout, run.as_ref(), &arguments.only)
+}
+
+fn describe(plan: &Plan, arguments: &Arguments) -> Result<()> {
+    let verbs = if arguments.dry_run { DRY_RUN } else { DONE };
+    let parts = [(verbs.clear, &plan.cleared), (verbs.revert, &plan.reverted), (verbs.apply, &plan.applied)];
+    let parts = parts.into_iter().filter(|(_, patches)| !patches.is_empty());
+    let heading = parts.map(|(verb, patches)| format!("{verb} {}", names(patches))).join(". ");
+    if !plan.changes.is_empty() {
+        let heading = if heading.is_empty() { format!("{} earlier patches", verbs.clear) } else { heading };
+        say(format!("{heading}:\n  {}", plan.changes.keys().join("\n  ")))?;
+    } else if !arguments.revert {
+        say("Nothing to apply.")?;
+    } else if plan.remains.is_empty() {
+        say("Nothing to revert: the checkout has none of these patches.")?;
     }
-    let verb = [["Applied", "Would apply"], ["Reverted", "Would revert"]][usize::from(arguments.revert)]
-        [usize::from(arguments.dry_run)];
-    let touched = &wanted ^ &checkout.applied;
-    say(format!(
-        "{verb} {}:\n  {}",
-        touched.iter().map(|patch| patch.file_name()).join(", "),
-        changes.keys().join("\n  ")
-    ))?;
-    if touched.contains(&Patch::Dispatch) && !arguments.revert {
+    if !plan.of_other_runs.is_empty() {
+        say(format!("Still applied, from another run: {}.", names(&plan.of_other_runs)))?;
+    }
+    if plan.applied.contains(&Patch::Dispatch) {
         say(
-            "dispatch.patch changes the arithmetic: other kernels round otherwise, and BLAS computes in f16 and takes more memory. The report has the figures.",
+            "dispatch.patch changes the arithmetic: other kernels round otherwise, and BLAS computes in f16 or bf16 and takes more memory. The report has the figures.",
         )?;
     }
-    if touched.contains(&Patch::Moe) {
-        say("moe.patch can add source files: run CMake's configure step again before you build.")?;
+    if plan.adds_or_removes_files {
+        say("This adds or removes source files: run CMake's configure step again before you build.")?;
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
