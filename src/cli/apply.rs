@@ -48,6 +48,9 @@ const DRY_RUN: Verbs = Verbs { apply: "Would apply", revert: "Would revert", cle
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let run = arguments.run.as_deref().context("name the output folder of the sweep").and_then(read_run);
     let checkout = Locked::open(&arguments.llama_cpp)?;
+    if !arguments.dry_run {
+        checkout.tidy()?;
+    }
     let plan = if arguments.revert {
         plan_revert(&arguments, &checkout, run)?
     } else {

@@ -7,8 +7,10 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use mmq_tune::domain::Patch;
 use mmq_tune::upstream::Tree;
 use mmq_tune::upstream::checkout::Checkout;
+use strum::VariantArray;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -48,8 +50,7 @@ fn kernel_file(folder: &TempDir, name: &str) -> PathBuf {
 }
 
 fn patch_files(run: &Path) -> Vec<PathBuf> {
-    let files = std::fs::read_dir(run).unwrap().map(|entry| entry.unwrap().path());
-    files.filter(|path| path.extension().is_some_and(|extension| extension == "patch")).collect()
+    Patch::VARIANTS.iter().map(|patch| run.join(patch.file_name())).filter(|path| path.exists()).collect()
 }
 
 /// A copy of the committed run's journal and patches, to change.
@@ -105,11 +106,12 @@ fn run_measured_on(checkout: &TempDir, patch_name: &str) -> TempDir {
     run
 }
 
-/// `apply`, where no file may grow past 200 kB: enough for the record and for every source but `ggml-cuda.cu`.
+/// Applies moe and dispatch where no file may grow past 230 kB, which only `ggml-cuda.cu` needs.
 /// The system then kills it with a signal, or if `ignore_signal` lets the write fail as on a full disk.
 fn apply_with_size_limit(folder: &TempDir, flags: &str, ignore_signal: bool) -> Ran {
     let trap = if ignore_signal { "trap '' XFSZ;" } else { "" };
-    let script = format!(r#"{trap} ulimit -c 0; ulimit -f 400; exec "$0" apply "$1" --llama-cpp . {flags}"#);
+    let script =
+        format!(r#"{trap} ulimit -c 0; ulimit -f 450; exec "$0" apply "$1" --llama-cpp . --only moe,dispatch {flags}"#);
     let mut shell = Command::new("sh");
     run(shell.args(["-c", &script, env!("CARGO_BIN_EXE_mmq-tune")]).arg(repository(RUN)).current_dir(folder))
 }
@@ -235,7 +237,7 @@ fn patches_with_no_record_are_reverted_or_what_remains_is_named() {
 
 #[test]
 fn an_edited_patch_stays_whole_and_is_named_until_the_edit_is_undone() {
-    for (name, line) in [("mmq.cu", "if (moe.launch) {"), ("mmq-moe.cuh", "#pragma once")] {
+    for (name, line) in [("mmq.cu", r#"#include "mmq-moe.cuh""#), ("mmq-moe.cuh", "#pragma once")] {
         let (folder, only_moe) = (bundled_checkout(), bundled_checkout());
         let (stock, mine) = (contents(&folder), format!("{line} // mine"));
         apply(&folder, "").ok();
@@ -243,7 +245,7 @@ fn an_edited_patch_stays_whole_and_is_named_until_the_edit_is_undone() {
         edit(kernel_file(&folder, name), line, &mine);
         edit(kernel_file(&only_moe, name), line, &mine);
 
-        let differs = format!("moe.patch is in the checkout, but differs in {CUDA_DIR}/{name};");
+        let differs = format!("moe.patch is in the checkout, but was edited in {CUDA_DIR}/{name};");
         apply(&folder, "--force").fails(1, &["nothing was changed", &differs]);
         apply(&folder, "--revert").fails(1, &["Reverted", "dispatch.patch", &differs]);
         assert!(sources(&folder) == sources(&only_moe));
@@ -338,8 +340,8 @@ fn commands_at_once_take_turns() {
 fn the_next_command_recovers_from_a_kill() {
     let done = bundled_checkout();
     let stock = contents(&done);
-    apply(&done, "").ok();
-    for (flags, expected) in [("", contents(&done)), ("--revert", stock.clone())] {
+    apply(&done, "--only moe,dispatch").ok();
+    for (flags, expected) in [("--only moe,dispatch", contents(&done)), ("--revert", stock.clone())] {
         let folder = bundled_checkout();
         assert_eq!(apply_with_size_limit(&folder, "", false).code, None);
         assert!(sources(&folder).len() > stock.len(), "the kill left no staged file");
@@ -347,7 +349,7 @@ fn the_next_command_recovers_from_a_kill() {
         for name in ["ggml-cuda.cu", "mmq-moe.cuh", "mmq.cu"] {
             std::fs::copy(kernel_file(&done, name), kernel_file(&folder, name)).unwrap();
         }
-        let run = if flags.is_empty() { repository(RUN) } else { "gone".into() };
+        let run = if flags == "--revert" { "gone".into() } else { repository(RUN) };
         apply_run(run, &folder, flags).ok();
         assert!(contents(&folder) == expected, "{flags}");
     }
@@ -355,6 +357,16 @@ fn the_next_command_recovers_from_a_kill() {
     std::fs::remove_file(kernel_file(&done, "mmq-moe.cuh")).unwrap();
     apply_run("gone", &done, "--revert").ok();
     assert!(contents(&done) == stock);
+}
+
+#[test]
+fn a_record_that_a_kill_left_half_written_is_removed() {
+    let folder = bundled_checkout();
+    let (stock, record) = (contents(&folder), folder.path().join(RECORD));
+    std::fs::create_dir(&record).unwrap();
+    std::fs::write(record.join("record.json.new"), "{").unwrap();
+    has(&apply(&folder, "--revert").ok().out, &["Nothing to revert"]);
+    assert!(contents(&folder) == stock);
 }
 
 #[test]

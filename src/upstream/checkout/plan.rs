@@ -182,14 +182,16 @@ fn unexplained(
     })
 }
 
+/// Says which `paths` keep a patch from being taken out, and what to do.
 fn edited(tree: &Tree, entry: &Entry, paths: &[String]) -> String {
+    let (name, paths) = (entry.patch.file_name(), paths_in(tree, paths));
     let all = entry.file.diffs.iter().map(|diff| diff.path.clone()).filter(|path| tree.files.contains_key(path));
-    format!(
-        "{} is in the checkout, but differs in {}; undo that edit, or restore the patch's files with git ({})",
-        entry.patch.file_name(),
-        paths_in(tree, paths),
-        paths_in(tree, &all.collect_vec())
-    )
+    let by_git = format!("restore or remove its files with git ({})", paths_in(tree, &all.collect_vec()));
+    if entry.is_recorded() {
+        format!("{name} is in the checkout, but was edited in {paths}; undo that edit, or {by_git}")
+    } else {
+        format!("the checkout has a {name} that differs from the run's in {paths}; {by_git}")
+    }
 }
 
 fn is_chosen(patch: Patch, only: &[Patch]) -> bool {

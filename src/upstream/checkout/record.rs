@@ -103,6 +103,13 @@ impl Record {
         saved.with_context(|| format!("cannot write {}", folder.display()))
     }
 
+    /// Removes what a kill in the middle of [`Record::save`] has left.
+    pub fn tidy(tree: &Tree) -> Result<()> {
+        let Some(folder) = folder_in(tree) else { return Ok(()) };
+        let tidied = if folder.join(RECORD).exists() { remove_file(&folder.join(STAGED)) } else { remove(&folder) };
+        tidied.with_context(|| format!("cannot write {}", folder.display()))
+    }
+
     fn write(&self, folder: &Path) -> std::io::Result<()> {
         std::fs::create_dir_all(folder)?;
         if !std::fs::read(folder.join(GITIGNORE)).is_ok_and(|text| text == b"*\n") {
@@ -121,11 +128,13 @@ fn folder_in(tree: &Tree) -> Option<PathBuf> {
 
 /// The folder stays if the user has put something into it.
 fn remove(folder: &Path) -> std::io::Result<()> {
-    for path in [RECORD, STAGED, GITIGNORE].map(|name| folder.join(name)) {
-        if path.exists() {
-            std::fs::remove_file(path)?;
-        }
+    for name in [RECORD, STAGED, GITIGNORE] {
+        remove_file(&folder.join(name))?;
     }
     _ = std::fs::remove_dir(folder);
     Ok(())
+}
+
+fn remove_file(path: &Path) -> std::io::Result<()> {
+    if path.exists() { std::fs::remove_file(path) } else { Ok(()) }
 }

@@ -5,7 +5,6 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
 
 use super::plan::Plan;
 use super::record::Record;
@@ -39,6 +38,12 @@ impl Locked {
         self.record != Record::default()
     }
 
+    /// Removes the staged files that a killed command has left.
+    pub fn tidy(&self) -> Result<()> {
+        self.remove_staged(&self.record)?;
+        Record::tidy(&self.tree)
+    }
+
     /// Fails where [`Locked::write`] would refuse the plan.
     pub fn check(&self, plan: &Plan) -> Result<()> {
         self.steps(plan).map(drop)
@@ -48,9 +53,8 @@ impl Locked {
     /// the record lists both the old and the new patches, since each file may have either.
     pub fn write(&self, plan: &Plan) -> Result<()> {
         let steps = self.steps(plan)?;
-        self.remove_staged(&self.record)?;
         let finished = Record { patches: plan.record.clone(), writing: Vec::new() };
-        if steps.is_empty() && finished == self.record && self.has_record() {
+        if steps.is_empty() && finished == self.record {
             return Ok(());
         }
         if !steps.is_empty() {
@@ -88,7 +92,7 @@ impl Locked {
         let new = plan.record.iter().filter(|entry| !self.record.patches.contains(entry));
         Record {
             patches: self.record.patches.iter().chain(new).cloned().collect(),
-            writing: plan.changes.keys().map(|name| self.below_ggml(name).to_owned()).collect_vec(),
+            writing: plan.changes.keys().map(|name| self.below_ggml(name).to_owned()).collect(),
         }
     }
 
