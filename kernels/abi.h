@@ -1,14 +1,51 @@
-// The harness as Rust sees it; src/gpu/harness.rs repeats these declarations.
+// The harness as Rust sees it; src/gpu/abi.rs repeats these declarations.
 #pragma once
 
 #include <cstdint>
 
 enum mt_kernel : int32_t { MT_STOCK, MT_MMVQ, MT_MMQ, MT_MMVF, MT_MMF, MT_BLAS, MT_MMQ_FEW };
 
+// Whether MMQ multiplies a gate and an up matrix in one launch.
+enum mt_fusion : int32_t { MT_AS_THE_TABLE_SAYS, MT_FUSED, MT_UNFUSED };
+
+// The weights of an operation. `experts` is 0 for MUL_MAT. A gated operation has a gate and an up tensor of this size.
+struct mt_weights {
+    int32_t type;
+    int32_t gated;
+    int64_t m;
+    int64_t k;
+    int64_t experts;
+};
+
+// The tokens of an operation. `used` is 0 for MUL_MAT.
+struct mt_batch {
+    int64_t n;
+    int64_t used;
+    int32_t shared; // a token's experts share their activations
+    int32_t outliers;
+    int32_t f32_precision;
+    int32_t routings;
+    const int32_t * ids; // `routings` sets of n * used experts
+};
+
+// Where a run departs from what upstream's code would choose.
+struct mt_choice {
+    int32_t kernel;
+    int32_t fusion;
+    const void * table; // an mt_table, which runs MMQ unless there is a `row`
+    void * row;
+    int32_t J;
+    int32_t stream_k_blocks;   // per SM
+    int32_t bf16;              // BLAS computes in it
+    int32_t dequantize_blocks; // quantized blocks per thread block, on the way to BLAS
+};
+
 // What the last mt_run did.
 struct mt_launch {
     int32_t kernel;
     int32_t synchronizes;
+    int32_t fused; // by MMQ
+    int32_t bf16;
     int32_t J; // 0 if no MMQ kernel ran
     int32_t fallback;
     int32_t nthreads;
@@ -37,17 +74,15 @@ void * mt_init(int32_t device, uint64_t cache_bytes, uint64_t memory_limit, cons
 // Quantizes a type's weights ahead of their use, which takes seconds for some. Any thread may call it.
 void mt_prepare(int32_t type);
 
-// These two return 0, or the bytes that they could not allocate. `experts` and `used` are 0 for MUL_MAT.
-uint64_t mt_set_weights(int32_t type, int64_t m, int64_t k, int64_t experts);
-// `ids` holds `routings` sets of n * used experts. If `gated`, MMQ fuses a SwiGLU, with the weights as gate and up.
-uint64_t mt_set_batch(int64_t n, int64_t used, bool shared, bool outliers, bool gated, const int32_t * ids,
-                      int32_t routings);
+// These two return 0, or the bytes that they could not allocate.
+uint64_t mt_set_weights(const mt_weights * weights);
+uint64_t mt_set_batch(const mt_batch * batch);
 
 bool mt_supports(int32_t kernel);
 
-// Enqueues the operation. MMQ goes to `row`, of width J, if there is one, else to `table`.
+// Has ggml's back end enqueue the operation's graph.
 // Successive values of `turn` take other copies of the weights and other routings.
-void mt_run(int32_t kernel, void * table, void * row, int32_t J, int32_t turn, mt_launch * launch);
+void mt_run(const mt_choice * choice, int32_t turn, mt_launch * launch);
 
 // Enqueues reads that push the weights out of the cache and leave the activations in it.
 void mt_evict();

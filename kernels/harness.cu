@@ -1,5 +1,5 @@
-// Runs one operation through upstream's own dispatch, or through one kernel of our choice.
-// The operations of ggml-cuda.cu that are not matmuls stay unresolved and are never called.
+// Has ggml's own back end compute the graph of one operation, so that its fusion and its dispatch are upstream's.
+// The operations of ggml-cuda.cu that no such graph has stay unresolved and are never called.
 #include "abi.h"
 #include "module.h"
 #include "operands.cuh"
@@ -25,6 +25,7 @@ struct scratch_pool : ggml_cuda_pool {
     }
 };
 
+static ggml_backend_t backend = nullptr;
 static ggml_backend_cuda_context * context = nullptr;
 
 void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t memory_limit, const char * samples) {
@@ -36,9 +37,12 @@ void * mt_init(const int32_t device, const uint64_t cache_bytes, const uint64_t 
         },
         nullptr);
     ggml_cuda_set_device(device);
-    context = new ggml_backend_cuda_context(device);
+    backend = ggml_backend_cuda_init(device);
+    context = (ggml_backend_cuda_context *)backend->context;
     context->pools[device][0] = std::make_unique<scratch_pool>();
-    current.tensors = ggml_init({8 * ggml_tensor_overhead(), nullptr, /*no_alloc =*/true});
+    current.tensors = ggml_init({GRAPH_SIZE * ggml_tensor_overhead() + ggml_graph_overhead_custom(GRAPH_SIZE, false),
+                                 nullptr, /*no_alloc =*/true});
+    current.buffer_type = ggml_backend_cuda_buffer_type(device);
     current.stream = context->stream();
     current.samples = samples;
     current.cache_bytes = cache_bytes;
@@ -57,6 +61,14 @@ void mt_note_launch(const int J, const bool fallback, const int nthreads, const 
     mt_seen.shared_bytes = shared_bytes;
 }
 
+int mt_stream_k_blocks() {
+    return mt_chosen.stream_k_blocks;
+}
+
+int mt_dequantize_blocks() {
+    return mt_chosen.dequantize_blocks;
+}
+
 // ggml_cuda_should_use_mmvf's parameters differ between trees.
 template <typename Tensor>
 static bool mmvf_takes(const Tensor * weights, const int cc, const int warp_size) {
@@ -73,8 +85,9 @@ static bool mmvf_takes(const Tensor * weights, const int cc, const int warp_size
 
 // Asked about one token, upstream's own predicates say whether a kernel can take these weights at all.
 bool mt_supports(const int32_t kernel) {
+    mt_chosen = {};
     const operands & o = current;
-    const ggml_tensor * weights = o.dst->src[0];
+    const ggml_tensor * weights = o.up;
     const auto & device = ggml_cuda_info().devices[context->device];
     constexpr int MMF_MAX_BATCH_SIZE = 16;
     switch (kernel) {
@@ -93,43 +106,19 @@ bool mt_supports(const int32_t kernel) {
     }
 }
 
-void mt_run(const int32_t kernel, void * table, void * row, const int32_t J, const int32_t turn, mt_launch * launch) {
-    ggml_tensor * dst = current.operation(turn);
-    const ggml_tensor *src0 = dst->src[0], *src1 = dst->src[1], *ids = dst->src[2];
-    mt_current_table = table;
-    mt_current_row = row;
-    mt_current_J = J;
-    mt_blas_only = kernel == MT_BLAS;
+// Upstream reads this variable at every call of BLAS.
+static void choose_blas_type(const bool bf16) {
+    constexpr const char * VARIABLE = "GGML_CUDA_CUBLAS_COMPUTE_TYPE";
+    bf16 ? setenv(VARIABLE, "bf16", /*overwrite =*/1) : unsetenv(VARIABLE);
+}
+
+void mt_run(const mt_choice * choice, const int32_t turn, mt_launch * launch) {
+    mt_chosen = *choice;
     mt_seen = {};
     mt_seen.kernel = MT_BLAS; // unless a hook sees another
-    switch (kernel) {
-        case MT_MMVQ:
-            ggml_cuda_mul_mat_vec_q(*context, src0, src1, ids, dst);
-            break;
-        case MT_MMQ: {
-            ggml_cuda_mm_fusion_args_host fusion = {};
-            fusion.gate = src0;
-            fusion.glu_op = GGML_GLU_OP_SWIGLU;
-            ggml_cuda_mul_mat_q(*context, src0, src1, ids, dst, current.gated ? &fusion : nullptr);
-            break;
-        }
-        case MT_MMVF:
-            ggml_cuda_mul_mat_vec_f(*context, src0, src1, ids, dst);
-            break;
-        case MT_MMF:
-            ggml_cuda_mul_mat_f(*context, src0, src1, ids, dst);
-            break;
-        default:
-            if (ids) {
-                ggml_cuda_mul_mat_id(*context, dst);
-            } else if (kernel == MT_BLAS) {
-                ggml_cuda_mul_mat_cublas(*context, src0, src1, dst);
-            } else {
-                ggml_cuda_mul_mat(*context, src0, src1, dst);
-            }
-    }
+    choose_blas_type(choice->bf16);
+    GGML_ASSERT(ggml_backend_graph_compute_async(backend, current.graph_for(turn)) == GGML_STATUS_SUCCESS);
     CUDA_CHECK(cudaGetLastError());
-    mt_blas_only = false;
     *launch = mt_seen;
     if (launch->synchronizes) {
         launch->kernel = MT_BLAS;

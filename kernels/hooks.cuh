@@ -1,12 +1,8 @@
-// Included into ggml-cuda.cu just above ggml_cuda_mul_mat, to see which kernel it picks and to send MMQ to a module.
+// Included into ggml-cuda.cu below its own includes. The macros wrap the functions that it calls in other files,
+// to see which kernel it picks and to let a candidate overrule it. All else in it runs as it is.
 
-extern void * mt_current_row;
-extern int mt_current_J;
-static void * mt_current_table = nullptr;
+extern mt_choice mt_chosen;
 static mt_launch mt_seen = {};
-
-// Set to push MUL_MAT_ID down its per-expert BLAS path, which has no entry point of its own.
-static bool mt_blas_only = false;
 
 // Older trees' ggml_cuda_mul_mat_q has no argument for fusion.
 template <typename... Fusion>
@@ -18,34 +14,49 @@ static void mt_call(void (*run)(ggml_backend_cuda_context &, const ggml_tensor *
     run(ctx, src0, src1, ids, dst, Fusion(fusion)...);
 }
 
+static const mt_table & mt_chosen_table() {
+    return *(const mt_table *)mt_chosen.table;
+}
+
+// The harness's own ggml_cuda_mul_mat_q is that of route.cu, which ends in the chosen row.
 static void mt_mul_mat_q(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1,
                          const ggml_tensor * ids, ggml_tensor * dst,
                          const ggml_cuda_mm_fusion_args_host * fusion = nullptr) {
     mt_seen.kernel = MT_MMQ;
-    auto * run = mt_current_row ? ggml_cuda_mul_mat_q : (decltype(&ggml_cuda_mul_mat_q))mt_current_table;
+    mt_seen.fused = fusion && fusion->gate;
+    auto * run = mt_chosen.row ? ggml_cuda_mul_mat_q : (decltype(&ggml_cuda_mul_mat_q))mt_chosen_table().mul_mat_q;
     mt_call(run, ctx, src0, src1, ids, dst, fusion);
 }
 
-static bool mt_may_run_floats(const ggml_type type) {
-    return !mt_blas_only && !ggml_is_quantized(type);
+// The float kernels are built only when a sweep has float types, so nothing else may ask for them.
+static bool mt_is_float(const ggml_type type) {
+    return !ggml_is_quantized(type);
 }
 
-[[maybe_unused]] static bool mt_may_run_floats(const ggml_tensor * weights) {
-    return mt_may_run_floats(weights->type);
+[[maybe_unused]] static bool mt_is_float(const ggml_tensor * weights) {
+    return mt_is_float(weights->type);
 }
+
+// Upstream's answer to whether `wanted` should run, unless the candidate names a kernel.
+#define MT_ANSWER(wanted, upstreams) (mt_chosen.kernel == MT_STOCK ? (upstreams) : mt_chosen.kernel == (wanted))
+
+#define ggml_cuda_should_use_mmq(...) MT_ANSWER(MT_MMQ, ggml_cuda_should_use_mmq(__VA_ARGS__))
+#define ggml_cuda_should_use_mmq_few(...) MT_ANSWER(MT_MMQ_FEW, ggml_cuda_should_use_mmq_few(__VA_ARGS__))
+#define ggml_cuda_should_use_mmvq(...) MT_ANSWER(MT_MMVQ, ggml_cuda_should_use_mmvq(__VA_ARGS__))
+#define ggml_cuda_should_use_mmvf(x, ...)                                                                              \
+    (mt_is_float(x) && MT_ANSWER(MT_MMVF, ggml_cuda_should_use_mmvf(x, __VA_ARGS__)))
+#define ggml_cuda_should_use_mmf(x, ...) (mt_is_float(x) && MT_ANSWER(MT_MMF, ggml_cuda_should_use_mmf(x, __VA_ARGS__)))
+#define get_mmvq_mmid_max_batch(...) (MT_ANSWER(MT_MMVQ, true) ? get_mmvq_mmid_max_batch(__VA_ARGS__) : 0)
+#define ggml_cuda_mmq_fusion_is_efficient(...)                                                                         \
+    (mt_chosen.fusion == MT_AS_THE_TABLE_SAYS                                                                          \
+         ? ((decltype(&ggml_cuda_mmq_fusion_is_efficient))mt_chosen_table().fusion_is_efficient)(__VA_ARGS__)          \
+         : mt_chosen.fusion == MT_FUSED)
 
 #define ggml_cuda_mul_mat_q mt_mul_mat_q
 #define ggml_cuda_mul_mat_q_few(...) (mt_seen.kernel = MT_MMQ_FEW, ggml_cuda_mul_mat_q_few(__VA_ARGS__))
 #define ggml_cuda_mul_mat_vec_q(...) (mt_seen.kernel = MT_MMVQ, ggml_cuda_mul_mat_vec_q(__VA_ARGS__))
 #define ggml_cuda_mul_mat_vec_f(...) (mt_seen.kernel = MT_MMVF, ggml_cuda_mul_mat_vec_f(__VA_ARGS__))
 #define ggml_cuda_mul_mat_f(...) (mt_seen.kernel = MT_MMF, ggml_cuda_mul_mat_f(__VA_ARGS__))
-// Only the per-expert path gathers rows.
+#define ggml_get_to_bf16_cuda(...) (mt_seen.bf16 = true, ggml_get_to_bf16_cuda(__VA_ARGS__))
+// Only MUL_MAT_ID's path of one matmul per expert gathers rows.
 #define get_rows_cuda(...) (mt_seen.synchronizes = true, get_rows_cuda(__VA_ARGS__))
-
-#define ggml_cuda_should_use_mmq(...) (!mt_blas_only && ggml_cuda_should_use_mmq(__VA_ARGS__))
-#define ggml_cuda_should_use_mmq_few(...) (!mt_blas_only && ggml_cuda_should_use_mmq_few(__VA_ARGS__))
-#define ggml_cuda_should_use_mmvq(...) (!mt_blas_only && ggml_cuda_should_use_mmvq(__VA_ARGS__))
-#define get_mmvq_mmid_max_batch(...) (mt_blas_only ? 0 : get_mmvq_mmid_max_batch(__VA_ARGS__))
-// The float kernels are built only when a sweep has float types.
-#define ggml_cuda_should_use_mmvf(x, ...) (mt_may_run_floats(x) && ggml_cuda_should_use_mmvf(x, __VA_ARGS__))
-#define ggml_cuda_should_use_mmf(x, ...) (mt_may_run_floats(x) && ggml_cuda_should_use_mmf(x, __VA_ARGS__))

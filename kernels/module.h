@@ -1,14 +1,24 @@
 // What a module and the harness know of each other.
 #pragma once
 
+// One type's whole MMQ.
+struct mt_table {
+    void * mul_mat_q;           // ggml_cuda_mul_mat_q
+    void * fusion_is_efficient; // ggml_cuda_mmq_fusion_is_efficient, or null if the tree does not fuse
+};
+
 extern "C" {
 
 // Defined by the harness. The overlay's launch_mul_mat_q calls it with what it is about to launch.
 void mt_note_launch(int J, bool fallback, int nthreads, int occupancy, int I, bool stream_k, int shared_bytes);
 
-// Defined by every module: launch_mul_mat_q for that key, or null.
-void * mt_row_entry(int type, int J, bool fallback);
+// Defined by the harness, for the places in upstream's code where a lever lets the candidate set a number.
+int mt_stream_k_blocks();
+int mt_dequantize_blocks();
 
-// Defined by a module of one type's whole table: ggml_cuda_mul_mat_q.
-void * mt_table_entry();
+// Defined by every module: launch_mul_mat_q for that key, or null.
+void * mt_row_entry(int type, int J, bool fallback, bool fused);
+
+// Defined by a module of one type's whole table.
+const mt_table * mt_table_entry();
 }

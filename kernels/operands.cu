@@ -4,6 +4,7 @@
 
 #include "ggml-backend-impl.h"
 
+#include <algorithm>
 #include <cstring>
 #include <fstream>
 #include <mutex>
@@ -135,87 +136,120 @@ static size_t reserve_all(const std::initializer_list<request> requests) {
         for (const request & r : requests) {
             r.first->release();
         }
-        for (device_buffer * buffer : {&current.activations, &current.output, &current.reference, &current.scratch}) {
+        for (device_buffer * buffer :
+             {&current.activations, &current.products, &current.output, &current.reference, &current.scratch}) {
             buffer->release();
         }
     }
     return missing;
 }
 
-uint64_t mt_set_weights(const int32_t type, const int64_t m, const int64_t k, const int64_t experts) {
+uint64_t mt_set_weights(const mt_weights * weights) {
     operands & o = current;
-    o.type = ggml_type(type);
-    o.m = m;
-    o.k = k;
-    o.experts = experts;
+    o.type = ggml_type(weights->type);
+    o.m = weights->m;
+    o.k = weights->k;
+    o.experts = weights->experts;
+    o.gated = weights->gated;
 
     // Kernels read past the last row, into padding that ggml's buffers keep at zero.
-    const size_t row_bytes = ggml_row_size(o.type, k);
-    const int64_t rows = m * o.matrices();
-    o.copy_bytes = GGML_PAD(rows * row_bytes + ggml_row_size(o.type, MATRIX_ROW_PADDING), 256);
+    const size_t row_bytes = ggml_row_size(o.type, o.k);
+    const int64_t rows = o.m * o.matrices();
+    o.tensor_bytes = GGML_PAD(rows * row_bytes + ggml_row_size(o.type, MATRIX_ROW_PADDING), 256);
     // A small MoE batch touches few of a copy's experts, so it rotates over more bytes.
-    const size_t rotation = (experts ? 8 : 3) * o.cache_bytes;
-    o.copies = std::min<size_t>((rotation + o.copy_bytes - 1) / o.copy_bytes, 64);
-    o.copies = std::max<int64_t>(o.copies, 1);
+    const size_t rotation = (o.experts ? 8 : 3) * o.cache_bytes;
+    const size_t copy_bytes = o.tensors_per_copy() * o.tensor_bytes;
+    o.copies = std::clamp<int64_t>((rotation + copy_bytes - 1) / copy_bytes, 1, 64);
 
-    if (const size_t missing = reserve_all({{&o.weights, o.copies * o.copy_bytes},
+    if (const size_t missing = reserve_all({{&o.weights, o.copies * copy_bytes},
                                             {&o.pool, POOL_ROWS * row_bytes},
-                                            {&o.pool_floats, POOL_ROWS * k * sizeof(float)}})) {
+                                            {&o.pool_floats, POOL_ROWS * o.k * sizeof(float)}})) {
         return missing;
     }
     upload_pool();
-    CUDA_CHECK(cudaMemsetAsync(o.weights.data, 0, o.copies * o.copy_bytes, o.stream));
-    for (int64_t copy = 0; copy < o.copies; ++copy) {
-        mt_fill_weights<<<rows, BLOCK, 0, o.stream>>>(o.weights.data + copy * o.copy_bytes, o.pool.data, row_bytes,
-                                                      copy * rows);
+    CUDA_CHECK(cudaMemsetAsync(o.weights.data, 0, o.copies * copy_bytes, o.stream));
+    for (int64_t tensor = 0; tensor < o.copies * o.tensors_per_copy(); ++tensor) {
+        mt_fill_weights<<<rows, BLOCK, 0, o.stream>>>(o.weights.data + tensor * o.tensor_bytes, o.pool.data, row_bytes,
+                                                      tensor * rows);
     }
     CUDA_CHECK(cudaGetLastError());
     return 0;
 }
 
-static void describe_tensors() {
+// The product of `weights` and the activations `x`, which goes to `memory`.
+static ggml_tensor * multiply(ggml_tensor * weights, ggml_tensor * x, void * memory) {
+    const operands & o = current;
+    ggml_tensor * product =
+        o.experts ? ggml_mul_mat_id(o.tensors, weights, x, o.routed) : ggml_mul_mat(o.tensors, weights, x);
+    if (o.f32_precision) {
+        ggml_set_op_params_i32(product, 0, GGML_PREC_F32);
+    }
+    product->data = memory;
+    return product;
+}
+
+// Builds the graph as llama.cpp does for a matrix, or for a gate and an up matrix with their SwiGLU.
+static void build_graph() {
     operands & o = current;
     // ggml_init would wait for the lock that mt_prepare holds.
     ggml_reset(o.tensors);
-    ggml_tensor * weights = ggml_new_tensor_3d(o.tensors, o.type, o.k, o.m, o.matrices());
-    if (o.experts) {
-        ggml_tensor * x = ggml_new_tensor_3d(o.tensors, GGML_TYPE_F32, o.k, o.shared ? 1 : o.used, o.n);
-        o.dst = ggml_mul_mat_id(o.tensors, weights, x, ggml_new_tensor_2d(o.tensors, GGML_TYPE_I32, o.used, o.n));
+    ggml_tensor * x = o.experts ? ggml_new_tensor_3d(o.tensors, GGML_TYPE_F32, o.k, o.shared ? 1 : o.used, o.n)
+                                : ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.k, o.n);
+    x->data = o.activations.data;
+    o.routed = o.experts ? ggml_new_tensor_2d(o.tensors, GGML_TYPE_I32, o.used, o.n) : nullptr;
+    o.up = ggml_new_tensor_3d(o.tensors, o.type, o.k, o.m, o.matrices());
+    o.gate = o.gated ? ggml_dup_tensor(o.tensors, o.up) : nullptr;
+
+    ggml_tensor * result;
+    if (o.gated) {
+        float * products = (float *)o.products.data;
+        ggml_tensor * gate = multiply(o.gate, x, products);
+        ggml_tensor * up = multiply(o.up, x, products + ggml_nelements(gate));
+        result = ggml_swiglu_split(o.tensors, gate, up);
+        result->data = o.result();
     } else {
-        o.dst = ggml_mul_mat(o.tensors, weights, ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.k, o.n));
+        result = multiply(o.up, x, o.result());
     }
-    // The matmul paths ask a tensor's buffer for its usage and nothing else.
+    o.graph = ggml_new_graph_custom(o.tensors, GRAPH_SIZE, /*grads =*/false);
+    ggml_build_forward_expand(o.graph, result);
+
+    // The back end asks a tensor's buffer for its type and its usage, and nothing else.
     static ggml_backend_buffer buffer = {};
+    buffer.buft = o.buffer_type;
     buffer.usage = GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    weights->buffer = o.dst->src[1]->buffer = o.dst->buffer = &buffer;
-    o.dst->src[1]->data = o.activations.data;
-    o.dst->data = o.result();
-}
-
-ggml_tensor * operands::operation(const int turn) {
-    dst->src[0]->data = weights.data + turn % copies * copy_bytes;
-    if (experts) {
-        dst->src[2]->data = (void *)routing(turn);
+    for (ggml_tensor * tensor = ggml_get_first_tensor(o.tensors); tensor;
+         tensor = ggml_get_next_tensor(o.tensors, tensor)) {
+        tensor->buffer = &buffer;
     }
-    return dst;
 }
 
-uint64_t mt_set_batch(const int64_t n, const int64_t used, const bool shared, const bool outliers, const bool gated,
-                      const int32_t * ids, const int32_t routings) {
+ggml_cgraph * operands::graph_for(const int turn) {
+    up->data = weights.data + up_tensor(turn) * tensor_bytes;
+    if (gated) {
+        gate->data = (char *)up->data + tensor_bytes;
+    }
+    if (experts) {
+        routed->data = (void *)routing(turn);
+    }
+    return graph;
+}
+
+uint64_t mt_set_batch(const mt_batch * batch) {
     operands & o = current;
-    o.n = n;
-    o.used = used;
-    o.shared = shared;
-    o.gated = gated;
-    o.routings = routings;
+    o.n = batch->n;
+    o.used = batch->used;
+    o.shared = batch->shared;
+    o.f32_precision = batch->f32_precision;
+    o.routings = batch->routings;
 
     // BLAS needs most: the weights as floats, and two copies of activations and output. The rest is stream-k's
     // partial tiles, and room for MMQ's reads past its activations.
     const size_t columns = o.output_columns();
     const size_t scratch = (o.m * o.k + 2 * columns * (o.k + MATRIX_ROW_PADDING + o.m)) * sizeof(float) + (64 << 20);
-    const size_t id_bytes = o.experts ? routings * columns * sizeof(int32_t) : 0;
+    const size_t id_bytes = o.experts ? o.routings * columns * sizeof(int32_t) : 0;
     if (const size_t missing = reserve_all({{&o.activations, o.activation_columns() * o.k * sizeof(float)},
                                             {&o.ids, id_bytes},
+                                            {&o.products, o.product_bytes()},
                                             {&o.output, (columns + 2 * GUARD_COLUMNS) * o.m * sizeof(float)},
                                             {&o.reference, o.activation_columns() * POOL_ROWS * sizeof(float)},
                                             {&o.scratch, scratch}})) {
@@ -223,11 +257,12 @@ uint64_t mt_set_batch(const int64_t n, const int64_t used, const bool shared, co
         return missing;
     }
     if (o.experts) {
-        upload(o.ids, ids, id_bytes);
+        upload(o.ids, batch->ids, id_bytes);
     }
-    mt_fill_activations<<<o.activation_columns(), BLOCK, 0, o.stream>>>((float *)o.activations.data, o.k, outliers);
+    mt_fill_activations<<<o.activation_columns(), BLOCK, 0, o.stream>>>((float *)o.activations.data, o.k,
+                                                                        batch->outliers);
     compute_reference();
-    describe_tensors();
+    build_graph();
     return 0;
 }
 

@@ -19,6 +19,9 @@ constexpr int POOL_ROWS = 256;
 // Columns of poison on each side of the output: one tile's worth.
 constexpr int GUARD_COLUMNS = 128;
 
+// More tensors than the graph of any operation has.
+constexpr int GRAPH_SIZE = 16;
+
 struct operands {
     cudaStream_t stream = nullptr;
     size_t cache_bytes = 0;
@@ -27,16 +30,23 @@ struct operands {
 
     ggml_type type = GGML_TYPE_COUNT;
     int64_t m = 0, k = 0, experts = 0;
+    bool gated = false;
+    // A copy of the weights is one tensor, or if gated two: up, then gate.
     int64_t copies = 0;
-    size_t copy_bytes = 0;
+    size_t tensor_bytes = 0;
 
     int64_t n = 0, used = 0, routings = 0;
-    bool shared = false, gated = false;
+    bool shared = false, f32_precision = false;
 
+    // `products` holds the outputs of gate and up, where those do not fuse.
+    device_buffer products;
     device_buffer weights, pool, pool_floats, activations, ids, output, reference, scratch, eviction;
 
     ggml_context * tensors = nullptr;
-    ggml_tensor * dst = nullptr;
+    ggml_backend_buffer_type_t buffer_type = nullptr;
+    ggml_cgraph * graph = nullptr;
+    // `up` is also the weights of an operation without a gate.
+    ggml_tensor *up = nullptr, *gate = nullptr, *routed = nullptr;
 
     int64_t slots() const {
         return experts ? used : 1;
@@ -44,12 +54,25 @@ struct operands {
     int64_t matrices() const {
         return experts ? experts : 1;
     }
+    int64_t tensors_per_copy() const {
+        return gated ? 2 : 1;
+    }
+
+    // Which of all weight tensors is this turn's `up`. Its gate is the next.
+    int64_t up_tensor(const int turn) const {
+        return turn % copies * tensors_per_copy();
+    }
+
     int64_t output_columns() const {
         return n * slots();
     }
     int64_t activation_columns() const {
         return shared ? n : output_columns();
     }
+    size_t product_bytes() const {
+        return gated ? 2 * output_columns() * m * sizeof(float) : 0;
+    }
+
     float * result() const {
         return (float *)output.data + GUARD_COLUMNS * m;
     }
@@ -58,7 +81,7 @@ struct operands {
     }
 
     // Points the tensors at this turn's weights and routing.
-    ggml_tensor * operation(int turn);
+    ggml_cgraph * graph_for(int turn);
 };
 
 extern operands current;
@@ -77,7 +100,7 @@ __host__ __device__ inline float noise(const uint64_t index) {
     return (scramble(index) >> 8) / float(1 << 23) - 1.0f;
 }
 
-// The pool row that stands at `row`, counted through all copies and experts.
+// The pool row that stands at `row`, counted through all weight tensors and their experts.
 __host__ __device__ inline int pool_row(const int64_t row) {
     return scramble(row) % POOL_ROWS;
 }

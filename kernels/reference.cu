@@ -12,7 +12,7 @@ constexpr int PARTS = 1024;
 constexpr uint32_t POISON = 0xFFFFFFFF;
 
 static __global__ void mt_reference(const float * pool, const float * x, float * reference, const int64_t k,
-                                    const int64_t columns, const bool gated) {
+                                    const int64_t columns) {
     __shared__ float rows[TILE][TILE + 1];
     __shared__ float cols[TILE][TILE + 1];
     const int64_t column = blockIdx.x * TILE + threadIdx.y;
@@ -28,7 +28,7 @@ static __global__ void mt_reference(const float * pool, const float * x, float *
         __syncthreads();
     }
     if (column < columns) {
-        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = gated ? sum * sum / (1.0f + expf(-sum)) : sum;
+        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = sum;
     }
 }
 
@@ -37,7 +37,7 @@ void compute_reference() {
     const dim3 grid((o.activation_columns() + TILE - 1) / TILE, POOL_ROWS / TILE);
     mt_reference<<<grid, dim3(TILE, TILE), 0, o.stream>>>((const float *)o.pool_floats.data,
                                                           (const float *)o.activations.data, (float *)o.reference.data,
-                                                          o.k, o.activation_columns(), o.gated);
+                                                          o.k, o.activation_columns());
     CUDA_CHECK(cudaGetLastError());
 }
 
@@ -49,10 +49,12 @@ static __host__ __device__ void add(mt_comparison & total, const mt_comparison &
     total.guards_hit += part.guards_hit;
 }
 
+// A gate lies `rows_to_gate` after its up matrix; without a gate that is 0.
 // Values are tested by their bits, as fast math may assume that there are no NaNs.
 static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t * result, const float * reference,
                                           const int32_t * ids, const int64_t m, const int64_t columns,
-                                          const int64_t columns_per_activation, const int64_t first_row) {
+                                          const int64_t columns_per_activation, const int64_t first_row,
+                                          const int64_t rows_to_gate) {
     float squared_error = 0.0f, squared_reference = 0.0f, largest_error = 0.0f;
     uint32_t not_finite = 0, guards_hit = 0;
     for (int64_t column = int64_t(blockIdx.x) - GUARD_COLUMNS; column < columns + GUARD_COLUMNS; column += PARTS) {
@@ -66,7 +68,11 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
             } else if ((bits >> 23 & 0xFF) == 0xFF) {
                 ++not_finite;
             } else {
-                const float expected = reference[expected_at + pool_row(matrix_row + i)];
+                float expected = reference[expected_at + pool_row(matrix_row + i)];
+                if (rows_to_gate) {
+                    const float gate = reference[expected_at + pool_row(matrix_row + rows_to_gate + i)];
+                    expected *= gate / (1.0f + expf(-gate));
+                }
                 const float error = fabsf(__uint_as_float(bits) - expected);
                 squared_error += error * error;
                 squared_reference += expected * expected;
@@ -89,6 +95,9 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
 
 void mt_poison() {
     const operands & o = current;
+    if (o.gated) {
+        CUDA_CHECK(cudaMemsetAsync(o.products.data, 0xFF, o.product_bytes(), o.stream));
+    }
     CUDA_CHECK(
         cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * GUARD_COLUMNS) * o.m * sizeof(float), o.stream));
 }
@@ -98,9 +107,10 @@ void mt_compare(const int32_t turn, mt_comparison * comparison) {
     static mt_comparison parts[PARTS];
     // The operation is done with its scratch memory by the time this runs.
     mt_comparison * device_parts = (mt_comparison *)o.scratch.data;
+    const int64_t rows = o.matrices() * o.m;
     mt_compare_columns<<<PARTS, BLOCK, 0, o.stream>>>(
         device_parts, (const uint32_t *)o.result(), (const float *)o.reference.data, o.routing(turn), o.m,
-        o.output_columns(), o.shared ? o.slots() : 1, turn % o.copies * o.matrices() * o.m);
+        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(turn) * rows, o.gated ? rows : 0);
     CUDA_CHECK(cudaGetLastError());
     CUDA_CHECK(cudaMemcpyAsync(parts, device_parts, sizeof(parts), cudaMemcpyDeviceToHost, o.stream));
     CUDA_CHECK(cudaStreamSynchronize(o.stream));

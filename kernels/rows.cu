@@ -3,9 +3,9 @@
 
 #include "mmq.cuh"
 
-void * mt_row_entry(const int wanted_type, const int J, const bool fallback) {
-#define MT_ROW(type, row_J, row_fallback, ...)                                                                         \
-    if (wanted_type == (type) && J == (row_J) && fallback == (row_fallback)) {                                         \
+void * mt_row_entry(const int wanted_type, const int J, const bool fallback, const bool fused) {
+#define MT_ROW(type, row_J, row_fallback, row_fused, ...)                                                              \
+    if (wanted_type == (type) && J == (row_J) && fallback == (row_fallback) && fused == (row_fused)) {                 \
         return (void *)launch_mul_mat_q<type, row_J, row_fallback __VA_ARGS__>;                                        \
     }
 #include "rows.inc"

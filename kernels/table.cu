@@ -1,11 +1,13 @@
-// A module of one type's whole table: upstream's MMQ from activation quantizing to the tile selector.
+// The host side of one type's whole table: upstream's MMQ from quantizing the activations to the choice of a tile.
 // The other types' kernels stay unresolved and are never called.
-#include "rows.cu"
+#include "module.h"
 
 #include "mmq.cu"
 
-#include "instance.inc"
+// Defines MT_FUSION_IS_EFFICIENT.
+#include "fusion.inc"
 
-void * mt_table_entry() {
-    return (void *)ggml_cuda_mul_mat_q;
+const mt_table * mt_table_entry() {
+    static const mt_table table = {(void *)ggml_cuda_mul_mat_q, (void *)MT_FUSION_IS_EFFICIENT};
+    return &table;
 }

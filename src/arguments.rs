@@ -72,6 +72,6 @@ pub fn setting(text: &str) -> Result<Setting> {
         nthreads: number("nthreads", field("nthreads"), 1024)?,
         occupancy: number("occupancy", field("occupancy").or(Some("1")), 32)?,
         i: number("I", field("i"), 1024)?,
-        stream_k: field("stream_k").unwrap_or("false").parse().context("stream_k is true or false")?,
+        stream_k: field("stream_k").unwrap_or("false").parse::<bool>().context("stream_k is true or false")?.into(),
     })
 }

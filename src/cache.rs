@@ -23,7 +23,7 @@ static KEYED_FOLDER: LazyLock<Regex> = LazyLock::new(|| regex(r"^(sm_|gfx)[0-9a-
 /// A built file, the key that names it, or either while it is being written.
 static MODULE_FILE: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^([0-9a-f]{16}\.(so|o)|.+-[0-9a-f]{16}\.json|\.tmp[0-9A-Za-z]{6})$"));
-/// A row's key has a hash so short that a date could pass for it.
+/// Earlier versions gave a row's key a hash so short that a date could pass for it.
 static ROW_KEY: LazyLock<Regex> = LazyLock::new(|| regex(r"^.+-[0-9a-f]{8}\.json$"));
 static BUILD_FILE: LazyLock<Regex> = LazyLock::new(|| regex(r"^(lock|build\.log)$"));
 static BUILD_FOLDER: LazyLock<Regex> = LazyLock::new(|| regex(r"^(source|build|staged|[0-9a-f]{16})$"));

@@ -16,6 +16,7 @@ pub mod emit;
 mod files;
 pub mod gpu;
 pub mod journal;
+pub mod levers;
 mod names;
 pub mod sweep;
 pub mod tune;

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use super::{columns, say};
 use crate::cache::Root;
 use crate::compile::{self, Builder, BuiltRow};
-use crate::domain::{QuantType, Row};
+use crate::domain::{Candidate, QuantType, Role, Row};
 use crate::journal::Job;
+use crate::levers::{self, Space};
 use crate::sweep::Options;
 use crate::sweep::plan::{self, Work};
 use crate::sweep::progress::Progress;
 use crate::tune::Problem;
 use crate::turns;
-use crate::upstream::tuning::stock_row;
 use crate::upstream::{Target, Tree};
 
 #[derive(clap::Args)]
@@ -43,14 +43,23 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let job = options.job(&tree, &target, Vec::new())?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types(), options.jobs())?;
+    let builder = Builder::new(
+        levers::instrumented(&tree, &target)?,
+        &target,
+        &*compiler,
+        &cache,
+        job.own_types(),
+        options.jobs(),
+    )?;
+    let policy = levers::usable(&tree, &target, &job.policy).0;
+    let space = Space { target: &target, policy: &policy };
     let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.own_types().iter().partition(|ty| ty.is_float());
 
     let expected = |ty: &QuantType| {
         if arguments.stock {
             stock_rows(&target, &job, *ty).len()
         } else {
-            plan::of_type(&target, &job, *ty).expected.kernels
+            plan::of_type(space, &job, *ty).expected.kernels
         }
     };
     let progress = Progress::new(Work { kernels: types.iter().map(expected).sum(), timings: 0 });
@@ -59,14 +68,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         floats.first().map(|_| builder.float_kernels()).transpose()?;
         turns::each(&types, |ty| builder.stock_table(*ty).map(drop)).into_iter().collect::<Result<()>>()?;
     }
-    let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, &target, &job, *ty, arguments.stock, &progress)?));
-    let built: Vec<(QuantType, BTreeMap<Row, BuiltRow>)> =
+    let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, space, &job, *ty, arguments.stock, &progress)?));
+    let built: Vec<(QuantType, BTreeMap<Candidate, BuiltRow>)> =
         turns::each(&types, build).into_iter().collect::<Result<_>>()?;
     drop(progress);
 
     let rows = built
         .iter()
-        .flat_map(|(ty, rows)| rows.iter().map(|(row, built)| built_json(&target, *ty, *row, built)))
+        .flat_map(|(ty, rows)| rows.iter().filter_map(|(kernel, built)| built_json(&target, *ty, *kernel, built)))
         .collect_vec();
     if arguments.json {
         say(json!({ "arch": arch, "compiler": compiler.version(), "rows": rows }))?;
@@ -79,6 +88,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
             "occupancy",
             "I",
             "stream_k",
+            "fused",
             "stock",
             "registers",
             "spills",
@@ -103,51 +113,61 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(if stock_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn stock_rows(target: &Target, job: &Job, ty: QuantType) -> Vec<Row> {
-    job.workload.of_type(ty).all_points().iter().filter_map(|point| stock_row(target, point)).sorted().dedup().collect()
+fn stock_rows(target: &Target, job: &Job, ty: QuantType) -> Vec<Candidate> {
+    let points = job
+        .workload
+        .of_type(ty)
+        .reported_points()
+        .into_iter()
+        .chain(job.workload.of_type(ty).points(Role::Guard).into_keys());
+    points.filter_map(|point| target.stock_row(&point)).sorted().dedup().map(Candidate::Row).collect()
 }
 
 /// A sweep keeps the higher occupancies of the geometries that do well; with no timings, all are built.
 fn rows_of(
     builder: &Builder,
-    target: &Target,
+    space: Space,
     job: &Job,
     ty: QuantType,
     stock: bool,
     progress: &Progress,
-) -> Result<BTreeMap<Row, BuiltRow>> {
-    let build = |rows: &[Row]| {
-        builder.rows(ty, rows, &|kernels| {
+) -> Result<BTreeMap<Candidate, BuiltRow>> {
+    let build = |kernels: &[Candidate]| {
+        builder.rows(ty, kernels, &|kernels| {
             progress.advance(Work { kernels, timings: 0 });
             Ok(())
         })
     };
     if stock {
-        return build(&stock_rows(target, job, ty));
+        return build(&stock_rows(space.target, job, ty));
     }
-    let problem = Problem::new(target, &job.workload, ty);
-    let space = plan::space(&problem, job);
-    let (mut built, tuned) = (build(&space.first_rows())?, space.tuned_keys());
-    let loosest = built.iter().filter(|(row, _)| tuned.contains(&(row.fallback, row.j)));
-    let tighter = loosest
-        .filter_map(|(row, built)| Some(space.occupancies(*row, built.as_ref().ok()?.1.registers)))
-        .flatten()
-        .collect_vec();
+    let mut built = build(&plan::of_type(space, job, ty).first_kernels)?;
+    let mut tighter = Vec::new();
+    for race in plan::usual_races(space, &Problem::new(&job.workload, ty)) {
+        for kernel in race.first_kernels(&job.strategy) {
+            let (Some(row), Some(Ok((_, resources)))) = (kernel.row(), built.get(&kernel)) else { continue };
+            let settings = race.rows.occupancies(race.j, row.setting, resources.registers, &job.strategy);
+            tighter.extend(settings.into_iter().map(|setting| kernel.with_setting(setting)));
+        }
+    }
     built.extend(build(&tighter)?);
     Ok(built)
 }
 
-pub fn row_json(target: &Target, ty: QuantType, Row { fallback, j, setting }: Row) -> Value {
-    json!({
+/// `None` for a candidate that has no row.
+pub fn row_json(target: &Target, ty: QuantType, kernel: Candidate) -> Option<Value> {
+    let Row { fallback, j, setting } = kernel.row()?;
+    Some(json!({
         "type": ty, "J": j, "fallback": fallback,
-        "nthreads": setting.nthreads, "occupancy": setting.occupancy, "I": setting.i, "stream_k": setting.stream_k,
-        "stock": target.stock(ty, fallback).get(&j) == Some(&setting),
+        "nthreads": setting.nthreads, "occupancy": setting.occupancy, "I": setting.i, "stream_k": setting.splits_k(),
+        "fused": kernel.is_fused(),
+        "stock": target.stock(ty, fallback).get(&j).is_some_and(|stock| kernel.with_setting(*stock) == kernel),
         "shared_bytes": target.shared_bytes(ty, j, setting),
-    })
+    }))
 }
 
-fn built_json(target: &Target, ty: QuantType, row: Row, built: &BuiltRow) -> Value {
-    let mut json = row_json(target, ty, row);
+fn built_json(target: &Target, ty: QuantType, kernel: Candidate, built: &BuiltRow) -> Option<Value> {
+    let mut json = row_json(target, ty, kernel)?;
     match built {
         Ok((_, resources)) => {
             (json["registers"], json["spills"], json["code"]) =
@@ -155,5 +175,5 @@ fn built_json(target: &Target, ty: QuantType, row: Row, built: &BuiltRow) -> Val
         }
         Err(complaint) => json["error"] = complaint.as_str().into(),
     }
-    json
+    Some(json)
 }

@@ -30,8 +30,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let own_folder = if arguments.run.is_dir() { &arguments.run } else { beside };
     let tree = conclude::measured_tree(&run, arguments.llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
     let out = arguments.out.as_deref().unwrap_or(own_folder);
-    let held = out.join(file::FILE_NAME);
-    if held.exists() && held.canonicalize()? != arguments.run.join(file::FILE_NAME).canonicalize().unwrap_or_default() {
+    let held = file::in_folder(out);
+    if held.exists() && held.canonicalize()? != file::in_folder(&arguments.run).canonicalize().unwrap_or_default() {
         let held = Run::open(out)?;
         ensure!(
             held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one)),

@@ -1,5 +1,6 @@
 //! `mmq-tune plan`
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -8,11 +9,11 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{columns, say};
-use crate::domain::Point;
+use crate::domain::{Point, Role, Shape};
 use crate::journal::Job;
+use crate::levers::{self, Space};
 use crate::sweep::plan::{self, TypePlan};
 use crate::sweep::{Options, replayed};
-use crate::upstream::tuning::stock_row;
 use crate::upstream::{Target, Tree};
 
 #[derive(clap::Args)]
@@ -26,9 +27,9 @@ pub struct Arguments {
 
 pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     let full = options.clone().with_spec()?;
-    let (target, mut job) = if full.replay.is_some() {
-        let (_, _, target, job) = replayed::prepare(&options, Vec::new())?;
-        (target, job)
+    let (tree, target, mut job) = if full.replay.is_some() {
+        let (_, tree, target, job) = replayed::prepare(&options, Vec::new())?;
+        (tree, target, job)
     } else {
         let tree = Tree::open(full.llama_cpp.as_deref())?;
         let arch = super::arch_of(&full).or_else(|_| {
@@ -37,12 +38,14 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
         })?;
         let target = Target::new(&tree, arch, arch.nominal_limits())?;
         let job = full.job(&tree, &target, Vec::new())?;
-        (target, job)
+        (tree, target, job)
     };
     // A shard's plan is of its own types.
     let own = job.own_types();
     job.workload.keep_types(&own);
-    let plans = own.iter().map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
+    let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
+    job.workload.notes.extend(left_out.iter().map(ToString::to_string));
+    let plans = own.iter().map(|ty| plan::of_type(Space { target: &target, policy: &policy }, &job, *ty)).collect_vec();
     let cores = full.jobs();
     if json {
         job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));
@@ -53,95 +56,103 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn as_json(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> Value {
-    let describe = |(point, count): (Point, u32)| {
-        json!({
-            "op": point.op(), "type": point.ty, "m": point.m, "k": point.k, "n": point.n,
-            "experts": point.experts(), "used": point.used(), "b": point.moe.map(|moe| u8::from(moe.shared)),
-            "routing": point.routing_name(), "count": count,
-            "J": stock_row(target, &point).map(|row| row.j), "fallback": point.fallback(),
-        })
-    };
-    let in_order = |guards: bool| {
-        job.workload
-            .points(guards)
-            .into_iter()
-            .sorted_by_key(|(point, _)| job.workload.types.iter().position(|ty| *ty == point.ty))
-    };
-    let (float_points, points): (Vec<_>, Vec<_>) = in_order(false).partition(|(point, _)| point.ty.is_float());
-    let candidates =
-        plans.iter().flat_map(|plan| plan.first_rows.iter().map(|row| super::build::row_json(target, plan.ty, *row)));
+fn point_json(target: &Target, point: &Point, count: u32) -> Value {
+    let shape = point.shape;
     json!({
-        "arch": target.arch,
-        "table": target.tables[0].name,
-        "types": job.workload.types,
-        "models": job.workload.models.iter().filter(|model| !model.guard).map(|model| &model.name).unique().collect_vec(),
-        "levers": job.policy.levers,
-        "points": points.into_iter().map(describe).collect_vec(),
-        "float_points": float_points.into_iter().map(describe).collect_vec(),
-        "guard_points": in_order(true).map(describe).collect_vec(),
-        "candidates": candidates.collect_vec(),
-        "expected_seconds": plan::expected_time(plans, cores).as_secs(),
-        "notes": job.workload.notes,
+        "op": shape.op.name(), "type": shape.ty, "m": shape.m, "k": shape.k, "n": point.n,
+        "experts": shape.experts(), "used": shape.used(), "b": shape.op.experts().map(|experts| experts.b()),
+        "routing": point.routing_name(), "count": count,
+        "J": target.stock_row(point).map(|row| row.j), "fallback": shape.fallback(),
     })
 }
 
-fn as_text(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> String {
-    let (workload, points) = (&job.workload, job.workload.points(false));
-    let shape_line = |(_, of_shape): (_, Vec<(&Point, &u32)>)| {
-        let (point, count) = of_shape[0];
-        let experts = point
-            .moe
-            .map_or(String::new(), |moe| format!("{} of {}, b={}", moe.used, moe.experts, u8::from(moe.shared)));
-        let of_routing = of_shape.iter().map(|(point, _)| point).unique_by(|point| point.n);
-        let reached = of_routing
-            .map(|point| stock_row(target, point).map_or(point.n.to_string(), |row| format!("{}:{}", point.n, row.j)))
-            .join(" ");
-        vec![
-            point.ty.to_string(),
-            point.m.to_string(),
-            point.k.to_string(),
-            experts,
-            count.to_string(),
-            if point.fallback() { "yes" } else { "" }.into(),
-            reached,
-        ]
+fn as_json(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> Value {
+    let workload = &job.workload;
+    let list = |points: BTreeMap<Point, u32>, keep: fn(&Shape) -> bool| {
+        let kept = points.into_iter().filter(|(point, _)| keep(&point.shape));
+        let in_order = kept.sorted_by_key(|(point, _)| workload.types.iter().position(|ty| *ty == point.shape.ty));
+        in_order.map(|(point, count)| point_json(target, &point, count)).collect_vec()
     };
-    let by_shape = points.iter().into_group_map_by(|(point, _)| {
-        (
-            workload.types.iter().position(|ty| *ty == point.ty),
-            point.with_n(1).with_routing(crate::domain::Routing::Uniform),
-        )
+    let candidates = plans.iter().flat_map(|plan| {
+        plan.first_kernels.iter().filter_map(|kernel| super::build::row_json(target, plan.ty, *kernel))
     });
+    let (fused_candidates, candidates): (Vec<Value>, Vec<Value>) = candidates.partition(|row| row["fused"] == true);
+    json!({
+        "arch": target.arch,
+        "table": target.tables[0].name,
+        "types": workload.types,
+        "models": workload.with_role(Role::Tuned).map(|model| &model.name).unique().collect_vec(),
+        "levers": job.policy.levers,
+        "points": list(workload.lone_points(Role::Tuned), |shape| !shape.ty.is_float()),
+        "float_points": list(workload.lone_points(Role::Tuned), |shape| shape.ty.is_float()),
+        "gated_points": list(workload.points(Role::Tuned), |shape| shape.op.is_gated()),
+        "guard_points": list(workload.lone_points(Role::Guard), |_| true),
+        "grid_points": list(workload.points(Role::Grid), |_| true),
+        "held_out_points": list(workload.points(Role::HeldOut), |_| true),
+        "candidates": candidates,
+        "fused_candidates": fused_candidates,
+        "expected_seconds": plan::expected_time(plans, cores).as_secs(),
+        "notes": workload.notes,
+    })
+}
+
+/// `points` are those of one shape, with how often the models run each.
+fn shape_line(target: &Target, points: &[(Point, u32)]) -> Vec<String> {
+    let (Point { shape, .. }, count) = points[0];
+    let experts = shape
+        .op
+        .experts()
+        .map_or(String::new(), |experts| format!("{} of {}, b={}", experts.used, experts.count, experts.b()));
+    let each_n = points.iter().map(|(point, _)| point).unique_by(|point| point.n);
+    let reached = each_n
+        .map(|point| target.stock_row(point).map_or(point.n.to_string(), |row| format!("{}:{}", point.n, row.j)))
+        .join(" ");
+    let [gated, fallback] = [shape.op.is_gated(), shape.fallback()].map(|is| if is { "yes" } else { "" }.to_owned());
+    vec![
+        shape.ty.to_string(),
+        shape.m.to_string(),
+        shape.k.to_string(),
+        experts,
+        gated,
+        count.to_string(),
+        fallback,
+        reached,
+    ]
+}
+
+fn type_line(plan: &TypePlan, points: usize) -> Vec<String> {
+    let rows = plan.first_kernels.iter().filter_map(|kernel| kernel.row());
+    let widths = [false, true].map(|fallback| {
+        rows.clone().filter(|row| row.fallback == fallback).map(|row| row.j).sorted().dedup().join(" ")
+    });
+    let counts =
+        [points, plan.first_kernels.len(), plan.expected.kernels, plan.expected.timings].map(|count| count.to_string());
+    [plan.ty.to_string()].into_iter().chain(counts).chain(widths).collect()
+}
+
+fn as_text(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> String {
+    let workload = &job.workload;
+    let points = workload.points(Role::Tuned).into_iter();
+    let points =
+        points.sorted_by_key(|(point, _)| workload.types.iter().position(|ty| *ty == point.shape.ty)).collect_vec();
     let shapes = columns(
-        &["type", "m", "k", "experts", "count", "fallback", "n:J of the stock row"],
-        by_shape.into_iter().sorted_by_key(|(key, _)| *key).map(shape_line),
+        &["type", "m", "k", "experts", "gate and up", "count", "fallback", "n:J of the stock row"],
+        points.chunk_by(|a, b| a.0.shape == b.0.shape).map(|of_shape| shape_line(target, of_shape)),
     );
-    let type_line = |plan: &TypePlan| {
-        let widths = |fallback: bool| {
-            plan.first_rows.iter().filter(|row| row.fallback == fallback).map(|row| row.j).dedup().join(" ")
-        };
-        let of_type = points.keys().filter(|point| point.ty == plan.ty).count();
-        let counts = [of_type, plan.first_rows.len(), plan.expected.kernels, plan.expected.timings]
-            .map(|count| count.to_string());
-        [vec![plan.ty.to_string()], counts.to_vec(), vec![widths(false), widths(true)]].concat()
-    };
     let types = columns(
         &["type", "points", "candidates", "with occupancies", "timings", "J in reach", "J in reach, fallback"],
-        plans.iter().map(type_line),
+        plans.iter().map(|plan| type_line(plan, points.iter().filter(|(point, _)| point.shape.ty == plan.ty).count())),
     );
-    let models = workload
-        .models
-        .iter()
-        .map(|model| format!("{}{}", model.name, if model.guard { " (guard)" } else { "" }))
-        .unique()
-        .join(", ");
+    let guards = workload.with_role(Role::Guard).map(|model| format!("{} (guard)", model.name));
+    let models = workload.with_role(Role::Tuned).map(|model| model.name.clone()).chain(guards).unique().join(", ");
     let notes = workload.notes.iter().map(|note| format!("note: {note}\n")).join("");
     format!(
-        "{shapes}\n\n{types}\n\n{notes}{} uses mmq-config-{}.cuh. Models: {models}\n{} points. With an empty cache, {cores} cores and a GPU as fast as an H100, expect about {}.",
+        "{shapes}\n\n{types}\n\n{notes}{} uses mmq-config-{}.cuh. Models: {models}\n{} points, and {} more to prove the rules on. \
+         With an empty cache, {cores} cores and a GPU as fast as an H100, expect about {}.",
         target.arch,
         target.tables[0].name,
         points.len(),
+        workload.all_points().len() - points.len(),
         HumanDuration(plan::expected_time(plans, cores))
     )
 }

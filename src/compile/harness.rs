@@ -5,15 +5,14 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::{Builder, Language, overlay};
+use super::{Builder, overlay};
 use crate::digest::digest;
 use crate::turns;
-use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
 
 /// Slowest first. Older trees lack some.
-const UPSTREAM_KERNELS: [&str; 7] =
-    ["mmvq.cu", "mmq-few.cu", "getrows.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
+const UPSTREAM_KERNELS: [&str; 8] =
+    ["mmvq.cu", "mmq-few.cu", "getrows.cu", "convert.cu", "unary.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
 const GGML_BASE: [&str; 6] =
     ["ggml-quants.c", "ggml.c", "ggml-backend.cpp", "ggml-backend-meta.cpp", "ggml-alloc.c", "ggml-threading.cpp"];
 const OWN: [&str; 4] = ["harness.cu", "route.cu", "operands.cu", "reference.cu"];
@@ -49,27 +48,9 @@ impl Builder<'_> {
             self.compiler.link_flags(self.target.arch, blas).into_iter().filter(|flag| flag.starts_with("-l"));
         let key = digest(units.iter().map(|(_, key)| key.clone()).chain(libraries));
         let built = self.cache.get_or_build(&format!("{name}-{key}"), || {
-            let mut source = Edited::new(self.tree);
-            overlay::observe_dispatch(&mut source)?;
-            overlay::impose_width(&mut source, self.target.dialect)?;
-            let object = |(path, key): &Unit| -> Result<String> {
-                let (object, ()) = self.cache.get_or_build(&format!("object-{key}"), || {
-                    let _turn = self.cores.take(rank);
-                    let folder = overlay::write(&source)?;
-                    self.compile(folder.path(), path, Language::of(path), "unit.o")?;
-                    Ok((folder, "unit.o", ()))
-                })?;
-                Ok(object.display().to_string())
-            };
-            let objects: Vec<String> = turns::each(units, object).into_iter().try_collect()?;
-            // nvcc passes paths through a shell, so it gets plain names.
-            let folder = crate::children::scratch()?;
-            let names: Vec<String> = (0..objects.len()).map(|index| format!("{index}.o")).collect();
-            objects
-                .iter()
-                .zip(&names)
-                .try_for_each(|(object, name)| std::fs::copy(object, folder.path().join(name)).map(drop))?;
-            self.link(folder.path(), &names, blas, "library.so")?;
+            let objects = turns::each(units, |(path, key)| self.object(&self.source, path, key, rank, |_, _| Ok(())));
+            let objects: Vec<PathBuf> = objects.into_iter().map_ok(|(object, ())| object).try_collect()?;
+            let folder = self.link_objects(&objects, blas, "library.so")?;
             Ok((folder, "library.so", ()))
         });
         Ok(built?.0)

@@ -16,19 +16,44 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
 
 use crate::cache::{Part, Root};
 use crate::digest::digest;
 use crate::domain::{QuantType, Resources};
 use crate::turns::Turns;
+use crate::upstream::edit::Edited;
 use crate::upstream::{Arch, Target, Tree, Vendor};
 use cache::Cache;
 
 use hip_clang::HipClang;
 pub use rows::BuiltRow;
+pub use table::TableSources;
 
-/// The resources of each `mul_mat_q` in a module, by the type's id, fallback and J.
-pub type KernelResources = BTreeMap<(u32, bool, u32), Resources>;
+/// What tells one `mul_mat_q` in a module from the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KernelKey {
+    type_id: u32,
+    j: u32,
+    fallback: bool,
+    fused: bool,
+}
+
+pub type KernelResources = BTreeMap<KernelKey, Resources>;
+
+/// Variables through which the user's environment gives a compiler more flags, or another host compiler.
+const FLAG_VARIABLES: [&str; 8] = [
+    "NVCC_PREPEND_FLAGS",
+    "NVCC_APPEND_FLAGS",
+    "NVCC_CCBIN",
+    "CCC_OVERRIDE_OPTIONS",
+    "HIPCC_COMPILE_FLAGS_APPEND",
+    "CPATH",
+    "C_INCLUDE_PATH",
+    "CPLUS_INCLUDE_PATH",
+];
 
 /// How a source file is compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +134,8 @@ impl std::error::Error for Rejected {}
 /// Builds for one tree, architecture and compiler.
 pub struct Builder<'a> {
     tree: &'a Tree,
+    /// What the harness and the candidates' rows are built from.
+    source: Edited<'a>,
     target: &'a Target,
     compiler: &'a dyn Compiler,
     cache: Cache,
@@ -120,8 +147,9 @@ pub struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    /// `instrumented` is the tree with the edits by which the levers let a candidate have its say.
     pub fn new(
-        tree: &'a Tree,
+        instrumented: Edited<'a>,
         target: &'a Target,
         compiler: &'a dyn Compiler,
         cache_root: &Root,
@@ -129,17 +157,23 @@ impl<'a> Builder<'a> {
         jobs: usize,
     ) -> Result<Builder<'a>> {
         compiler.supports(target.arch)?;
-        overlay::check(tree)?;
-        let flags = [Language::C, Language::Cpp, Language::Gpu, Language::GpuRows]
-            .map(|l| compiler.code_flags(target.arch, l).join(" "));
-        let key = digest([
-            &tree.sources().fingerprint,
-            compiler.version(),
-            &flags.join("\n"),
-            &overlay::COMMON_FLAGS.join(" "),
-        ]);
+        let tree = instrumented.tree;
+        let source = overlay::for_harness(instrumented, target).with_context(|| {
+            format!("mmq-tune's harness does not fit {}; try a newer mmq-tune or an older tree", tree.name())
+        })?;
+        let key = folder_key(&source, target.arch, compiler);
         let cache = Cache::open(&cache_root.folder(Part::Modules).join(format!("{}-{key}", target.arch)))?;
-        Ok(Builder { tree, target, compiler, cache, types, jobs, cores: Turns::new(jobs), queue: Mutex::default() })
+        Ok(Builder {
+            tree,
+            source,
+            target,
+            compiler,
+            cache,
+            types,
+            jobs,
+            cores: Turns::new(jobs),
+            queue: Mutex::default(),
+        })
     }
 
     /// The harness has rank 0. A type's table, which takes longest, goes before its rows, which have the next rank.
@@ -155,11 +189,53 @@ impl<'a> Builder<'a> {
         run(self.compiler.path(), folder, &flags).with_context(|| format!("cannot compile {source}"))
     }
 
+    /// The object of one source file, and the facts that `read` takes from it and from the compiler's log.
+    fn object<T: Serialize + DeserializeOwned>(
+        &self,
+        source: &Edited,
+        path: &str,
+        key: &str,
+        rank: usize,
+        read: impl FnOnce(&Path, &str) -> Result<T>,
+    ) -> Result<(PathBuf, T)> {
+        self.cache.get_or_build(&format!("object-{key}"), || {
+            let _turn = self.cores.take(rank);
+            let folder = overlay::write(source)?;
+            let log = self.compile(folder.path(), path, Language::of(path), "unit.o")?;
+            let facts = read(folder.path(), &log)?;
+            Ok((folder, "unit.o", facts))
+        })
+    }
+
+    /// Links objects of the cache into a new scratch folder.
+    fn link_objects(&self, objects: &[PathBuf], blas: bool, module: &str) -> Result<TempDir> {
+        // nvcc passes paths through a shell, so it gets plain names.
+        let folder = crate::children::scratch()?;
+        let names: Vec<String> = (0..objects.len()).map(|index| format!("{index}.o")).collect();
+        for (object, name) in objects.iter().zip(&names) {
+            std::fs::copy(object, folder.path().join(name))?;
+        }
+        self.link(folder.path(), &names, blas, module)?;
+        Ok(folder)
+    }
+
     fn link(&self, folder: &Path, objects: &[String], blas: bool, module: &str) -> Result<()> {
         let flags =
             [objects, &self.compiler.link_flags(self.target.arch, blas), &["-o".into(), module.into()]].concat();
         run(self.compiler.path(), folder, &flags).map(drop).with_context(|| format!("cannot link {module}"))
     }
+}
+
+/// Names all that decides the machine code, beside the file that is compiled.
+fn folder_key(source: &Edited, arch: Arch, compiler: &dyn Compiler) -> String {
+    let mut parts =
+        vec![env!("CARGO_PKG_VERSION").to_owned(), source.tree.sources().fingerprint, compiler.version().to_owned()];
+    for language in [Language::C, Language::Cpp, Language::Gpu, Language::GpuRows] {
+        parts.push(compiler.code_flags(arch, language).join(" "));
+    }
+    parts.push(overlay::COMMON_FLAGS.join(" "));
+    parts.extend(FLAG_VARIABLES.map(|name| std::env::var(name).unwrap_or_default()));
+    digest(parts.iter().map(String::as_str).chain(overlay::edits(source)))
 }
 
 /// Runs a compiler at low priority, so that it does not hold up the timing loop, and returns its log.
@@ -188,13 +264,17 @@ fn ask(tool: &Path, flags: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// The type's id, the fallback flag and J in the mangled name of a `mul_mat_q` kernel.
-/// The variants that a later flag selects, such as the fused one, have none.
-fn kernel_key(symbol: &str) -> Option<(u32, bool, u32)> {
-    let (id, rest) = symbol.split_once("9mul_mat_qIL9ggml_type")?.1.split_once("ELi")?;
+/// Reads the mangled name of a `mul_mat_q` kernel. The variant that only GCN launches has no key.
+fn kernel_key(symbol: &str) -> Option<KernelKey> {
+    let (type_id, rest) = symbol.split_once("9mul_mat_qIL9ggml_type")?.1.split_once("ELi")?;
     let (j, rest) = rest.split_once("ELb")?;
-    let is_variant = rest.split_once("EEv")?.0.contains("Lb1");
-    (!is_variant).then_some((id.parse().ok()?, rest.starts_with('1'), j.parse().ok()?))
+    let flags = rest.split_once("EEv")?.0.split("Lb").map(|flag| flag.starts_with('1')).collect_vec();
+    let (fallback, fused) = match flags[..] {
+        [fallback] | [fallback, false] => (fallback, false),
+        [fallback, fused, false] => (fallback, fused),
+        _ => return None,
+    };
+    Some(KernelKey { type_id: type_id.parse().ok()?, j: j.parse().ok()?, fallback, fused })
 }
 
 fn strings(flags: &[&str]) -> Vec<String> {

@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use tempfile::TempDir;
 
-use crate::upstream::dialect::{Dialect, HOST, PICKS_J, Selector};
-use crate::upstream::edit::{Edited, Scope};
+use crate::upstream::dialect::{LAUNCH, PICKS_J, Selector};
+use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
-use crate::upstream::{Arch, Tree};
+use crate::upstream::{Anchor, Target};
 
 /// Flags for every compiler and language. Paths are relative, so that no module depends on where it was built.
 pub const COMMON_FLAGS: &[&str] =
@@ -19,6 +19,7 @@ const KERNELS: &[(&str, &str)] = &[
     ("abi.h", include_str!("../../kernels/abi.h")),
     ("harness.cu", include_str!("../../kernels/harness.cu")),
     ("hooks.cuh", include_str!("../../kernels/hooks.cuh")),
+    ("instance.cu", include_str!("../../kernels/instance.cu")),
     ("module.h", include_str!("../../kernels/module.h")),
     ("operands.cu", include_str!("../../kernels/operands.cu")),
     ("operands.cuh", include_str!("../../kernels/operands.cuh")),
@@ -31,59 +32,51 @@ const KERNELS: &[(&str, &str)] = &[
 const NOTE_LAUNCH: &str =
     "mt_note_launch(J, fallback, config.nthreads, config.occupancy, config.I, config.stream_k, nbytes_shared);";
 
+const BLOCK_SIZE: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "const dim3 block_dims(");
+const GCN_TILING: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "force_tiling = GGML_CUDA_CC_IS_GCN(cc) && (…);");
+const TILED_LAUNCH: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "if (force_tiling)");
+/// The first statement of `ggml-cuda.cu` below its includes.
+const BELOW_INCLUDES: Anchor = Anchor::in_file("ggml-cuda.cu", "static_assert(sizeof(half) == sizeof(ggml_fp16_t)");
+
 pub fn own_path(name: &str) -> String {
     cuda_path(&format!("mmq-tune/{name}"))
 }
 
 /// The text of one of our sources and of those of ours that it can see, for a cache key.
 pub fn own_texts(name: &str) -> impl Iterator<Item = &'static str> {
-    let is_module = name == "rows.cu" || name == "table.cu";
-    let seen = move |other: &str| other == name || other == "module.h" || !(is_module || other.ends_with(".cu"));
-    KERNELS.iter().filter(move |(other, _)| seen(other)).map(|(_, text)| *text).chain([NOTE_LAUNCH])
+    let is_module = ["rows.cu", "instance.cu", "table.cu"].contains(&name);
+    let is_seen = move |other: &str| match other {
+        "module.h" => true,
+        "rows.cu" if name == "instance.cu" => true,
+        _ => other == name || !(is_module || other.ends_with(".cu")),
+    };
+    KERNELS.iter().filter(move |(other, _)| is_seen(other)).map(|(_, text)| *text)
 }
 
-/// Has `launch_mul_mat_q` tell the harness what it launches.
-pub fn observe_launches(source: &mut Edited) -> Result<()> {
-    source.insert_before("mmq.cuh", Scope::Function("launch_mul_mat_q"), "const dim3 block_dims(", NOTE_LAUNCH)?;
-    let text = format!("#include \"mmq-tune/module.h\"\n{}", source.text("mmq.cuh")?.trim_start_matches('\u{feff}'));
-    source.write("mmq.cuh", text);
-    Ok(())
+/// The names and texts of the files that `source` changes, for a cache key.
+pub fn edits<'a>(source: &'a Edited) -> impl Iterator<Item = &'a str> {
+    source.changed.iter().flat_map(|(name, text)| [name.as_str(), text])
 }
 
-/// Some trees compile every row a second time for a launch that only GCN takes. Smaller waves rule GCN out.
-pub fn skip_dead_kernels(source: &mut Edited, arch: Arch) -> Result<()> {
-    let launch = Scope::Function("launch_mul_mat_q");
-    if arch.warp_size() == 32 && source.has("mmq.cuh", launch, "force_tiling = GGML_CUDA_CC_IS_GCN(cc) && (…);") {
-        source.replace(
-            "mmq.cuh",
-            launch,
-            "if (force_tiling)",
-            "GGML_ASSERT(!force_tiling);\n    if constexpr (false)",
-        )?;
+/// `source` with MMQ's kernels as a module has them: `launch_mul_mat_q` tells the harness what it launches.
+pub fn for_modules<'a>(mut source: Edited<'a>, target: &Target) -> Result<Edited<'a>> {
+    source.insert_before(BLOCK_SIZE, NOTE_LAUNCH)?;
+    source.prepend("mmq.cuh", "#include \"mmq-tune/module.h\"")?;
+    // Some trees compile every row a second time for a launch that only GCN takes. Smaller waves rule GCN out.
+    if target.arch.warp_size() == 32 && source.has(GCN_TILING) {
+        source.replace(TILED_LAUNCH, "GGML_ASSERT(!force_tiling);\n    if constexpr (false)")?;
     }
-    Ok(())
+    Ok(source)
 }
 
-/// Has a tree that picks J in `mmq.cu` take the candidate's.
-pub fn impose_width(source: &mut Edited, dialect: Dialect) -> Result<()> {
-    if dialect.selector == Selector::Host {
-        source.insert_after("mmq.cu", HOST, PICKS_J, "mt_impose_row(J_best, nthreads_best);")?;
+/// The same, with `ggml-cuda.cu` telling the harness which kernel it picks, and `mmq.cu` taking a candidate's J.
+pub fn for_harness<'a>(source: Edited<'a>, target: &Target) -> Result<Edited<'a>> {
+    let mut source = for_modules(source, target)?;
+    source.insert_before(BELOW_INCLUDES, "#include \"mmq-tune/hooks.cuh\"")?;
+    if target.dialect.selector == Selector::Host {
+        source.insert_after(PICKS_J, "mt_impose_row(J_best, nthreads_best);")?;
     }
-    Ok(())
-}
-
-/// Has `ggml-cuda.cu` tell the harness which kernel it picks.
-pub fn observe_dispatch(source: &mut Edited) -> Result<()> {
-    let anchor = "static void ggml_cuda_mul_mat(ggml_backend_cuda_context";
-    source.insert_before("ggml-cuda.cu", Scope::File, anchor, "#include \"mmq-tune/hooks.cuh\"")
-}
-
-/// Refuses a tree that the harness cannot run.
-pub fn check(tree: &Tree) -> Result<()> {
-    let mut source = Edited::new(tree);
-    observe_launches(&mut source).and_then(|()| observe_dispatch(&mut source)).with_context(|| {
-        format!("mmq-tune's harness does not fit {}; try a newer mmq-tune or an older tree", tree.name())
-    })
+    Ok(source)
 }
 
 /// Writes the edited tree to a new scratch folder.

@@ -4,15 +4,15 @@
 //! fallback. So all types put their rows into one queue, and a core that comes free fills a module from it.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Sender, channel};
 
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 
-use super::{Builder, Language, Rejected, overlay};
+use super::{Builder, KernelKey, Language, Rejected, overlay};
 use crate::digest::digest;
-use crate::domain::{QuantType, Resources, Row};
+use crate::domain::{Candidate, QuantType, Resources, Row};
 use crate::turns::{self, lock};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, file_name};
@@ -23,16 +23,18 @@ const MODULE_COST: [u32; 2] = [500, 2800];
 /// A candidate's module and resources, or the compiler's complaint.
 pub type BuiltRow = Result<(PathBuf, Resources), String>;
 
-/// A row that a thread is waiting for.
+/// A kernel that a thread is waiting for.
 pub(super) struct Order {
     ty: QuantType,
+    kernel: Candidate,
+    /// The kernel's.
     row: Row,
-    reply: Sender<Result<(Row, BuiltRow)>>,
+    reply: Sender<Result<(Candidate, BuiltRow)>>,
 }
 
 /// Roughly in proportion to the time to compile it. Stream-k has the tile loop twice.
 fn cost(row: Row) -> u32 {
-    (row.j + 32) << u32::from(row.setting.stream_k)
+    (row.j + 32) << u32::from(row.setting.splits_k())
 }
 
 /// The two fallback variants of a J share a module only with equal threads and I, since the first
@@ -42,24 +44,28 @@ fn clash(a: &Order, b: &Order) -> bool {
     (a.ty, a.row.j) == (b.ty, b.row.j) && (a.row.fallback == b.row.fallback || size(a) != size(b))
 }
 
-fn key(ty: QuantType, row: Row) -> String {
-    format!("{ty}-{row}-{}", &digest(overlay::own_texts("rows.cu"))[..8])
+fn key(ty: QuantType, kernel: Candidate) -> String {
+    format!("{ty}-{kernel}-{}", digest(overlay::own_texts("rows.cu")))
 }
 
 impl Builder<'_> {
-    /// Builds the rows that the cache lacks. `progress` hears how many more are done, and can end the build with an error.
+    /// Builds the kernels of those `candidates` that have a row, unless the cache has them. `progress` hears how many
+    /// more are done, and can end the build with an error.
     pub fn rows(
         &self,
         ty: QuantType,
-        rows: &[Row],
+        candidates: &[Candidate],
         progress: &(dyn Fn(usize) -> Result<()> + Sync),
-    ) -> Result<BTreeMap<Row, BuiltRow>> {
-        let mut built: BTreeMap<Row, BuiltRow> =
-            rows.iter().filter_map(|row| Some((*row, Ok(self.cache.get(&key(ty, *row))?)))).collect();
+    ) -> Result<BTreeMap<Candidate, BuiltRow>> {
+        let kernels = candidates.iter().map(|candidate| candidate.compiled()).unique().collect_vec();
+        let mut built: BTreeMap<Candidate, BuiltRow> =
+            kernels.iter().filter_map(|kernel| Some((*kernel, Ok(self.cache.get(&key(ty, *kernel))?)))).collect();
         progress(built.len())?;
         let (reply, replies) = channel();
-        let missing = rows.iter().copied().filter(|row| !built.contains_key(row)).collect_vec();
-        lock(&self.queue).extend(missing.iter().map(|row| Order { ty, row: *row, reply: reply.clone() }));
+        let missing = kernels.into_iter().filter(|kernel| !built.contains_key(kernel)).collect_vec();
+        let orders =
+            missing.iter().filter_map(|&kernel| Some(Order { ty, kernel, row: kernel.row()?, reply: reply.clone() }));
+        lock(&self.queue).extend(orders);
         drop(reply);
 
         let serve = |_| loop {
@@ -72,7 +78,10 @@ impl Builder<'_> {
         };
         turns::each(0..missing.len().min(self.jobs), serve);
         built.extend(replies.into_iter().collect::<Result<Vec<_>>>()?);
-        Ok(built)
+        Ok(candidates
+            .iter()
+            .filter_map(|candidate| Some((*candidate, built.get(&candidate.compiled())?.clone())))
+            .collect())
     }
 
     /// Takes a module's worth off the queue, leaving work for the other free cores. None if `ty` has no more rows there.
@@ -106,25 +115,25 @@ impl Builder<'_> {
             return orders.chunks(orders.len().div_ceil(2)).for_each(|half| self.fill(half, progress));
         }
         _ = progress(orders.len());
-        for (index, Order { row, reply, .. }) in orders.iter().enumerate() {
+        for (index, Order { kernel, reply, .. }) in orders.iter().enumerate() {
             _ = reply.send(match &built {
-                Ok((path, resources)) => Ok((*row, Ok((path.clone(), resources[index].clone())))),
-                Err(Ok(Rejected(complaint))) => Ok((*row, Err(complaint.clone()))),
+                Ok((path, resources)) => Ok((*kernel, Ok((path.clone(), resources[index].clone())))),
+                Err(Ok(Rejected(complaint))) => Ok((*kernel, Err(complaint.clone()))),
                 Err(Err(error)) => Err(anyhow!("{error:#}")),
             });
         }
     }
 
     fn module(&self, orders: &[Order]) -> Result<(PathBuf, Vec<Resources>)> {
-        let rows = orders.iter().map(|order| (order.ty, order.row)).collect_vec();
+        let rows = orders.iter().map(|order| (order.ty, order.kernel)).collect_vec();
         let of_type = |ty: &QuantType| self.target.types.get(ty).with_context(|| format!("{ty} has no MMQ rows"));
-        let edits: Vec<RowEdit> =
-            rows.iter().map(|(ty, row)| of_type(ty).map(|of| RowEdit::set(*ty, *row, &of.layout))).try_collect()?;
+        let edits: Vec<RowEdit> = orders
+            .iter()
+            .map(|Order { ty, row, .. }| of_type(ty).map(|of| RowEdit::set(*ty, *row, &of.layout)))
+            .try_collect()?;
         let fp4 =
             rows.iter().filter(|(ty, _)| self.target.native_fp4(*ty)).map(|(ty, _)| ty.enumerator()).collect_vec();
-        let mut source = Edited::new(self.tree);
-        overlay::observe_launches(&mut source)?;
-        overlay::skip_dead_kernels(&mut source, self.target.arch)?;
+        let mut source = self.source.clone();
         // With no other rows in sight, the other fallback variant of each J compiles to a stub.
         // Native FP4 kernels also read the table behind their own, so that one keeps the type.
         for (depth, table) in self.target.tables.iter().enumerate() {
@@ -138,30 +147,42 @@ impl Builder<'_> {
         self.link(folder.path(), &["rows.o".into()], false, "rows.so")?;
         let module = folder.path().join("rows.so");
         let resources = self.resources(&module, &log, &rows)?;
-        let path = self.cache.put(&module, rows.iter().map(|(ty, row)| key(*ty, *row)).zip(&resources))?;
+        let path = self.cache.put(&module, rows.iter().map(|(ty, kernel)| key(*ty, *kernel)).zip(&resources))?;
         Ok((path, resources))
     }
 
-    /// Has `rows.cu` hand out these rows.
-    pub(super) fn export_rows(&self, source: &mut Edited, rows: &[(QuantType, Row)]) {
-        let line = |(ty, row): &(QuantType, Row)| {
-            let rest = self.target.dialect.template_arguments(self.target.native_fp4(*ty));
-            format!("MT_ROW({}, {}, {}, {rest})\n", ty.enumerator(), row.j, row.fallback)
-        };
-        source.write("rows.inc", rows.iter().map(line).collect());
+    /// Has `rows.cu` hand out these kernels.
+    pub(super) fn export_rows(&self, source: &mut Edited, kernels: &[(QuantType, Candidate)]) {
+        let lines = kernels.iter().filter_map(|(ty, kernel)| {
+            let (Row { j, fallback, .. }, fused) = (kernel.row()?, kernel.is_fused());
+            let rest = self.target.dialect.template_arguments(self.target.native_fp4(*ty), fused);
+            Some(format!("MT_ROW({}, {j}, {fallback}, {fused}, {rest})\n", ty.enumerator()))
+        });
+        source.write("rows.inc", lines.collect());
     }
 
     pub(super) fn resources(
         &self,
-        module: &std::path::Path,
+        module: &Path,
         log: &str,
-        rows: &[(QuantType, Row)],
+        kernels: &[(QuantType, Candidate)],
     ) -> Result<Vec<Resources>> {
         let found = self.compiler.resources(module, log)?;
-        let of_row = |(ty, row): &(QuantType, Row)| {
-            let key = (self.tree.type_info(*ty)?.id, row.fallback, row.j);
-            found.get(&key).cloned().with_context(|| format!("{ty} {row} compiled to no kernel"))
-        };
-        rows.iter().map(of_row).collect()
+        let mut resources = Vec::new();
+        for (ty, kernel) in kernels {
+            let type_id = self.tree.type_info(*ty)?.id;
+            let key = kernel.row().map(|Row { j, fallback, .. }| KernelKey {
+                type_id,
+                j,
+                fallback,
+                fused: kernel.is_fused(),
+            });
+            resources.push(
+                key.and_then(|key| found.get(&key))
+                    .with_context(|| format!("{ty} {kernel} compiled to no kernel"))?
+                    .clone(),
+            );
+        }
+        Ok(resources)
     }
 }

@@ -6,24 +6,43 @@ use serde::{Deserialize, Serialize};
 
 /// A kind of change that a sweep may make.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::Display, strum::VariantArray,
+    Clone,
+    Copy,
+    Debug,
+    Hash,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::VariantArray,
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
-pub enum Lever {
+pub enum LeverName {
     /// The rows that dense and MoE share, and which J exist.
     Table,
+    /// As many stream-k blocks per SM as a row's occupancy.
+    StreamK,
     /// The width that MUL_MAT_ID sizes J against.
     MoeWidth,
     /// A set of rows for MUL_MAT_ID alone.
     MoeRows,
-    /// Narrower tiles for dense matrices with too few tiles to fill the GPU.
+    /// Narrower tiles for dense matrices with too little work to fill the GPU.
     DenseWidth,
+    /// When gate and up fuse, and a set of rows for the fused kernel alone.
+    Fused,
     /// Which kernel runs.
     Dispatch,
+    /// What BLAS computes in.
+    BlasType,
+    /// The block size of the kernels that dequantize the weights for BLAS.
+    Dequantize,
 }
 
-pub type Levers = BTreeSet<Lever>;
+pub type Levers = BTreeSet<LeverName>;
 
 /// One patch file. Any subset applies, in this order.
 #[derive(
@@ -46,10 +65,15 @@ pub enum Patch {
     Table,
     Moe,
     Dense,
+    Fused,
     Dispatch,
+    Dequantize,
 }
 
 impl Patch {
+    /// Those that change what MMQ itself launches.
+    pub const OF_MMQ: [Patch; 4] = [Patch::Table, Patch::Moe, Patch::Dense, Patch::Fused];
+
     pub fn file_name(self) -> String {
         format!("{self}.patch")
     }
@@ -60,13 +84,15 @@ impl Patch {
     }
 }
 
-impl Lever {
+impl LeverName {
     pub fn patch(self) -> Patch {
         match self {
-            Lever::Table => Patch::Table,
-            Lever::MoeWidth | Lever::MoeRows => Patch::Moe,
-            Lever::DenseWidth => Patch::Dense,
-            Lever::Dispatch => Patch::Dispatch,
+            LeverName::Table | LeverName::StreamK => Patch::Table,
+            LeverName::MoeWidth | LeverName::MoeRows => Patch::Moe,
+            LeverName::DenseWidth => Patch::Dense,
+            LeverName::Fused => Patch::Fused,
+            LeverName::Dispatch | LeverName::BlasType => Patch::Dispatch,
+            LeverName::Dequantize => Patch::Dequantize,
         }
     }
 }

@@ -1,20 +1,30 @@
 //! The words that all other folders share. Nothing here does I/O or imports anything else of ours.
 
+mod candidate;
 mod lever;
 mod point;
 mod policy;
 pub mod routing;
 mod row;
+mod rule;
 mod sample;
+mod shape;
 pub mod stats;
+mod tuning;
 mod weight_type;
+mod width;
 mod workload;
 
-pub use lever::{Lever, Levers, Patch};
-pub use point::{MAX_EXPERTS, MAX_TOKENS, Moe, Point, Routing};
+pub use candidate::{Blas, BlasType, Candidate, Kernel, Pick};
+pub use lever::{LeverName, Levers, Patch};
+pub use point::{MAX_TOKENS, Point};
 pub use policy::{Policy, Strategy, TableScope};
-pub use routing::Recorded;
-pub use row::{Candidate, Kernel, MAX_J, Row, Rows, Setting, changed_widths, select};
-pub use sample::{Audit, Batch, Check, Fault, Reading, Resources, Stage, is_default};
+pub use routing::{Recorded, Routing};
+pub use row::{MAX_J, Row, Rows, Setting, StreamK, changed_widths, select};
+pub use rule::{Comparison, Condition, Narrowing, Quantity, Rule, Value};
+pub use sample::{Audit, Batch, Check, Fault, Observation, Reading, Resources, Stage, is_default};
+pub use shape::{Activations, Experts, Family, MAX_EXPERTS, Op, Shape};
+pub use tuning::{Choice, RowSet, RowTable, Tuning, TypeTuning};
 pub use weight_type::QuantType;
-pub use workload::{Model, Op, Runs, Workload};
+pub use width::Width;
+pub use workload::{Counted, Model, Role, Runs, Workload};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Lever, Levers, Setting};
+use super::{LeverName, Levers, Setting};
 
 /// Which GPUs a change to a shared table reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
@@ -24,7 +24,7 @@ pub struct Policy {
     pub min_gain: f64,
     /// What any one point may lose.
     pub max_regression: f64,
-    /// What BLAS must gain at every point, for its memory and its coarser arithmetic.
+    /// What BLAS must gain over the points that it takes from another kernel, for its memory and its coarser arithmetic.
     pub blas_margin: f64,
     pub scope: TableScope,
     /// Accept AMD kernels past 256 vector registers where stock stays within them.
@@ -34,7 +34,7 @@ pub struct Policy {
 impl Default for Policy {
     fn default() -> Policy {
         Policy {
-            levers: <Lever as strum::VariantArray>::VARIANTS.iter().copied().collect(),
+            levers: <LeverName as strum::VariantArray>::VARIANTS.iter().copied().collect(),
             min_gain: 2.0,
             max_regression: 2.0,
             blas_margin: 10.0,

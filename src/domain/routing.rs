@@ -1,4 +1,4 @@
-//! Draws each token's experts.
+//! How tokens choose their experts.
 
 use itertools::Itertools;
 use rand::seq::SliceRandom;
@@ -6,10 +6,49 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use serde::{Deserialize, Serialize};
 
-use super::{Moe, Routing};
+use super::Experts;
 
 /// With this, the busiest of 128 experts gets about six times the mean, as measured on Qwen3-30B-A3B.
 const SKEW: f64 = 6.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Routing {
+    Uniform,
+    /// An expert's weight is exp(−6·rank/experts).
+    Skewed,
+    /// The counts of an imatrix, named by their hash.
+    Recorded(u32),
+    /// Half the experts get no token. For correctness checks alone.
+    Sparse,
+}
+
+impl Routing {
+    pub fn name(self) -> &'static str {
+        match self {
+            Routing::Uniform => "uniform",
+            Routing::Skewed => "skewed",
+            Routing::Recorded(_) => "recorded",
+            Routing::Sparse => "sparse",
+        }
+    }
+
+    pub(super) fn parse(word: &str) -> Option<Routing> {
+        let recorded = || Some(Routing::Recorded(u32::from_str_radix(word.strip_prefix("recorded-")?, 16).ok()?));
+        [Routing::Uniform, Routing::Skewed, Routing::Sparse]
+            .into_iter()
+            .find(|one| one.name() == word)
+            .or_else(recorded)
+    }
+}
+
+impl std::fmt::Display for Routing {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Routing::Recorded(hash) => write!(f, "recorded-{hash:08x}"),
+            other => f.write_str(other.name()),
+        }
+    }
+}
 
 /// Real routing, from the expert counts of an imatrix.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,12 +69,12 @@ impl Recorded {
 }
 
 /// The experts of `n` tokens for each of `turns` launches, `used` distinct ones per token. Seeded.
-pub fn draw(moe: Moe, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<i32> {
-    let (experts, used) = (moe.experts as usize, moe.used as usize);
+pub fn draw(experts: Experts, routing: Routing, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<i32> {
+    let (experts, used) = (experts.count as usize, experts.used as usize);
     let mut ids = Vec::with_capacity(turns * n as usize * used);
     for turn in 0..turns {
         let mut random = Pcg64Mcg::seed_from_u64(turn as u64);
-        let mut weights = match (moe.routing, recorded) {
+        let mut weights = match (routing, recorded) {
             (Routing::Skewed, _) => (0..experts).map(|rank| (-SKEW * rank as f64 / experts as f64).exp()).collect_vec(),
             (Routing::Sparse, _) => (0..experts).map(|rank| f64::from(rank < used.max(experts / 2))).collect(),
             (Routing::Recorded(_), Some(recorded)) => {
@@ -44,7 +83,7 @@ pub fn draw(moe: Moe, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<
             _ => vec![1.0; experts],
         };
         // Each layer of a model has other favourites.
-        if !matches!(moe.routing, Routing::Recorded(_)) {
+        if !matches!(routing, Routing::Recorded(_)) {
             weights.shuffle(&mut random);
         }
         let running_total = |total: &mut f64, weight: &f64| Some(*total + weight).inspect(|sum| *total = *sum);

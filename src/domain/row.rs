@@ -1,4 +1,4 @@
-//! The ways to run an operation: a row of a table, or another kernel.
+//! A row of MMQ's tables.
 //!
 //! A tile of the output is I weight rows by J tokens. *Fallback* rows serve weights whose row count
 //! is no multiple of 128. *Stream-k* splits the k dimension over the SMs instead of giving each tile a block.
@@ -17,18 +17,66 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 /// The widest tile that upstream's selector tries.
 pub const MAX_J: u32 = 128;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "bool", into = "bool")]
+pub enum StreamK {
+    Off,
+    /// With as many blocks as upstream launches: on NVIDIA, one per SM.
+    On,
+    /// With as many blocks per SM as the row's occupancy. Only the lever `stream-k` makes such rows.
+    Filled,
+}
+
+impl From<bool> for StreamK {
+    fn from(on: bool) -> StreamK {
+        if on { StreamK::On } else { StreamK::Off }
+    }
+}
+
+impl From<StreamK> for bool {
+    fn from(stream_k: StreamK) -> bool {
+        stream_k != StreamK::Off
+    }
+}
+
 /// The tunable fields of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Setting {
     pub nthreads: u32,
     pub occupancy: u32,
     pub i: u32,
-    pub stream_k: bool,
+    pub stream_k: StreamK,
+}
+
+impl Setting {
+    /// The row's `stream_k` field.
+    pub fn splits_k(self) -> bool {
+        self.stream_k.into()
+    }
+
+    /// As a table has it, and so as it is compiled. How many blocks stream-k launches is up to the host.
+    pub fn in_table(self) -> Setting {
+        Setting { stream_k: self.splits_k().into(), ..self }
+    }
+
+    /// What `stream-k` multiplies upstream's number of blocks by.
+    pub fn stream_k_blocks(self) -> u32 {
+        if self.stream_k == StreamK::Filled { self.occupancy } else { 1 }
+    }
+
+    /// Its threads, I and stream-k, at occupancy 1.
+    pub fn geometry(self) -> Setting {
+        Setting { occupancy: 1, ..self.in_table() }
+    }
 }
 
 impl fmt::Display for Setting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let stream_k = if self.stream_k { "stream-k" } else { "no stream-k" };
+        let stream_k = match self.stream_k {
+            StreamK::Off => "no stream-k".into(),
+            StreamK::On => "stream-k".into(),
+            StreamK::Filled => format!("stream-k with {} blocks per SM", self.occupancy),
+        };
         write!(f, "{} threads, occupancy {}, I = {}, {stream_k}", self.nthreads, self.occupancy, self.i)
     }
 }
@@ -61,12 +109,17 @@ impl Row {
     }
 }
 
-/// `t128o4i64j64`, then `s` for stream-k and `f` for fallback.
+/// `t128o4i64j64`, then `s` for stream-k (`s4` with that many blocks per SM), and `f` for fallback.
 impl fmt::Display for Row {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Setting { nthreads, occupancy, i, stream_k } = self.setting;
-        let (s, fallback) = (if stream_k { "s" } else { "" }, if self.fallback { "f" } else { "" });
-        write!(f, "t{nthreads}o{occupancy}i{i}j{}{s}{fallback}", self.j)
+        write!(f, "t{nthreads}o{occupancy}i{i}j{}", self.j)?;
+        match stream_k {
+            StreamK::Off => {}
+            StreamK::On => f.write_str("s")?,
+            StreamK::Filled => write!(f, "s{occupancy}")?,
+        }
+        f.write_str(if self.fallback { "f" } else { "" })
     }
 }
 
@@ -74,81 +127,16 @@ impl FromStr for Row {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Row> {
-        static ROW: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new("^t([1-9][0-9]{0,3})o([1-9][0-9]?)i([1-9][0-9]{0,3})j([1-9][0-9]{0,2})(s?)(f?)$")
-                .expect("it is valid")
-        });
+        const PATTERN: &str = "^t([1-9][0-9]{0,3})o([1-9][0-9]?)i([1-9][0-9]{0,3})j([1-9][0-9]{0,2})(s[0-9]*|)(f?)$";
+        static ROW: LazyLock<Regex> = LazyLock::new(|| Regex::new(PATTERN).expect("the pattern is valid"));
         let (_, [nthreads, occupancy, i, j, s, f]) =
             ROW.captures(text).with_context(|| format!("`{text}` names no row"))?.extract();
-        let setting =
-            Setting { nthreads: nthreads.parse()?, occupancy: occupancy.parse()?, i: i.parse()?, stream_k: s == "s" };
+        let stream_k = match s {
+            "" => StreamK::Off,
+            "s" => StreamK::On,
+            _ => StreamK::Filled,
+        };
+        let setting = Setting { nthreads: nthreads.parse()?, occupancy: occupancy.parse()?, i: i.parse()?, stream_k };
         Ok(Row { fallback: f == "f", j: j.parse()?, setting })
-    }
-}
-
-/// Upstream's matmul paths. The numbers are those of `kernels/abi.h`.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Hash,
-    Serialize,
-    Deserialize,
-    strum::Display,
-    strum::EnumString,
-    strum::FromRepr,
-)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-#[repr(i32)]
-pub enum Kernel {
-    Mmvq = 1,
-    #[default]
-    Mmq = 2,
-    Mmvf = 3,
-    Mmf = 4,
-    /// Dequantize and multiply with cuBLAS or hipBLAS; for MUL_MAT_ID, one expert at a time.
-    Blas = 5,
-    /// MMQ's own kernel for a few tokens, which has no table. Only stock picks it.
-    MmqFew = 6,
-}
-
-/// One way to run a point.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
-pub enum Candidate {
-    /// Whatever the unchanged tree does.
-    Stock,
-    /// Stock again, timed as if it were another candidate: the noise floor.
-    Twin,
-    Row(Row),
-    /// A kernel other than MMQ.
-    Kernel(Kernel),
-}
-
-impl fmt::Display for Candidate {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Candidate::Stock => f.write_str("stock"),
-            Candidate::Twin => f.write_str("twin"),
-            Candidate::Row(row) => row.fmt(f),
-            Candidate::Kernel(kernel) => kernel.fmt(f),
-        }
-    }
-}
-
-impl FromStr for Candidate {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Candidate> {
-        match text {
-            "stock" => Ok(Candidate::Stock),
-            "twin" => Ok(Candidate::Twin),
-            _ => text.parse().map(Candidate::Kernel).or_else(|_| text.parse().map(Candidate::Row)),
-        }
     }
 }

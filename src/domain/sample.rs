@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Candidate, Kernel, Point, QuantType};
+use super::{Candidate, Kernel, Pick, Point, QuantType};
 
 /// What a kernel takes of the GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +66,9 @@ pub struct Batch {
     /// The kernel that upstream picks.
     #[serde(default, skip_serializing_if = "is_default")]
     pub kernel: Kernel,
+    /// Upstream has MMQ multiply gate and up in one launch.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fused: bool,
     /// Launched from the host, not replayed as graphs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub direct: bool,
@@ -82,9 +85,13 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(point: Point, stage: Stage, kernel: Kernel) -> Batch {
+    pub fn new(point: Point, stage: Stage, Pick { kernel, fused }: Pick) -> Batch {
         let (ns, checks, faults) = Default::default();
-        Batch { point, stage, kernel, direct: false, ns, checks, faults, unsettled: None, reading: None }
+        Batch { point, stage, kernel, fused, direct: false, ns, checks, faults, unsettled: None, reading: None }
+    }
+
+    pub fn pick(&self) -> Pick {
+        Pick { kernel: self.kernel, fused: self.fused }
     }
 }
 
@@ -93,11 +100,46 @@ impl Batch {
 pub struct Audit {
     #[serde(rename = "type")]
     pub ty: QuantType,
-    /// [`crate::upstream::tuning::TypeTuning::mmq_digest`]
+    /// A hash of the changes to MMQ that it had.
     pub tuning: String,
     pub launches: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fault: Option<String>,
+}
+
+/// One answer of a compiler or a GPU.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Observation {
+    Built {
+        #[serde(rename = "type")]
+        ty: QuantType,
+        rows: BTreeMap<Candidate, Resources>,
+        /// The compiler's complaint.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        failed: BTreeMap<Candidate, String>,
+    },
+    /// Nearly all lines of a journal are batches, so these go without a tag.
+    #[serde(skip)]
+    Batch(Batch),
+    Skipped {
+        point: Point,
+        reason: String,
+    },
+    Audit(Audit),
+}
+
+impl Observation {
+    pub fn ty(&self) -> QuantType {
+        match self {
+            Observation::Built { ty, .. } | Observation::Audit(Audit { ty, .. }) => *ty,
+            Observation::Batch(Batch { point, .. }) | Observation::Skipped { point, .. } => point.shape.ty,
+        }
+    }
+
+    pub fn batch(&self) -> Option<&Batch> {
+        if let Observation::Batch(batch) = self { Some(batch) } else { None }
+    }
 }
 
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {

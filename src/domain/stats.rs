@@ -96,16 +96,29 @@ pub fn student(gains: &[f64]) -> Estimate {
     Estimate { gain, low: gain - half, high: gain + half, samples: gains.len() }
 }
 
-/// The gain of a sum of times. Each part is stock's time, the estimate before a change, and the one after.
-pub fn combined(parts: &[(f64, Estimate, Estimate)]) -> Estimate {
-    let side = |pick: fn(&(f64, Estimate, Estimate)) -> Estimate| {
-        let times = || parts.iter().map(|part| (part.0 * (-pick(part).gain).exp(), pick(part).standard_error()));
-        let total: f64 = times().map(|(time, _)| time).sum();
-        (total, times().map(|(time, error)| (time * error / total).powi(2)).sum::<f64>())
-    };
-    let ((before, before_variance), (after, after_variance)) = (side(|part| part.1), side(|part| part.2));
-    let samples = parts.iter().map(|part| part.2.samples).filter(|samples| *samples > 0).min().unwrap_or(0);
+/// One of several times that add up.
+#[derive(Clone, Copy)]
+pub struct Term {
+    /// Stock's.
+    pub time: f64,
+    /// The gain over stock before a change, and after it.
+    pub before: Estimate,
+    pub after: Estimate,
+}
+
+/// What the change gains on the sum of the times.
+pub fn combined(terms: &[Term]) -> Estimate {
+    let (before, before_variance) = total_time(terms.iter().map(|term| (term.time, term.before)));
+    let (after, after_variance) = total_time(terms.iter().map(|term| (term.time, term.after)));
+    let samples = terms.iter().map(|term| term.after.samples).filter(|samples| *samples > 0).min().unwrap_or(0);
     Estimate::normal((before / after).ln(), (before_variance + after_variance).sqrt(), samples)
+}
+
+/// The sum of stock's times after their gains, and the variance of its logarithm.
+fn total_time(parts: impl Iterator<Item = (f64, Estimate)> + Clone) -> (f64, f64) {
+    let times = parts.map(|(time, estimate)| (time * (-estimate.gain).exp(), estimate.standard_error()));
+    let total: f64 = times.clone().map(|(time, _)| time).sum();
+    (total, times.map(|(time, error)| (time * error / total).powi(2)).sum())
 }
 
 /// An interval must clear 1 by this much to count as faster or slower: graphs of the same code differ by about that.

@@ -7,6 +7,8 @@ use anyhow::{Context, Error, Result, ensure};
 use arrayvec::ArrayString;
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
+
 /// A weight type's name as ggml spells it: `q4_K`, `f16`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub struct QuantType(ArrayString<16>);
@@ -21,9 +23,13 @@ impl QuantType {
         format!("GGML_TYPE_{}", self.0.to_uppercase())
     }
 
+    pub fn floats() -> [QuantType; 3] {
+        FLOATS.map(|name| name.parse().expect("these are type names"))
+    }
+
     /// Float types have no MMQ rows; only the choice of kernel is tuned for them.
     pub fn is_float(self) -> bool {
-        matches!(self.name(), "f16" | "bf16" | "f32")
+        FLOATS.contains(&self.name())
     }
 }
 

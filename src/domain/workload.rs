@@ -1,30 +1,43 @@
 //! The models that a sweep tunes for, and the points that they run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Point, QuantType, Recorded, Routing};
+use super::{Point, QuantType, Recorded, Routing, Shape, is_default};
 
-/// A weight matrix of a model, and how many of its like there are.
+/// A shape of a model, and how often one pass through the model runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Op {
-    /// At n = 1, with uniform routing.
-    pub shape: Point,
+pub struct Counted {
+    pub shape: Shape,
     pub count: u32,
+}
+
+/// What a model's points count for. None of them may get slower.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::VariantArray)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    /// The user named it. These carry the weight.
+    #[default]
+    Tuned,
+    /// A shape of the grid that rules are also fitted on.
+    Grid,
+    /// A shape of the grid that no rule is fitted on, and that every rule is proven on.
+    HeldOut,
+    /// The user named it, but its gains count for nothing.
+    Guard,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     pub name: String,
-    pub ops: Vec<Op>,
+    pub ops: Vec<Counted>,
     pub ubatches: Vec<u32>,
     /// The FLOPs per token of all its matrices, those that are not among `ops` included.
     pub flops: f64,
-    /// Its points may not get slower, but their gains count for nothing.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub guard: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub role: Role,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,17 +52,23 @@ pub struct Workload {
     pub notes: Vec<String>,
 }
 
-/// The points of one matrix of a model at one n: one per routing, each with its share of the matrix's runs.
+/// One shape of a model at one n and one routing, which has `share` of the shape's `count` runs.
 pub struct Runs {
     pub point: Point,
     pub count: u32,
     pub share: f64,
 }
 
+impl Counted {
+    pub fn flops_per_token(&self) -> f64 {
+        self.shape.flops_per_token() * f64::from(self.count)
+    }
+}
+
 impl Model {
     /// The share of the model's FLOPs that `keep` accepts.
-    pub fn share(&self, keep: impl Fn(&Op) -> bool) -> f64 {
-        self.ops.iter().filter(|op| keep(op)).map(|op| op.shape.flops() * f64::from(op.count)).sum::<f64>() / self.flops
+    pub fn share(&self, keep: impl Fn(&Counted) -> bool) -> f64 {
+        self.ops.iter().filter(|op| keep(op)).map(Counted::flops_per_token).sum::<f64>() / self.flops
     }
 
     /// Its name and types: `Llama-3-8B q4_K`.
@@ -62,32 +81,58 @@ impl Model {
 }
 
 impl Workload {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Model> {
+        self.models.iter().filter(move |model| model.role == role)
+    }
+
     /// What `model` runs at `n` tokens. Recorded routing, where there is one, takes all the weight.
     pub fn runs(&self, model: &Model, n: u32) -> Vec<Runs> {
         let mut runs = Vec::new();
-        for op in &model.ops {
-            let recorded = self.recorded.as_ref().filter(|recorded| recorded.experts() == op.shape.experts());
-            let routings = match (op.shape.moe, recorded) {
+        for &Counted { shape, count } in &model.ops {
+            let recorded = self.recorded.as_ref().filter(|recorded| recorded.experts() == shape.experts());
+            let routings = match (shape.op.experts(), recorded.filter(|_| model.role == Role::Tuned)) {
                 (None, _) => vec![(Routing::Uniform, 1.0)],
                 (_, None) => vec![(Routing::Uniform, 0.5), (Routing::Skewed, 0.5)],
                 (_, Some(recorded)) => vec![(Routing::Uniform, 0.0), (Routing::Skewed, 0.0), (recorded.routing(), 1.0)],
             };
-            let at =
-                |(routing, share)| Runs { point: op.shape.with_n(n).with_routing(routing), count: op.count, share };
-            runs.extend(routings.into_iter().map(at));
+            for (routing, share) in routings {
+                runs.push(Runs { point: shape.at(n).with_routing(routing), count, share });
+            }
         }
         runs
     }
 
-    /// The points of the models, or of the guards, and how often the models run each.
-    pub fn points(&self, guards: bool) -> BTreeMap<Point, u32> {
+    /// The points that the models of one role run, and how often.
+    pub fn points(&self, role: Role) -> BTreeMap<Point, u32> {
         let mut points = BTreeMap::new();
-        for model in self.models.iter().filter(|model| model.guard == guards) {
+        for model in self.with_role(role) {
             for runs in model.ubatches.iter().flat_map(|n| self.runs(model, *n)) {
                 *points.entry(runs.point).or_default() += runs.count;
             }
         }
         points
+    }
+
+    /// The same, with each gated pair taken as two lone matmuls.
+    pub fn lone_points(&self, role: Role) -> BTreeMap<Point, u32> {
+        let mut points = BTreeMap::new();
+        for (point, count) in self.points(role) {
+            *points.entry(point.lone()).or_default() += count * point.shape.op.tensors();
+        }
+        points
+    }
+
+    /// The points of `results.csv`: the tuned models', and one matrix of each of their gated pairs alone.
+    /// A pair runs that way under a LoRA, or where gate and up have different types.
+    pub fn reported_points(&self) -> BTreeSet<Point> {
+        self.points(Role::Tuned).into_keys().flat_map(|point| [point, point.lone()]).collect()
+    }
+
+    /// Every point that a sweep must prove its changes on.
+    pub fn all_points(&self) -> BTreeSet<Point> {
+        let others =
+            [Role::Grid, Role::HeldOut, Role::Guard].into_iter().flat_map(|role| self.points(role).into_keys());
+        self.reported_points().into_iter().chain(others).collect()
     }
 
     /// The part of the workload that has one type.
@@ -102,10 +147,5 @@ impl Workload {
         self.types.retain(|ty| types.contains(ty));
         self.models.iter_mut().for_each(|model| model.ops.retain(|op| types.contains(&op.shape.ty)));
         self.models.retain(|model| !model.ops.is_empty());
-    }
-
-    /// Every point, the guards' too, in order.
-    pub fn all_points(&self) -> Vec<Point> {
-        self.points(false).into_keys().merge(self.points(true).into_keys()).dedup().collect()
     }
 }

@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
+use crate::domain::Kernel;
 use crate::domain::stats::Verdict;
 use crate::tune::results::{PointResult, Side};
 
-const COLUMNS: [&str; 21] = [
+const COLUMNS: [&str; 24] = [
     "op",
     "type",
     "m",
@@ -27,6 +28,9 @@ const COLUMNS: [&str; 21] = [
     "b",
     "base_row",
     "tuned_row",
+    "base_fused",
+    "tuned_fused",
+    "tuned_blas",
 ];
 
 /// `results.csv` for the first card of a run, `results-2.csv` for the second.
@@ -40,18 +44,18 @@ pub fn render<'a>(results: impl Iterator<Item = &'a PointResult>) -> Result<Stri
     for result in results {
         let PointResult { point, base, tuned, estimate } = *result;
         let ratio = |gain: f64| format!("{:.4}", gain.exp());
-        let row = |side: Side| side.row.map_or(String::new(), |row| row.to_string());
+        let row = |side: Side| side.launch.row().map_or(String::new(), |row| row.to_string());
         let fields: [String; COLUMNS.len()] = [
-            point.op().into(),
-            point.ty.to_string(),
-            point.m.to_string(),
-            point.k.to_string(),
+            point.shape.op.name().into(),
+            point.shape.ty.to_string(),
+            point.shape.m.to_string(),
+            point.shape.k.to_string(),
             point.n.to_string(),
-            point.experts().to_string(),
-            point.used().to_string(),
+            point.shape.experts().to_string(),
+            point.shape.used().to_string(),
             point.routing_name().into(),
-            base.kernel.to_string(),
-            tuned.kernel.to_string(),
+            base.kernel().to_string(),
+            tuned.kernel().to_string(),
             format!("{:.3}", base.us),
             format!("{:.3}", tuned.us),
             format!("{:.4}", result.tflops(base)),
@@ -60,9 +64,12 @@ pub fn render<'a>(results: impl Iterator<Item = &'a PointResult>) -> Result<Stri
             ratio(estimate.low),
             ratio(estimate.high),
             Verdict::of(estimate).to_string(),
-            point.moe.map_or(String::new(), |moe| u8::from(moe.shared).to_string()),
+            point.shape.op.experts().map_or(String::new(), |experts| experts.b().to_string()),
             row(base),
             row(tuned),
+            base.launch.is_fused().to_string(),
+            tuned.launch.is_fused().to_string(),
+            if tuned.kernel() == Kernel::Blas { tuned.launch.to_string() } else { String::new() },
         ];
         writer.write_record(fields)?;
     }

@@ -5,20 +5,21 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::stats::{Estimate, mean};
-use crate::domain::{Model, Patch, Point, Policy, QuantType};
+use crate::domain::{Counted, Model, Patch, Point, Policy, QuantType, Role, Tuning, TypeTuning};
 use crate::journal::verification::Verification;
 use crate::journal::{Job, Run};
+use crate::levers::{LeftOut, Patcher, Space};
 use crate::tune::results::{self, PointResult};
-use crate::tune::{Decision, Evidence, Problem};
-use crate::upstream::{Target, Tree, Tuning};
+use crate::tune::{Case, Decision, Evidence, Problem};
+use crate::upstream::{Target, Tree};
 
-pub struct TypeFindings<'a> {
-    pub problem: Problem<'a>,
+pub struct TypeFindings {
+    pub problem: Problem,
     pub evidence: Evidence,
     pub decision: Decision,
     /// The models' points that were measured.
     pub results: BTreeMap<Point, PointResult>,
-    /// The other points at which something changes: the guards', and those at other n.
+    /// The other points at which something changes: the grid's, the guards', and those at other n.
     pub probes: Vec<PointResult>,
 }
 
@@ -27,13 +28,15 @@ pub struct Findings<'a> {
     pub job: &'a Job,
     pub tree: &'a Tree,
     pub target: &'a Target,
+    /// As the user gave it.
+    pub asked: Policy,
+    /// The same, with only the levers that work on this tree and these cards.
     pub policy: Policy,
     /// The types that are done, in the job's order.
-    pub types: Vec<TypeFindings<'a>>,
+    pub types: Vec<TypeFindings>,
     pub tuning: Tuning,
     pub patches: BTreeMap<Patch, String>,
-    /// The patches that do not fit the tree, and why.
-    pub left_out: Vec<(Patch, String)>,
+    pub left_out: Vec<LeftOut>,
     /// The same decision on the other cards of a merged run.
     pub others: Vec<Findings<'a>>,
 }
@@ -53,13 +56,14 @@ impl ModelTime {
     }
 }
 
-impl<'a> TypeFindings<'a> {
-    pub fn new(problem: Problem<'a>, evidence: Evidence, decision: Decision) -> TypeFindings<'a> {
-        let of_models = problem.workload.points(false);
-        let known = evidence.points.keys().filter(|point| problem.series.contains(&point.with_n(1)));
-        let all = known.filter_map(|point| results::at(&problem, &evidence, &decision.tuning, *point));
+impl TypeFindings {
+    pub fn new(space: Space, problem: Problem, evidence: Evidence, decision: Decision) -> TypeFindings {
+        let (case, of_models) =
+            (Case { space, problem: &problem, evidence: &evidence }, problem.workload.reported_points());
+        let known = evidence.points.keys().filter(|point| problem.shapes.contains(&point.shape));
+        let all = known.filter_map(|point| results::at(&case, &decision.tuning, *point));
         let (results, mut probes): (Vec<PointResult>, Vec<PointResult>) =
-            all.partition(|result| of_models.contains_key(&result.point));
+            all.partition(|result| of_models.contains(&result.point));
         probes.retain(|result| !result.unchanged());
         TypeFindings {
             results: results.into_iter().map(|result| (result.point, result)).collect(),
@@ -69,15 +73,42 @@ impl<'a> TypeFindings<'a> {
             decision,
         }
     }
-
-    /// The models' points with only `patch` applied.
-    pub fn alone(&self, patch: Patch) -> Vec<PointResult> {
-        let tuning = self.decision.tuning.only(&[patch]);
-        self.results.keys().filter_map(|point| results::at(&self.problem, &self.evidence, &tuning, *point)).collect()
-    }
 }
 
 impl<'a> Findings<'a> {
+    pub fn case<'b>(&'b self, TypeFindings { problem, evidence, .. }: &'b TypeFindings) -> Case<'b> {
+        Case { space: Space { target: self.target, policy: &self.policy }, problem, evidence }
+    }
+
+    pub fn patcher(&self) -> Patcher<'_> {
+        Patcher { tree: self.tree, target: self.target, tuning: &self.tuning, scope: self.policy.scope }
+    }
+
+    /// The models' points of one type with only `patch` applied.
+    pub fn alone(&self, of_type: &TypeFindings, patch: Patch) -> Vec<PointResult> {
+        let (case, tuning) = (self.case(of_type), of_type.decision.tuning.only(&[patch]));
+        of_type.results.keys().filter_map(|point| results::at(&case, &tuning, *point)).collect()
+    }
+
+    /// The measured points of one type at which its tuning launches something else than `other` does.
+    pub fn differing(&self, of_type: &TypeFindings, other: &TypeTuning) -> Vec<PointResult> {
+        let case = self.case(of_type);
+        let differs = |result: &PointResult| {
+            case.space.launch(other, &result.point, case.pick(&result.point)) != result.tuned.launch
+        };
+        of_type.results.values().chain(&of_type.probes).copied().filter(differs).collect()
+    }
+
+    /// The points of the grid that no rule was fitted on, whether or not anything changes there.
+    pub fn held_out(&self) -> Vec<PointResult> {
+        let mut held_out = Vec::new();
+        for of_type in &self.types {
+            let (case, points) = (self.case(of_type), of_type.problem.workload.points(Role::HeldOut));
+            held_out.extend(points.into_keys().filter_map(|point| results::at(&case, &of_type.decision.tuning, point)));
+        }
+        held_out
+    }
+
     pub fn cards(&self) -> impl Iterator<Item = &Findings<'a>> {
         [self].into_iter().chain(&self.others)
     }
@@ -115,7 +146,7 @@ impl<'a> Findings<'a> {
     pub fn models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
         let workload = &self.job.workload;
         let result = |point: &Point| {
-            self.types.iter().find(|of_type| of_type.problem.ty == point.ty)?.results.get(point).copied()
+            self.types.iter().find(|of_type| of_type.problem.ty == point.shape.ty)?.results.get(point).copied()
         };
         let time = |model: &Model, n: u32| {
             let runs = workload.runs(model, n);
@@ -128,17 +159,17 @@ impl<'a> Findings<'a> {
             (base_us > 0.0).then(|| ModelTime { n, flops, base_us, estimate: results::total(&parts) })
         };
         let rank = |model: &&Model| workload.types.iter().position(|ty| model.ops.iter().any(|op| op.shape.ty == *ty));
-        let models = workload.models.iter().filter(|model| !model.guard).sorted_by_key(rank);
+        let models = workload.with_role(Role::Tuned).sorted_by_key(rank);
         let timed = models.map(|model| (model, model.ubatches.iter().filter_map(|n| time(model, *n)).collect_vec()));
         timed.filter(|(_, times)| !times.is_empty()).collect()
     }
 
     /// A model's title, and how much of it was measured if that is not all.
     pub fn title(&self, model: &Model) -> String {
-        let measured = |op: &crate::domain::Op| {
+        let measured = |op: &Counted| {
             self.types
                 .iter()
-                .any(|of_type| model.ubatches.iter().any(|n| of_type.results.contains_key(&op.shape.with_n(*n))))
+                .any(|of_type| model.ubatches.iter().any(|n| of_type.results.contains_key(&op.shape.at(*n))))
         };
         match model.share(measured) {
             share if share < 0.95 => format!("{} ({:.0}% of its matmul work)", model.title(), 100.0 * share),

@@ -17,7 +17,7 @@ use strum::VariantArray;
 
 use crate::domain::{Patch, Policy};
 use crate::files;
-use crate::upstream::patch::{Patcher, tuned_table};
+use crate::levers::tuned_table;
 use crate::upstream::table::file_name;
 
 pub use findings::{Findings, TypeFindings};
@@ -28,10 +28,10 @@ const POLICY: &str = "policy.json";
 
 /// Writes every output into `folder`, removes those of an earlier decision, and returns the names.
 /// All are written beside their places first, so that a full disk leaves the earlier ones as they were.
-pub fn write(findings: &Findings, asked: &Policy, folder: &Path) -> Result<Vec<String>> {
-    let Findings { tree, target, tuning, .. } = findings;
+pub fn write(findings: &Findings, folder: &Path) -> Result<Vec<String>> {
+    let Findings { target, asked, .. } = findings;
     let mut outputs = vec![
-        tuned_table(&Patcher { tree, target, tuning, scope: findings.policy.scope }),
+        tuned_table(&findings.patcher()),
         ("mmq_config.rs".into(), rust_table::render(findings)),
         ("report.md".into(), report::render(findings)),
         (POLICY.into(), serde_json::to_string_pretty(asked)? + "\n"),

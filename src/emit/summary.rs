@@ -6,6 +6,7 @@ use itertools::Itertools;
 
 use super::Findings;
 use super::findings::{mean_speedup, with_interval};
+use crate::levers::LeftOut;
 
 const MAX_MODELS: usize = 15;
 
@@ -32,7 +33,7 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
     lines.extend(
         findings
             .worst()
-            .map(|worst| format!("Worst point: {} at {}", with_interval(worst.estimate), worst.point.parameters())),
+            .map(|worst| format!("Worst point: {} at {}", with_interval(worst.estimate), worst.point.describe())),
     );
     for other in &findings.others {
         let worst = other.worst().map_or("nothing changes".into(), |worst| with_interval(worst.estimate));
@@ -44,7 +45,9 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
         );
     }
     lines.extend(findings.job.shard.map(|shard| format!("This is shard {shard}; `mmq-tune merge` joins them.")));
-    lines.extend(findings.left_out.iter().map(|(patch, reason)| format!("Left out {}: {reason}", patch.file_name())));
+    lines.extend(
+        findings.left_out.iter().map(|LeftOut { lever, reason }| format!("Left out the lever {lever}: {reason}")),
+    );
     let missing = findings.unfinished().iter().join(", ");
     lines.extend((!missing.is_empty()).then(|| format!("Not done: {missing}. The same command resumes.")));
     lines.push(format!("Wrote {}: {}", folder.display(), files.join(", ")));

@@ -3,54 +3,21 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 
+use super::abi::{self, Choice, Comparison, Fusion};
 use super::protocol::{Arm, Launch, Setup, Task};
 use super::runtime::Handle;
-use crate::domain::{Kernel, Point, Row, Setting};
-
-#[repr(C)]
-#[derive(Default)]
-struct RawLaunch {
-    kernel: i32,
-    synchronizes: i32,
-    j: u32,
-    fallback: i32,
-    nthreads: u32,
-    occupancy: u32,
-    i: u32,
-    stream_k: i32,
-    shared_bytes: u32,
-    scratch_bytes: u64,
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Comparison {
-    pub squared_error: f64,
-    pub squared_reference: f64,
-    pub largest_error: f64,
-    pub not_finite: u64,
-    pub guards_hit: u64,
-}
-
-/// An arm with its modules loaded. They are never unloaded, so the pointers stay valid.
-#[derive(Clone, Copy)]
-pub struct Entry {
-    kernel: i32,
-    table: *mut c_void,
-    row: *mut c_void,
-    j: i32,
-}
+use crate::domain::{Activations, Blas, BlasType, Candidate, Family, Kernel, Op, Row, Setting, Shape};
 
 pub struct Harness {
-    set_weights: unsafe extern "C" fn(i32, i64, i64, i64) -> u64,
-    set_batch: unsafe extern "C" fn(i64, i64, bool, bool, bool, *const i32, i32) -> u64,
+    set_weights: unsafe extern "C" fn(&abi::Weights) -> u64,
+    set_batch: unsafe extern "C" fn(&abi::Batch) -> u64,
     supports: unsafe extern "C" fn(i32) -> bool,
-    run: unsafe extern "C" fn(i32, *mut c_void, *mut c_void, i32, i32, *mut RawLaunch),
+    run: unsafe extern "C" fn(&Choice, i32, &mut abi::Launch),
     evict: unsafe extern "C" fn(),
     poison: unsafe extern "C" fn(),
     compare: unsafe extern "C" fn(i32, *mut Comparison),
@@ -106,70 +73,109 @@ impl Harness {
         Ok(self.libraries[path])
     }
 
-    pub fn entry(&mut self, task: &Task, arm: &Arm) -> Result<Entry> {
-        let mut entry =
-            Entry { kernel: arm.kernel.map_or(0, |kernel| kernel as i32), table: null_mut(), row: null_mut(), j: 0 };
-        if task.point.ty.is_float() {
-            return self.library(&task.table, RTLD_GLOBAL).map(|_| entry);
+    /// Loads the modules of an arm.
+    pub fn choice(&mut self, task: &Task, arm: &Arm) -> Result<Choice> {
+        let mut choice = choice_of(arm.candidate, task.point.family());
+        if task.point.shape.ty.is_float() {
+            return self.library(&task.table, RTLD_GLOBAL).map(|_| choice);
         }
         let table = self.library(&task.table, RTLD_LOCAL)?;
         // SAFETY: the type is that of module.h.
-        entry.table = unsafe { table.get::<unsafe extern "C" fn() -> *mut c_void>("mt_table_entry")?() };
-        if let Some((row, path)) = &arm.row {
+        choice.table = unsafe { table.get::<unsafe extern "C" fn() -> *const c_void>("mt_table_entry")?() };
+        if let Some((row, path)) = arm.candidate.row().zip(arm.module.as_ref()) {
             let module = self.library(path, RTLD_LOCAL)?;
-            entry.j = row.j as i32;
             // SAFETY: the type is that of module.h.
-            entry.row = unsafe {
-                module.get::<unsafe extern "C" fn(i32, i32, bool) -> *mut c_void>("mt_row_entry")?(
-                    task.type_id as i32,
-                    entry.j,
-                    row.fallback,
-                )
+            choice.row = unsafe {
+                let entry = module.get::<unsafe extern "C" fn(i32, i32, bool, bool) -> *mut c_void>("mt_row_entry")?;
+                entry(task.type_id as i32, choice.j, row.fallback, arm.candidate.is_fused())
             };
-            ensure!(!entry.row.is_null(), "{} has no row {row}", path.display());
+            ensure!(!choice.row.is_null(), "{} has no row {}", path.display(), arm.candidate);
         }
-        Ok(entry)
+        Ok(choice)
     }
 
     /// Returns the bytes that could not be allocated, as an error.
-    pub fn set_weights(&mut self, type_id: u32, point: &Point) -> Result<(), u64> {
-        // SAFETY: the arguments are plain numbers, within the limits of `Point`.
-        match unsafe { (self.set_weights)(type_id as i32, point.m.into(), point.k.into(), point.experts().into()) } {
+    pub fn set_weights(&mut self, type_id: u32, shape: &Shape) -> Result<(), u64> {
+        let weights = abi::Weights {
+            ty: type_id as i32,
+            gated: shape.op.is_gated().into(),
+            m: shape.m.into(),
+            k: shape.k.into(),
+            experts: shape.experts().into(),
+        };
+        // SAFETY: these are plain numbers, within the limits of `Shape`.
+        match unsafe { (self.set_weights)(&weights) } {
             0 => Ok(()),
             missing => Err(missing),
         }
     }
 
     /// Follows a `set_weights` that succeeded. `ids` holds whole routings of the point.
-    pub fn set_batch(&mut self, task: &Task, ids: &[i32]) -> Result<Loaded<'_>, u64> {
-        let Task { point, outliers, gated, .. } = *task;
-        let routings = ids.len().checked_div((point.n * point.used()) as usize).unwrap_or(0) as i32;
-        let shared = point.moe.is_some_and(|moe| moe.shared);
+    pub fn set_batch(&mut self, Task { point, outliers, .. }: &Task, ids: &[i32]) -> Result<Loaded<'_>, u64> {
+        let shape = point.shape;
+        let batch = abi::Batch {
+            n: point.n.into(),
+            used: shape.used().into(),
+            shared: shape.op.experts().is_some_and(|experts| experts.activations == Activations::Shared).into(),
+            outliers: (*outliers).into(),
+            f32_precision: (shape.op == Op::MulMatF32).into(),
+            routings: ids.len().checked_div((point.n * shape.used()) as usize).unwrap_or(0) as i32,
+            ids: ids.as_ptr(),
+        };
         // SAFETY: the harness reads `routings * n * used` ids, and no more.
-        match unsafe {
-            (self.set_batch)(point.n.into(), point.used().into(), shared, outliers, gated, ids.as_ptr(), routings)
-        } {
+        match unsafe { (self.set_batch)(&batch) } {
             0 => Ok(Loaded(self)),
             missing => Err(missing),
         }
     }
 }
 
+/// All but the pointers.
+fn choice_of(candidate: Candidate, family: Family) -> Choice {
+    let blas = if let Candidate::Blas(blas) = candidate { blas } else { Blas::STOCK };
+    // Upstream's way of one matmul per expert picks a kernel for each, and only upstream ever sends experts that way.
+    let kernel = candidate.kernel().filter(|kernel| (*kernel, family) != (Kernel::Blas, Family::Moe));
+    Choice {
+        kernel: kernel.map_or(0, |kernel| kernel as i32),
+        fusion: match candidate {
+            Candidate::Row(_) => Fusion::Unfused,
+            Candidate::Fused(_) => Fusion::Fused,
+            _ => Fusion::AsTheTableSays,
+        },
+        table: null(),
+        row: null_mut(),
+        j: candidate.row().map_or(0, |row| row.j as i32),
+        stream_k_blocks: candidate.row().map_or(1, |row| row.setting.stream_k_blocks() as i32),
+        bf16: (blas.compute == BlasType::Bf16).into(),
+        dequantize_blocks: blas.dequantize_blocks as i32,
+    }
+}
+
 // SAFETY, for each block below: the operands are in place, and results are written to live locals.
 impl Loaded<'_> {
-    pub fn supports(self, entry: Entry) -> bool {
-        unsafe { (self.0.supports)(entry.kernel) }
+    pub fn supports(self, choice: Choice) -> bool {
+        unsafe { (self.0.supports)(choice.kernel) }
     }
 
-    pub fn run(self, entry: Entry, turn: u32) -> Launch {
-        let mut raw = RawLaunch::default();
-        unsafe { (self.0.run)(entry.kernel, entry.table, entry.row, entry.j, turn as i32, &mut raw) };
-        let setting =
-            Setting { nthreads: raw.nthreads, occupancy: raw.occupancy, i: raw.i, stream_k: raw.stream_k != 0 };
+    pub fn run(self, choice: Choice, turn: u32) -> Launch {
+        let mut raw = abi::Launch::default();
+        unsafe { (self.0.run)(&choice, turn as i32, &mut raw) };
+        let setting = Setting {
+            nthreads: raw.nthreads,
+            occupancy: raw.occupancy,
+            i: raw.i,
+            stream_k: (raw.stream_k != 0).into(),
+        };
         let kernel = Kernel::from_repr(raw.kernel).unwrap_or(Kernel::Blas);
-        let row = (kernel == Kernel::Mmq)
-            .then_some((Row { fallback: raw.fallback != 0, j: raw.j, setting }, raw.shared_bytes));
-        Launch { kernel, synchronizes: raw.synchronizes != 0, row, scratch_bytes: raw.scratch_bytes }
+        Launch {
+            kernel,
+            fused: raw.fused != 0,
+            bf16: raw.bf16 != 0,
+            synchronizes: raw.synchronizes != 0,
+            row: (kernel == Kernel::Mmq).then_some(Row { fallback: raw.fallback != 0, j: raw.j, setting }),
+            shared_bytes: raw.shared_bytes,
+            scratch_bytes: raw.scratch_bytes,
+        }
     }
 
     pub fn evict(self) {
@@ -177,10 +183,10 @@ impl Loaded<'_> {
     }
 
     /// Runs on poisoned output, and compares the result with the reference.
-    pub fn check(self, entry: Entry, turn: u32) -> (Launch, Comparison) {
+    pub fn check(self, choice: Choice, turn: u32) -> (Launch, Comparison) {
         let mut comparison = Comparison::default();
         unsafe { (self.0.poison)() };
-        let launch = self.run(entry, turn);
+        let launch = self.run(choice, turn);
         unsafe { (self.0.compare)(turn as i32, &mut comparison) };
         (launch, comparison)
     }

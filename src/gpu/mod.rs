@@ -1,5 +1,6 @@
 //! Everything that touches a GPU: finding devices, and the worker process that checks and times kernels.
 
+mod abi;
 mod allowance;
 pub mod client;
 mod cuda;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::domain::{Kernel, Point, Reading, Recorded, Row};
+use crate::domain::{Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
 use crate::upstream::Vendor;
 
 /// The first line to a worker.
@@ -26,10 +26,10 @@ pub struct Setup {
 /// One way to run the task's point.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Arm {
-    /// `None` leaves the choice to upstream.
-    pub kernel: Option<Kernel>,
-    /// A candidate row and its module. Without one, MMQ runs the task's table.
-    pub row: Option<(Row, PathBuf)>,
+    /// MMQ as a bare kernel runs the task's table.
+    pub candidate: Candidate,
+    /// The module of its row, if it has one.
+    pub module: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -44,8 +44,6 @@ pub struct Timing {
     pub routings: u32,
     /// Clear losers get one sample.
     pub race: bool,
-    /// Launch from the host rather than replay graphs, as a path that synchronizes must.
-    pub direct: bool,
 }
 
 /// Check every arm at a point, then time those that pass. The first arm is the baseline.
@@ -58,8 +56,6 @@ pub struct Task {
     pub arms: Vec<Arm>,
     pub checks: u32,
     pub outliers: bool,
-    /// Run MMQ's fused variant, for a gate and an up matrix.
-    pub gated: bool,
     pub max_nmse: f64,
     pub timing: Option<Timing>,
 }
@@ -68,10 +64,26 @@ pub struct Task {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub kernel: Kernel,
+    /// MMQ multiplied gate and up in one launch.
+    pub fused: bool,
+    /// BLAS computed in bf16.
+    pub bf16: bool,
     pub synchronizes: bool,
-    /// The MMQ row, and its bytes of shared memory.
-    pub row: Option<(Row, u32)>,
+    /// MMQ's row, and its shared memory.
+    pub row: Option<Row>,
+    pub shared_bytes: u32,
     pub scratch_bytes: u64,
+}
+
+impl Launch {
+    pub fn pick(&self) -> Pick {
+        Pick { kernel: self.kernel, fused: self.fused }
+    }
+
+    /// The compiled kernel that ran, if it was MMQ.
+    pub fn mmq_kernel(&self) -> Option<Candidate> {
+        self.row.map(if self.fused { Candidate::fused } else { Candidate::Row })
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::harness::{Entry, Loaded};
+use super::abi::Choice;
+use super::harness::Loaded;
 use super::protocol::Timing;
 use super::runtime::Stream;
 use super::sensors::Sensors;
-use crate::domain::Reading;
 use crate::domain::stats::median;
+use crate::domain::{Family, Reading};
 
 /// The harness keeps no more copies of the weights than this.
 const MAX_LAUNCHES: u32 = 64;
@@ -52,6 +53,14 @@ pub struct Rig {
     gaps: VecDeque<f64>,
 }
 
+/// How the operations of a sample reach the GPU.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Issue {
+    AsAGraph,
+    /// A path that waits for the GPU cannot be captured.
+    FromTheHost,
+}
+
 pub struct Samples {
     /// Nanoseconds per operation, by arm and round.
     pub ns: Vec<Vec<u32>>,
@@ -59,10 +68,10 @@ pub struct Samples {
     pub reading: Option<Reading>,
 }
 
-/// One sample of an arm: a graph to replay, or launches from the host.
+/// What takes one sample of an arm: a graph to replay, or launches from the host.
 #[derive(Clone, Copy)]
-struct Lane {
-    entry: Entry,
+struct Sampler {
+    choice: Choice,
     graph: Option<usize>,
     launches: u32,
 }
@@ -80,25 +89,32 @@ impl Rig {
         }
     }
 
-    /// `entries` have each run once, so their kernels are loaded. The first is the baseline.
-    pub fn time(&mut self, loaded: Loaded, entries: &[Entry], timing: Timing, moe: bool) -> Result<Samples> {
-        let single = Lane { entry: entries[0], graph: None, launches: 1 };
+    /// `choices` have each run once, so their kernels are loaded. The first is the baseline.
+    pub fn time(
+        &mut self,
+        loaded: Loaded,
+        choices: &[Choice],
+        timing: Timing,
+        family: Family,
+        issue: Issue,
+    ) -> Result<Samples> {
+        let single = Sampler { choice: choices[0], graph: None, launches: 1 };
         self.warm_up(loaded, single)?;
         let once_ns = self.sample(loaded, &[single])?[0];
         let in_a_span = 1e3 * timing.span_us / once_ns;
-        let routings = if moe { timing.routings.min((4.0 * in_a_span) as u32) } else { 1 };
+        let routings = if family == Family::Moe { timing.routings.min((4.0 * in_a_span) as u32) } else { 1 };
         let launches = (in_a_span.ceil() as u32).max(routings).clamp(1, MAX_LAUNCHES);
         let brief = timing.race && once_ns * f64::from(launches) >= LONG_SAMPLE;
 
-        let mut lanes = Vec::new();
-        for &entry in entries {
-            let capture = || (0..launches).for_each(|turn| _ = loaded.run(entry, turn));
-            let graph = if timing.direct { None } else { Some(self.stream.capture(capture)?) };
-            lanes.push(Lane { entry, graph, launches });
+        let mut samplers = Vec::new();
+        for &choice in choices {
+            let capture = || (0..launches).for_each(|turn| _ = loaded.run(choice, turn));
+            let graph = if issue == Issue::FromTheHost { None } else { Some(self.stream.capture(capture)?) };
+            samplers.push(Sampler { choice, graph, launches });
         }
         let mut retries = if self.unsettled_in_a_row < PATIENCE { RETRIES } else { 0 };
         let samples = loop {
-            let ns = self.rounds(loaded, &lanes, timing, brief)?;
+            let ns = self.rounds(loaded, &samplers, timing, brief)?;
             let reading = self.poll();
             let unsettled = self.disturbance.or(drifted(&ns[0]).then_some("stock's time kept drifting"));
             if unsettled.is_none() || retries == 0 {
@@ -128,33 +144,33 @@ impl Rig {
         self.sensors.read()
     }
 
-    fn warm_up(&mut self, loaded: Loaded, lane: Lane) -> Result<()> {
+    fn warm_up(&mut self, loaded: Loaded, sampler: Sampler) -> Result<()> {
         let start = Instant::now();
         let cold = self.last_busy.is_none_or(|at| at.elapsed() > IDLE);
         while cold && start.elapsed() < IDLE {
-            self.sample(loaded, &[lane; 8])?;
+            self.sample(loaded, &[sampler; 8])?;
         }
         Ok(())
     }
 
-    /// Interleaves the lanes, each round starting one further on, so that drift and order hit all alike.
+    /// Interleaves the samplers, each round starting one further on, so that drift and order hit all alike.
     /// On a quiet card it takes fewer rounds, and if `brief` just one, with the baseline before and after.
-    fn rounds(&mut self, loaded: Loaded, lanes: &[Lane], timing: Timing, brief: bool) -> Result<Vec<Vec<f64>>> {
+    fn rounds(&mut self, loaded: Loaded, samplers: &[Sampler], timing: Timing, brief: bool) -> Result<Vec<Vec<f64>>> {
         // A graph's first replay also uploads it.
-        for graph in lanes.iter().filter_map(|lane| lane.graph).filter(|_| !brief) {
+        for graph in samplers.iter().filter_map(|sampler| sampler.graph).filter(|_| !brief) {
             self.stream.launch(graph)?;
         }
         let (quiet_rounds, mut ns) =
-            (if brief { 1 } else { timing.quiet_rounds as usize }, vec![Vec::new(); lanes.len()]);
-        let mut running = (0..lanes.len()).collect_vec();
+            (if brief { 1 } else { timing.quiet_rounds as usize }, vec![Vec::new(); samplers.len()]);
+        let mut running = (0..samplers.len()).collect_vec();
         let ends = [0, usize::from(timing.race), quiet_rounds, timing.rounds as usize];
         for (first, end) in ends.into_iter().dedup().tuple_windows() {
             let round = |round: usize| running.iter().copied().cycle().skip(round).take(running.len());
             let order = (first..end).flat_map(round).chain((brief && first == 0).then_some(0)).collect_vec();
-            let samples = self.sample(loaded, &order.iter().map(|lane| lanes[*lane]).collect_vec())?;
-            order.iter().zip(samples).for_each(|(lane, sample)| ns[*lane].push(sample));
+            let samples = self.sample(loaded, &order.iter().map(|sampler| samplers[*sampler]).collect_vec())?;
+            order.iter().zip(samples).for_each(|(sampler, sample)| ns[*sampler].push(sample));
             if timing.race {
-                running.retain(|lane| ns[*lane][0] <= CLEAR_LOSS * ns[0][0]);
+                running.retain(|sampler| ns[*sampler][0] <= CLEAR_LOSS * ns[0][0]);
             }
             if end == quiet_rounds && self.is_quiet(&ns[0]) {
                 break;
@@ -170,23 +186,23 @@ impl Rig {
         is_calm && range(baseline) < QUIET_RANGE
     }
 
-    /// One sample of each lane, in nanoseconds per operation, with the weights out of the cache as in a model.
-    fn sample(&mut self, loaded: Loaded, lanes: &[Lane]) -> Result<Vec<f64>> {
+    /// One sample of each sampler, in nanoseconds per operation, with the weights out of the cache as in a model.
+    fn sample(&mut self, loaded: Loaded, samplers: &[Sampler]) -> Result<Vec<f64>> {
         // The GPU is busy with this while the host queues the samples, so that none waits for the host.
         loaded.evict();
-        for lane in lanes {
+        for sampler in samplers {
             loaded.evict();
             self.stream.timed(|stream| {
-                if let Some(graph) = lane.graph {
+                if let Some(graph) = sampler.graph {
                     return stream.launch(graph);
                 }
-                (0..lane.launches).for_each(|turn| _ = loaded.run(lane.entry, turn));
+                (0..sampler.launches).for_each(|turn| _ = loaded.run(sampler.choice, turn));
                 Ok(())
             })?;
         }
         let totals = self.stream.collect()?;
         self.last_busy = Some(Instant::now());
-        Ok(totals.iter().zip(lanes).map(|(total, lane)| total / f64::from(lane.launches)).collect())
+        Ok(totals.iter().zip(samplers).map(|(total, sampler)| total / f64::from(sampler.launches)).collect())
     }
 }
 

@@ -6,11 +6,12 @@ use std::io::{BufRead, Write};
 use anyhow::{Context, Result};
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use super::harness::{Comparison, Entry, Harness, Loaded};
-use super::protocol::{ArmResult, Outcome, Reply, Setup, Task, Timing};
-use super::rig::Rig;
+use super::abi::{Choice, Comparison};
+use super::harness::{Harness, Loaded};
+use super::protocol::{ArmResult, Launch, Outcome, Reply, Setup, Task};
+use super::rig::{Issue, Rig};
 use super::runtime::{self, Stream};
-use crate::domain::{Kernel, Point, routing};
+use crate::domain::{BlasType, Candidate, Kernel, Point, Shape, routing};
 
 /// No single value may be off by more than this many times the RMS error that the NMSE limit allows.
 /// NMSE alone would miss a few wrong values among millions.
@@ -27,7 +28,7 @@ struct Worker {
     rig: Rig,
     replies: File,
     /// The shape whose weights are on the device.
-    weights: Option<Point>,
+    weights: Option<Shape>,
 }
 
 /// Serves tasks from standard input until it closes.
@@ -61,13 +62,10 @@ fn send(mut replies: &File, reply: &Reply) -> Result<()> {
 
 impl Worker {
     fn run(&mut self, task: &Task) -> Result<Reply> {
-        let entries: Vec<Entry> = task.arms.iter().map(|arm| self.harness.entry(task, arm)).collect::<Result<_>>()?;
-        let point = &task.point;
-        let shape = point.with_n(1).with_routing(crate::domain::Routing::Uniform);
-        let turns = (ROUTED_TOKENS / point.n).clamp(MIN_ROUTINGS, MAX_ROUTINGS) as usize;
-        let ids = point.moe.map_or(Vec::new(), |moe| routing::draw(moe, point.n, turns, self.setup.recorded.as_ref()));
+        let choices: Vec<Choice> = task.arms.iter().map(|arm| self.harness.choice(task, arm)).collect::<Result<_>>()?;
+        let (shape, ids) = (task.point.shape, self.expert_ids(&task.point));
         let weights =
-            if self.weights.take() == Some(shape) { Ok(()) } else { self.harness.set_weights(task.type_id, point) };
+            if self.weights.take() == Some(shape) { Ok(()) } else { self.harness.set_weights(task.type_id, &shape) };
         let loaded = match weights.and_then(|()| self.harness.set_batch(task, &ids)) {
             Ok(loaded) => loaded,
             Err(missing_bytes) => return Ok(Reply::OutOfMemory { missing_bytes }),
@@ -75,15 +73,12 @@ impl Worker {
         self.weights = Some(shape);
 
         let mut outcome = Outcome::default();
-        for (index, (arm, entry)) in task.arms.iter().zip(&entries).enumerate() {
+        for (index, (arm, choice)) in task.arms.iter().zip(&choices).enumerate() {
             send(&self.replies, &Reply::Running(Some(index)))?;
-            let is_baseline_again = matches!(outcome.arms.first(), Some(ArmResult::Passed { launch, .. })
-                if arm.kernel == Some(launch.kernel) && launch.kernel != Kernel::Mmq);
-            let runs = !is_baseline_again && (arm.row.is_some() || loaded.supports(*entry));
-            outcome.arms.push(match runs.then(|| check(loaded, *entry, task)) {
-                Some(ArmResult::Passed { launch, .. }) if arm.kernel.is_some_and(|kernel| kernel != launch.kernel) => {
-                    ArmResult::Unsupported
-                }
+            let can_run =
+                !repeats_baseline(arm.candidate, &outcome) && (arm.module.is_some() || loaded.supports(*choice));
+            outcome.arms.push(match can_run.then(|| check(loaded, *choice, task)) {
+                Some(ArmResult::Passed { launch, .. }) if !obeyed(arm.candidate, launch) => ArmResult::Unsupported,
                 result => result.unwrap_or(ArmResult::Unsupported),
             });
         }
@@ -92,15 +87,16 @@ impl Worker {
         let (Some(timing), Some(ArmResult::Passed { .. })) = (task.timing, outcome.arms.first()) else {
             return Ok(Reply::Done(outcome));
         };
-        let (mut passed, mut slots, mut direct) = (Vec::new(), Vec::new(), timing.direct);
-        for (result, entry) in outcome.arms.iter_mut().zip(entries) {
+        let (mut passed, mut slots, mut direct) = (Vec::new(), Vec::new(), false);
+        for (result, choice) in outcome.arms.iter_mut().zip(choices) {
             if let ArmResult::Passed { launch, ns, .. } = result {
                 direct |= launch.synchronizes;
-                passed.push(entry);
+                passed.push(choice);
                 slots.push(ns);
             }
         }
-        let samples = self.rig.time(loaded, &passed, Timing { direct, ..timing }, point.moe.is_some())?;
+        let issue = if direct { Issue::FromTheHost } else { Issue::AsAGraph };
+        let samples = self.rig.time(loaded, &passed, timing, task.point.family(), issue)?;
         slots.into_iter().zip(samples.ns).for_each(|(slot, ns)| *slot = ns);
         Ok(Reply::Done(Outcome {
             direct,
@@ -109,13 +105,37 @@ impl Worker {
             ..outcome
         }))
     }
+
+    /// Empty for a dense point.
+    fn expert_ids(&self, point: &Point) -> Vec<i32> {
+        let Some((experts, routing)) = point.shape.op.experts().zip(point.routing) else { return Vec::new() };
+        let launches = (ROUTED_TOKENS / point.n).clamp(MIN_ROUTINGS, MAX_ROUTINGS) as usize;
+        routing::draw(experts, routing, point.n, launches, self.setup.recorded.as_ref())
+    }
+}
+
+/// Whether `candidate` only names the kernel that the first arm has turned out to run.
+fn repeats_baseline(candidate: Candidate, outcome: &Outcome) -> bool {
+    let Some(ArmResult::Passed { launch, .. }) = outcome.arms.first() else { return false };
+    launch.kernel != Kernel::Mmq && candidate == Candidate::of_kernel(launch.kernel)
+}
+
+/// Upstream's code has conditions of its own, and can take another way than the candidate asks for.
+fn obeyed(candidate: Candidate, launch: Launch) -> bool {
+    let has_form = match candidate {
+        Candidate::Row(_) | Candidate::Fused(_) => launch.fused == candidate.is_fused(),
+        // One matmul per expert need not reach BLAS at all.
+        Candidate::Blas(blas) => launch.synchronizes || launch.bf16 || blas.compute == BlasType::Stock,
+        Candidate::Stock | Candidate::Twin | Candidate::Kernel(_) => true,
+    };
+    has_form && candidate.kernel().is_none_or(|kernel| kernel == launch.kernel)
 }
 
 /// Each check takes another copy of the weights and another routing.
-fn check(loaded: Loaded, entry: Entry, task: &Task) -> ArmResult {
+fn check(loaded: Loaded, choice: Choice, task: &Task) -> ArmResult {
     let mut result = ArmResult::Unsupported;
     for turn in 0..task.checks {
-        let (launch, comparison) = loaded.check(entry, turn);
+        let (launch, comparison) = loaded.check(choice, turn);
         match judge(comparison, task) {
             Ok(nmse) => result = ArmResult::Passed { launch, nmse, ns: Vec::new() },
             Err(reason) => return ArmResult::Wrong(reason),
@@ -126,7 +146,7 @@ fn check(loaded: Loaded, entry: Entry, task: &Task) -> ArmResult {
 
 fn judge(comparison: Comparison, task: &Task) -> Result<f64, String> {
     let Comparison { squared_error, squared_reference, largest_error, not_finite, guards_hit } = comparison;
-    let values = u64::from(task.point.m) * u64::from(task.point.n) * u64::from(task.point.used().max(1));
+    let values = u64::from(task.point.shape.m) * u64::from(task.point.n) * u64::from(task.point.shape.used().max(1));
     let nmse = squared_error / squared_reference;
     let largest_allowed = LARGEST_ERROR * (task.max_nmse * squared_reference / values as f64).sqrt();
     if guards_hit > 0 {

@@ -1,11 +1,14 @@
 //! The record of a run: a versioned, append-only file of JSON lines. All that a sweep writes is a function of it.
 
 pub mod file;
+mod format1;
 pub mod merge;
 pub mod record;
+mod run;
 mod shard;
 pub mod verification;
 
-pub use file::{Journal, Run};
+pub use file::Journal;
 pub use record::{Card, Header, Job, Record};
+pub use run::Run;
 pub use shard::Shard;

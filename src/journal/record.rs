@@ -1,6 +1,5 @@
 //! The lines of a journal. `docs/formats.md` describes them.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -8,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use super::Shard;
 use super::verification::Verification;
 use crate::digest::digest;
-use crate::domain::{Audit, Batch, Point, Policy, QuantType, Resources, Row, Strategy, Workload, is_default};
+use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, is_default};
 use crate::upstream::{Arch, Limits, Sources};
 
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
@@ -90,22 +89,9 @@ impl Job {
 pub enum Record {
     Header(Header),
     Job(Job),
-    Built {
-        #[serde(rename = "type")]
-        ty: QuantType,
-        rows: BTreeMap<Row, Resources>,
-        /// The compiler's complaint.
-        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-        failed: BTreeMap<Row, String>,
-    },
-    /// Nearly all lines are batches, so these go without a tag.
+    /// Its line is the observation's own, with no tag of this enum.
     #[serde(skip)]
-    Batch(Batch),
-    Skipped {
-        point: Point,
-        reason: String,
-    },
-    Audit(Audit),
+    Observed(Observation),
     /// A type's search has ended.
     Done {
         #[serde(rename = "type")]
@@ -121,15 +107,22 @@ pub enum Record {
 
 impl Record {
     pub fn from_line(line: &[u8]) -> serde_json::Result<Record> {
+        let starts_with = |tags: &[&str]| tags.iter().any(|tag| line.starts_with(format!("{{\"{tag}\"").as_bytes()));
+        let batch = serde_json::from_slice::<Batch>(line).and_then(with_times).map(Observation::Batch);
+        let observation = if batch.is_ok() || starts_with(&["at"]) { batch } else { serde_json::from_slice(line) };
+        if observation.is_ok() || starts_with(&["at", "built", "skipped", "audit"]) {
+            return observation.map(Record::Observed);
+        }
         serde_json::from_slice(line)
-            .map(Record::Batch)
-            .or_else(|error| if line.starts_with(b"{\"at\"") { Err(error) } else { serde_json::from_slice(line) })
     }
 
     /// With its newline.
     pub fn to_line(&self) -> serde_json::Result<String> {
-        let text =
-            if let Record::Batch(batch) = self { serde_json::to_string(batch) } else { serde_json::to_string(self) };
+        let text = match self {
+            Record::Observed(Observation::Batch(batch)) => serde_json::to_string(batch),
+            Record::Observed(observation) => serde_json::to_string(observation),
+            other => serde_json::to_string(other),
+        };
         Ok(text? + "\n")
     }
 
@@ -137,8 +130,17 @@ impl Record {
     pub fn ty(&self) -> Option<QuantType> {
         match self {
             Record::Header(_) | Record::Job(_) | Record::Verified(_) | Record::OtherCard(_) => None,
-            Record::Built { ty, .. } | Record::Done { ty, .. } | Record::Audit(Audit { ty, .. }) => Some(*ty),
-            Record::Batch(Batch { point, .. }) | Record::Skipped { point, .. } => Some(point.ty),
+            Record::Done { ty, .. } => Some(*ty),
+            Record::Observed(observation) => Some(observation.ty()),
         }
+    }
+}
+
+/// No operation takes no time, and a gain over such a sample would be infinite.
+fn with_times(batch: Batch) -> serde_json::Result<Batch> {
+    if batch.ns.values().flatten().any(|ns| *ns == 0) {
+        Err(serde::de::Error::custom("a sample is 0 ns"))
+    } else {
+        Ok(batch)
     }
 }

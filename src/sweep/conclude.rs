@@ -7,13 +7,13 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use rayon::prelude::*;
 
-use crate::domain::{Lever, Patch, Policy, QuantType, TableScope};
+use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
 use crate::emit::{self, Findings, TypeFindings};
-use crate::journal::{Job, Run};
-use crate::tune::{self, Evidence, Problem};
+use crate::journal::Run;
+use crate::levers::{self, Patcher, Space};
+use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
-use crate::upstream::patch::{self, Patcher};
-use crate::upstream::{Target, Tree, Tuning};
+use crate::upstream::{Target, Tree};
 
 pub struct Written {
     /// What to tell the user.
@@ -28,7 +28,14 @@ pub fn measured_tree(run: &Run, root: Option<&Path>, patches: &BTreeMap<Patch, S
     let root: Option<PathBuf> = root.map(Path::to_owned).or(run.job()?.tree.clone());
     let remedy = "pass the sources that were measured with --llama-cpp";
     let tree = Tree::open(root.as_deref()).with_context(|| format!("cannot read the run's sources; {remedy}"))?;
-    let tree = if root.is_some() { Checkout::new(&tree, patches).unpatched()? } else { tree };
+    let tree = if root.is_some() {
+        Checkout::new(&tree, patches)
+            .measured_as(&run.header.sources)
+            .unpatched()?
+            .with_line_ends_of(&run.header.sources)
+    } else {
+        tree
+    };
     let changed = run.header.sources.changed_files(&tree.sources());
     ensure!(
         changed.is_empty(),
@@ -63,57 +70,66 @@ pub fn done_types(run: &Run) -> Result<Vec<QuantType>> {
     Ok(done)
 }
 
-/// Decides under `policy`. A lever whose patch does not fit the tree is left out, and the rest decided without it.
-pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], policy: &Policy) -> Result<Findings<'a>> {
-    let cards: Vec<(&Run, &Job)> = run.cards().map(|run| run.job().map(|job| (run, job))).try_collect()?;
-    let done = done_types(run)?;
-    let of_cards = |ty: &QuantType| {
-        let input = |((run, job), target): (&(&Run, &Job), &'a Target)| {
-            (Problem::new(target, &job.workload, *ty), Evidence::new(run.records(*ty)))
-        };
-        cards.iter().zip(targets).map(input).collect_vec()
-    };
-    let inputs: Vec<Vec<(Problem, Evidence)>> = done.par_iter().map(of_cards).collect();
+/// What one card knows of one type.
+struct Known {
+    problem: Problem,
+    evidence: Evidence,
+}
 
-    let mut policy = policy.clone();
+fn known(card: &Run, types: &[QuantType]) -> Result<Vec<Known>> {
+    let workload = &card.job()?.workload;
+    Ok(types
+        .par_iter()
+        .map(|ty| Known { problem: Problem::new(workload, *ty), evidence: Evidence::new(card.observations(*ty)) })
+        .collect())
+}
+
+/// `cards` has what each card knows of each type.
+fn decide(cards: &[Vec<Known>], targets: &[Target], policy: &Policy) -> Vec<Decision> {
+    let mut by_type: Vec<Vec<Case>> = vec![Vec::new(); cards[0].len()];
+    for (card, target) in cards.iter().zip(targets) {
+        for (cases, Known { problem, evidence }) in by_type.iter_mut().zip(card) {
+            cases.push(Case { space: Space { target, policy }, problem, evidence });
+        }
+    }
+    tune::decide(&by_type)
+}
+
+/// Decides under `asked`. A lever whose anchors the tree lacks is left out, and the rest decided without it.
+pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: &Policy) -> Result<Findings<'a>> {
+    let mut allowed = asked.clone();
     // Generations that share a table have nothing else in common: the other patches name one generation.
     if !targets.iter().map(|target| target.arch.generation()).all_equal() {
-        policy.scope = TableScope::Family;
-        policy.levers.retain(|lever| *lever == Lever::Table);
+        allowed.scope = TableScope::Family;
+        allowed.levers.retain(|lever| *lever == LeverName::Table);
     }
-    let mut left_out = patch::drop_unfit(tree, &targets[0], policy.scope, &mut policy.levers);
-    let (decisions, tuning, patches) = loop {
-        let decisions: Vec<_> = inputs.par_iter().map(|cards| tune::decide_for_all(cards, &policy)).collect();
-        let tuning: Tuning = done.iter().zip(&decisions).map(|(ty, decision)| (*ty, decision.tuning.clone())).collect();
-        let patcher = Patcher { tree, target: &targets[0], tuning: &tuning, scope: policy.scope };
-        let unfit = patcher.drop_unfit(&mut policy.levers);
-        if unfit.is_empty() {
-            let patches = patcher.files()?;
-            break (decisions, tuning, patches);
-        }
-        left_out.extend(unfit);
-    };
+    let (policy, left_out) = levers::usable(tree, &targets[0], &allowed);
+    let done = done_types(run)?;
+    let cards: Vec<Vec<Known>> = run.cards().map(|card| known(card, &done)).try_collect()?;
+    let decisions = decide(&cards, targets, &policy);
+    let tuning: Tuning = done.iter().zip(&decisions).map(|(ty, decision)| (*ty, decision.tuning.clone())).collect();
+    let patches = Patcher { tree, target: &targets[0], tuning: &tuning, scope: policy.scope }.files()?;
 
-    let mut inputs = inputs.into_iter().map(Vec::into_iter).collect_vec();
-    let of_card = |(&(run, job), target): (&(&'a Run, &'a Job), &'a Target)| {
-        let own = inputs.iter_mut().filter_map(Iterator::next).zip(decisions.clone()).collect_vec();
-        let types =
-            own.into_par_iter().map(|((problem, evidence), decision)| TypeFindings::new(problem, evidence, decision));
-        let (policy, tuning, patches, left_out) = (policy.clone(), tuning.clone(), patches.clone(), left_out.clone());
-        Findings {
+    let mut all = Vec::new();
+    for ((run, target), known) in run.cards().zip(targets).zip(cards) {
+        let space = Space { target, policy: &policy };
+        let types = known.into_par_iter().zip(decisions.clone());
+        all.push(Findings {
             run,
-            job,
+            job: run.job()?,
             tree,
             target,
-            policy,
-            types: types.collect(),
-            tuning,
-            patches,
-            left_out,
+            asked: asked.clone(),
+            types: types
+                .map(|(Known { problem, evidence }, decision)| TypeFindings::new(space, problem, evidence, decision))
+                .collect(),
+            policy: policy.clone(),
+            tuning: tuning.clone(),
+            patches: patches.clone(),
+            left_out: left_out.clone(),
             others: Vec::new(),
-        }
-    };
-    let mut all = cards.iter().zip(targets).map(of_card).collect_vec();
+        });
+    }
     let first = all.remove(0);
     Ok(Findings { others: all, ..first })
 }
@@ -126,7 +142,7 @@ pub fn patches(run: &Run, tree: &Tree, policy: &Policy) -> Result<BTreeMap<Patch
 pub fn write(run: &Run, tree: &Tree, policy: &Policy, out: &Path) -> Result<Written> {
     let targets = targets(run, tree)?;
     let findings = findings(run, tree, &targets, policy)?;
-    let files = emit::write(&findings, policy, out)?;
+    let files = emit::write(&findings, out)?;
     Ok(Written { summary: emit::summary(&findings, out, &files), interrupted: false })
 }
 

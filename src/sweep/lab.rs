@@ -11,23 +11,23 @@ use super::Options;
 use super::progress::Progress;
 use super::stop::Stop;
 use crate::compile::{Builder, Compiler};
-use crate::domain::{Policy, QuantType};
+use crate::domain::QuantType;
 use crate::gpu::Device;
 use crate::gpu::client::Client;
 use crate::gpu::protocol::Setup;
 use crate::journal::{Job, Journal, Run};
+use crate::levers::Space;
 use crate::turns::{Turn, Turns, lock};
-use crate::upstream::{Target, Tree};
+use crate::upstream::Tree;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Lab<'a> {
     pub options: &'a Options,
     pub tree: &'a Tree,
-    pub target: &'a Target,
+    /// Its policy is the job's, without the levers that do not fit the tree.
+    pub space: Space<'a>,
     pub job: &'a Job,
-    /// The job's, without the levers that do not fit the tree.
-    pub policy: &'a Policy,
     /// The runs that `--confirm` names.
     pub peers: &'a [Run],
     pub compiler: &'a dyn Compiler,
@@ -108,7 +108,7 @@ impl Lab<'_> {
     fn setup(&self, device: &Device, harness: PathBuf) -> Setup {
         let types = self.job.own_types().into_iter().flat_map(|ty| self.tree.type_info(ty));
         Setup {
-            runtime: crate::gpu::devices::runtime_of(self.target.arch),
+            runtime: crate::gpu::devices::runtime_of(self.space.target.arch),
             ordinal: device.ordinal,
             pci: device.pci.clone(),
             cache_bytes: device.limits.cache_bytes,

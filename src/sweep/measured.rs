@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::thread::ScopedJoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -16,12 +17,14 @@ use super::{Options, conclude};
 use crate::cache::Root;
 use crate::children;
 use crate::compile::{self, Builder};
+use crate::domain::QuantType;
 use crate::gpu::devices;
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Journal, Record, Run, file};
-use crate::tune::{self, Evidence, Problem};
+use crate::levers::{self, Space};
+use crate::tune::{self, Evidence, Problem, Search};
 use crate::turns::lock;
-use crate::upstream::{Target, Tree, patch};
+use crate::upstream::{Target, Tree};
 
 /// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
 /// More of them keep the cores busier, but the first is done later, which counts when time is short.
@@ -46,7 +49,14 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let job = options.job(&tree, &target, arguments)?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
-    let builder = Builder::new(&tree, &target, &*compiler, &cache, job.own_types(), options.jobs())?;
+    let builder = Builder::new(
+        levers::instrumented(&tree, &target)?,
+        &target,
+        &*compiler,
+        &cache,
+        job.own_types(),
+        options.jobs(),
+    )?;
     let card = Card {
         name: device.name.clone(),
         arch,
@@ -65,8 +75,9 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     };
 
     let peers = options.peers(&header)?;
-    let mut policy = job.policy.clone();
-    patch::drop_unfit(&tree, &target, policy.scope, &mut policy.levers);
+    let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
+    left_out.iter().for_each(|lever| crate::note(&lever.to_string()));
+    let space = Space { target: &target, policy: &policy };
 
     let out = options.out_dir(arch);
     let (journal, earlier) = open_journal(&out, header, options.fresh)?;
@@ -76,14 +87,13 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let own = job.own_types();
     let pending =
         own.iter().filter(|ty| !earlier.is_done(&job, **ty) || peers.iter().any(|run| run.by_type.contains_key(ty)));
-    let plans = pending.map(|ty| plan::of_type(&target, &job, *ty)).collect_vec();
+    let plans = pending.map(|ty| plan::of_type(space, &job, *ty)).collect_vec();
     let samples = children::scratch()?;
     let lab = Lab {
         options: &options,
         tree: &tree,
-        target: &target,
+        space,
         job: &job,
-        policy: &policy,
         peers: &peers,
         compiler: &*compiler,
         builder: &builder,
@@ -103,7 +113,10 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         compiler.version()
     ));
     search_all(&lab, &earlier, &plans)?;
-    drop((lab, earlier));
+    drop(earlier);
+    // A stop makes whatever is running fail, which is no fault.
+    settle_all(&lab, &Run::open(&out)?).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
+    drop(lab);
 
     let run = Run::open(&out)?;
     if !own.is_empty() && !own.iter().any(|ty| run.is_done(&job, *ty)) {
@@ -120,7 +133,8 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
     let (journal, earlier) = Journal::lock(out)?;
     // A replay's journal is only a copy, and one without records has nothing to lose.
     let mut earlier = earlier.filter(|run| !run.header.replay && !run.by_type.is_empty());
-    if earlier.take_if(|_| fresh).is_some() {
+    // A compressed journal is not written to, and so needs no copy.
+    if earlier.take_if(|_| fresh).is_some() && file::in_folder(out) == out.join(file::FILE_NAME) {
         let mut names = (1..).map(|number: u32| out.join(format!("run-{number}.jsonl")));
         let aside: PathBuf = names.find(|path| !path.exists()).context("no name is free")?;
         std::fs::copy(out.join(file::FILE_NAME), &aside)
@@ -135,7 +149,10 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
             out.display()
         );
     }
-    journal.keep(earlier.as_ref())?;
+    match &earlier {
+        Some(run) if run.stored_format < FORMAT => journal.replace(run)?,
+        kept => journal.keep(kept.as_ref())?,
+    }
     if earlier.is_none() {
         journal.append(&Record::Header(header.clone()))?;
     }
@@ -160,24 +177,52 @@ fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
         let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * types_per_gpu(lab.options));
         let firsts = gpus.zip(&mut *lock(&queue)).collect_vec();
         threads.extend(firsts.into_iter().map(|(gpu, first)| scope.spawn(|| work(gpu, first))));
-        while !threads.iter().all(|thread| thread.is_finished()) {
-            if lab.stop.check().is_err() {
-                children::end_all();
-            }
-            std::thread::sleep(Duration::from_millis(50));
-        }
+        watch(lab, &threads);
     });
     failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
 }
 
+fn search<'a>(lab: &'a Lab, run: &Run, ty: QuantType, bench: &'a mut Live) -> Search<'a> {
+    let (problem, evidence) = (Problem::new(&lab.job.workload, ty), Evidence::new(run.observations(ty)));
+    Search { space: lab.space, problem, strategy: &lab.job.strategy, evidence, bench }
+}
+
+/// Pools the rules of the types that are done, and audits their finished tables.
+fn settle_all(lab: &Lab, run: &Run) -> Result<()> {
+    lab.stop.check()?;
+    let done = lab.job.own_types().into_iter().filter(|ty| run.is_done(lab.job, *ty)).collect_vec();
+    let mut benches = done.iter().zip(lab.gpus.iter().cycle()).map(|(ty, gpu)| Live::new(lab, gpu, *ty)).collect_vec();
+    let mut searches = done.iter().zip(&mut benches).map(|(ty, bench)| search(lab, run, *ty, bench)).collect_vec();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| tune::settle(&mut searches));
+        watch(lab, std::slice::from_ref(&thread));
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Waits for `threads`, and ends the compilers and workers that they wait for once the sweep is to stop.
+fn watch<T>(lab: &Lab, threads: &[ScopedJoinHandle<T>]) {
+    while !threads.iter().all(|thread| thread.is_finished()) {
+        if lab.stop.check().is_err() {
+            children::end_all();
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
 fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()> {
     let (ty, job) = (plan.ty, lab.job);
-    let problem = Problem::new(lab.target, &job.workload, ty);
-    let (mut evidence, mut bench) = (Evidence::new(earlier.records(ty)), Live::new(lab, gpu, ty));
+    let mut bench = Live::new(lab, gpu, ty);
+    let mut search = search(lab, earlier, ty, &mut bench);
     for peer in lab.peers {
-        tune::confirm_as(&Evidence::new(peer.records(ty)), &problem, lab.policy, &mut evidence, &mut bench)?;
+        search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }
-    tune::search(&problem, lab.policy, &job.strategy, &mut evidence, &mut bench)?;
+    search.run()?;
+    // A budget may end the sweep before the types are settled together.
+    if lab.options.budget.is_some() {
+        tune::settle(std::slice::from_mut(&mut search))?;
+    }
+    let Search { problem, evidence, .. } = search;
     lab.journal.append(&Record::Done { ty, job: job.digest(ty), gpu_seconds: bench.gpu_time.as_secs_f32() })?;
     lab.progress.settle(plan.expected, bench.done);
     let skipped = problem
@@ -186,11 +231,7 @@ fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()
         .filter_map(|point| Some((point, evidence.points.get(point)?.skipped.as_ref()?)))
         .collect_vec();
     if let Some((point, reason)) = skipped.first() {
-        lab.progress.say(&format!(
-            "{ty}: skipped {} points, the first {}: {reason}",
-            skipped.len(),
-            point.parameters()
-        ));
+        lab.progress.say(&format!("{ty}: skipped {} points, the first {}: {reason}", skipped.len(), point.describe()));
     }
     let Work { kernels, timings } = bench.done;
     lab.progress.say(&format!(

@@ -10,11 +10,11 @@ use itertools::Itertools;
 
 use super::policy::PolicyOptions;
 use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, words};
-use crate::domain::{Lever, Policy, Setting, Strategy};
+use crate::domain::{LeverName, Policy, Setting, Strategy};
 use crate::journal::{Header, Job, Run, Shard};
 use crate::upstream::{Arch, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
-use crate::workload::shape::Shape;
+use crate::workload::shape::NamedShape;
 use crate::workload::{catalog, spec};
 
 #[derive(Args, Clone, Debug, Default)]
@@ -41,9 +41,9 @@ pub struct Options {
     /// A GGUF file or a model's name; repeatable [default: the spec's models]
     #[arg(long, value_name = "FILE|NAME", help_heading = "Workload")]
     model: Vec<String>,
-    /// One operation, as type_a=q4_K,m=4096,n=512,k=14336, with n_mats=, n_used=, b= for MoE; repeatable. Replaces the spec's models [default: none]
+    /// One operation, as type_a=q4_K,m=4096,n=512,k=14336, with n_mats=, n_used=, b= for MoE and glu=1 for gate and up; repeatable. Replaces the spec's models [default: none]
     #[arg(long, help_heading = "Workload")]
-    shape: Vec<Shape>,
+    shape: Vec<NamedShape>,
     /// Weight types, or mixes such as Q4_K_M [default: all]
     #[arg(long, value_name = "LIST", value_parser = words, help_heading = "Workload")]
     types: Vec<List<String>>,
@@ -56,6 +56,9 @@ pub struct Options {
     /// An imatrix in GGUF form, whose expert counts give real routing [default: uniform and skewed routing]
     #[arg(long, value_name = "FILE", help_heading = "Workload")]
     imatrix: Option<PathBuf>,
+    /// Leave out the grid of other shapes; the rules then reach sizes on which nothing was measured
+    #[arg(long, help_heading = "Workload")]
+    no_grid: bool,
 
     /// Time every candidate at every point that can reach it
     #[arg(long, help_heading = "Search")]
@@ -141,6 +144,7 @@ impl Options {
             types: or(self.types, other.types),
             ubatch: or(self.ubatch, other.ubatch),
             imatrix: self.imatrix.or(other.imatrix),
+            no_grid: self.no_grid || other.no_grid,
             exhaustive: self.exhaustive || other.exhaustive,
             setting: or(self.setting, other.setting),
             null_test: self.null_test || other.null_test,
@@ -168,6 +172,7 @@ impl Options {
     /// Whether the flags themselves say what to tune for.
     pub fn names_workload(&self) -> bool {
         self.spec.is_some()
+            || self.no_grid
             || self.imatrix.is_some()
             || !(self.model.is_empty() && self.shape.is_empty() && self.ubatch.is_empty() && self.guard.is_empty())
     }
@@ -203,9 +208,10 @@ impl Options {
             types: &flatten(&self.types),
             ubatches: &flatten(&self.ubatch),
             imatrix: self.imatrix.as_deref(),
+            with_grid: !self.no_grid,
         };
         let mut policy = self.policy.over(&Policy::default());
-        policy.levers.retain(|lever| !self.null_test || *lever == Lever::Table);
+        policy.levers.retain(|lever| !self.null_test || *lever == LeverName::Table);
         Ok(Job {
             arguments,
             tree: tree.root.as_deref().map(std::path::absolute).transpose()?,

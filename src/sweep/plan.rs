@@ -2,16 +2,17 @@
 
 use std::time::Duration;
 
-use crate::domain::{Lever, QuantType, Row};
+use itertools::Itertools;
+
+use crate::domain::{Candidate, QuantType};
 use crate::journal::Job;
-use crate::tune::space::Space;
-use crate::tune::{Evidence, Problem};
-use crate::upstream::Target;
+use crate::levers::Space;
+use crate::tune::{Case, Evidence, Problem, Race, races};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
 const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.68, 5.4];
 const FINALISTS_PER_KEY: [f64; 2] = [2.5, 30.0];
-const DISPATCH_TIMINGS_PER_SERIES: usize = 50;
+const TIMINGS_PER_POINT: usize = 5;
 const CORE_SECONDS_PER_KERNEL: f64 = 3.7;
 const CORE_SECONDS_PER_TABLE: f64 = 170.0;
 const HARNESS_SECONDS: f64 = 90.0;
@@ -35,31 +36,26 @@ impl std::ops::Add for Work {
 pub struct TypePlan {
     pub ty: QuantType,
     /// Stock's rows in reach, and each legal geometry at occupancy 1.
-    pub first_rows: Vec<Row>,
+    pub first_kernels: Vec<Candidate>,
     pub expected: Work,
 }
 
-/// The candidates of `problem` if MMQ runs wherever it usually does.
-pub fn space<'a>(problem: &'a Problem, job: &'a Job) -> Space<'a> {
-    let nothing_seen = Evidence::default();
-    let points: Vec<_> =
-        problem.points.iter().filter(|point| problem.runs_mmq(&nothing_seen, point)).copied().collect();
-    Space::new(problem, &job.policy.levers, &job.strategy, &points)
+/// The races of a type's rows, if MMQ runs wherever it usually does.
+pub fn usual_races<'a>(space: Space<'a>, problem: &Problem) -> Vec<Race<'a>> {
+    races(&Case { space, problem, evidence: &Evidence::default() }, space)
 }
 
-pub fn of_type(target: &Target, job: &Job, ty: QuantType) -> TypePlan {
-    let problem = Problem::new(target, &job.workload, ty);
-    let (space, mode) = (space(&problem, job), usize::from(job.strategy.exhaustive));
-    let first_rows = space.first_rows();
-    let kernels = (first_rows.len() as f64 * KERNELS_PER_FIRST_ROW[mode]) as usize;
-    let keys: usize = space.reach.values().map(|reach| reach.all().count()).sum();
-    let dispatch = if job.policy.levers.contains(&Lever::Dispatch) {
-        DISPATCH_TIMINGS_PER_SERIES * problem.series.len()
-    } else {
-        0
-    };
-    let timings = 12 * kernels + (keys as f64 * FINALISTS_PER_KEY[mode]) as usize + 2 * problem.points.len() + dispatch;
-    TypePlan { ty, first_rows, expected: Work { kernels, timings } }
+pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
+    let problem = Problem::new(&job.workload, ty);
+    let (races, mode) = (usual_races(space, &problem), usize::from(job.strategy.exhaustive));
+    let of_races =
+        races.iter().flat_map(|race| race.first_kernels(&job.strategy).into_iter().chain(race.stock_kernel()));
+    let first_kernels = of_races.sorted().dedup().collect_vec();
+    let kernels = (first_kernels.len() as f64 * KERNELS_PER_FIRST_ROW[mode]) as usize;
+    let reached: usize = races.iter().map(|race| race.points.len()).sum();
+    let timings =
+        12 * kernels + (reached as f64 * FINALISTS_PER_KEY[mode]) as usize + TIMINGS_PER_POINT * problem.points.len();
+    TypePlan { ty, first_kernels, expected: Work { kernels, timings } }
 }
 
 /// With an empty cache and an H100. Compiling and timing overlap, once the harness is built.

@@ -5,21 +5,21 @@ use clap::Args;
 use strum::VariantArray;
 
 use crate::arguments::{List, flatten, list, named, or};
-use crate::domain::{Lever, Policy, TableScope};
+use crate::domain::{LeverName, Policy, TableScope};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Decision")]
 pub struct PolicyOptions {
-    /// What may change: table, moe-width, moe-rows, dense-width, dispatch [default: all]
+    /// What may change: table, stream-k, moe-width, moe-rows, dense-width, fused, dispatch, blas-type, dequantize [default: all]
     #[arg(long, value_name = "LIST", value_parser = levers)]
-    levers: Vec<List<Lever>>,
+    levers: Vec<List<LeverName>>,
     /// Percent that a change must gain over the points that it touches [default: 2]
     #[arg(long, value_name = "PCT", value_parser = percent)]
     min_gain: Option<f64>,
     /// Percent that any one point may lose [default: 2]
     #[arg(long, value_name = "PCT", value_parser = percent)]
     max_regression: Option<f64>,
-    /// Percent that BLAS must gain at every point that it takes over [default: 10]
+    /// Percent that BLAS must gain over the points that it takes over [default: 10]
     #[arg(long, value_name = "PCT", value_parser = percent)]
     blas_margin: Option<f64>,
     /// For a table that several generations share: `generation` adds one for the measured GPU, `family` edits it in place [default: generation]
@@ -30,9 +30,13 @@ pub struct PolicyOptions {
     allow_vgpr_overrun: bool,
 }
 
-fn levers(text: &str) -> Result<List<Lever>> {
+fn levers(text: &str) -> Result<List<LeverName>> {
     list(text, |item| {
-        if item.eq_ignore_ascii_case("all") { Ok(Lever::VARIANTS.to_vec()) } else { Ok(vec![named("lever", item)?]) }
+        if item.eq_ignore_ascii_case("all") {
+            Ok(LeverName::VARIANTS.to_vec())
+        } else {
+            Ok(vec![named("lever", item)?])
+        }
     })
 }
 

@@ -8,37 +8,52 @@ use rayon::prelude::*;
 
 use super::recording::{self, Replay};
 use super::{Options, conclude};
-use crate::domain::{QuantType, Row};
-use crate::journal::{Header, Job, Journal, Record, Run};
-use crate::tune::{self, Bench, Evidence, Problem, Request};
-use crate::upstream::tuning::TypeTuning;
-use crate::upstream::{Target, Tree, patch};
+use crate::domain::{Candidate, Observation, QuantType, TypeTuning};
+use crate::journal::{Header, Job, Journal, Record, Run, file};
+use crate::levers::{self, Space};
+use crate::tune::{self, Bench, Evidence, Problem, Request, Search};
+use crate::upstream::{Target, Tree};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
     bench: Replay<'a>,
-    records: Vec<Record>,
+    copies: Vec<Observation>,
 }
 
 impl Copying<'_> {
-    fn copy(&mut self, records: Vec<Record>) -> Vec<Record> {
-        self.records.extend(records.iter().cloned());
-        records
+    fn copy(&mut self, observations: Vec<Observation>) -> Vec<Observation> {
+        self.copies.extend(observations.iter().cloned());
+        observations
     }
 }
 
 impl Bench for Copying<'_> {
-    fn build(&mut self, rows: &[Row]) -> Result<Vec<Record>> {
-        self.bench.build(rows).map(|records| self.copy(records))
+    fn build(&mut self, kernels: &[Candidate]) -> Result<Vec<Observation>> {
+        self.bench.build(kernels).map(|observations| self.copy(observations))
     }
 
-    fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>> {
-        self.bench.measure(requests).map(|records| self.copy(records))
+    fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>> {
+        self.bench.measure(requests).map(|observations| self.copy(observations))
     }
 
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Record>> {
-        self.bench.audit(tuning).map(|records| self.copy(records))
+    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
+        self.bench.audit(tuning).map(|observations| self.copy(observations))
     }
+}
+
+/// All that the search of the job's types takes from `recording`.
+fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> {
+    let types = job.own_types();
+    let mut benches =
+        types.iter().map(|ty| Copying { bench: Replay::new(recording, *ty), copies: Vec::new() }).collect_vec();
+    let mut searches = Vec::new();
+    for (ty, bench) in types.iter().zip(&mut benches) {
+        let problem = Problem::new(&job.workload, *ty);
+        searches.push(Search { space, problem, strategy: &job.strategy, evidence: Evidence::default(), bench });
+    }
+    searches.par_iter_mut().try_for_each(Search::run)?;
+    tune::settle(&mut searches)?;
+    Ok(benches.into_iter().flat_map(|bench| bench.copies).collect())
 }
 
 /// The recording that `options` name, with its tree and target, and what they ask of it.
@@ -76,29 +91,17 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let (recording, tree, target, job) = prepare(&options, arguments)?;
     let options = options.with_spec()?;
     ensure!(options.confirm.is_empty(), "--confirm measures, which a replay cannot; leave one of the two out");
-    let mut policy = job.policy.clone();
-    patch::drop_unfit(&tree, &target, policy.scope, &mut policy.levers);
-    let search = |ty: &QuantType| {
-        let mut bench = Copying { bench: Replay::new(&recording, *ty), records: Vec::new() };
-        tune::search(
-            &Problem::new(&target, &job.workload, *ty),
-            &policy,
-            &job.strategy,
-            &mut Evidence::default(),
-            &mut bench,
-        )?;
-        bench.records.push(Record::Done { ty: *ty, job: job.digest(*ty), gpu_seconds: 0.0 });
-        Ok(bench.records)
-    };
-    let records: Vec<Vec<Record>> = job.own_types().par_iter().map(search).collect::<Result<_>>()?;
-    let has_samples = |record: &Record| matches!(record, Record::Batch(batch) if !batch.ns.is_empty());
+    ensure!(!job.strategy.null_test, "--null-test measures, which a replay cannot; leave one of the two out");
+    let policy = levers::usable(&tree, &target, &job.policy).0;
+    let observations = search(&recording, Space { target: &target, policy: &policy }, &job)?;
     ensure!(
-        records.is_empty() || records.iter().flatten().any(has_samples),
+        job.own_types().is_empty()
+            || observations.iter().filter_map(Observation::batch).any(|batch| !batch.ns.is_empty()),
         "the recording has none of these points; leave out --model, --shape and --ubatch to replay its own"
     );
 
     let is_measured = |folder: &Path| {
-        folder.join(crate::journal::file::FILE_NAME).metadata().is_ok_and(|file| file.len() > 0)
+        file::in_folder(folder).metadata().is_ok_and(|file| file.len() > 0)
             && !Run::open(folder).is_ok_and(|run| run.header.replay)
     };
     let mut out = options.out_dir(target.arch);
@@ -113,6 +116,11 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     );
     journal.keep(None)?;
     let start = [Record::Header(Header { replay: true, ..recording.header.clone() }), Record::Job(job.clone())];
-    start.iter().chain(records.iter().flatten()).try_for_each(|record| journal.append(record))?;
+    let done = job.own_types().into_iter().map(|ty| Record::Done { ty, job: job.digest(ty), gpu_seconds: 0.0 });
+    start
+        .into_iter()
+        .chain(observations.into_iter().map(Record::Observed))
+        .chain(done)
+        .try_for_each(|record| journal.append(&record))?;
     conclude::finish(&Run::open(&out)?, &tree, &out)
 }

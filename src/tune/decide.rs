@@ -1,95 +1,111 @@
-//! The decision for one type: a pure function of its evidence and the policy.
+//! The decision: a pure function of the evidence and the policy.
 
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
+use rayon::prelude::*;
 
-use super::judge::{Judge, Need, row_objection};
-use super::{Evidence, Problem, Refusal, dense, dispatch, moe, results, table};
-use crate::domain::{Lever, Policy};
-use crate::upstream::tuning::TypeTuning;
+use super::fit::{Fitted, Fitter};
+use super::judge::{Case, Judge, Mode, Need, Refusal};
+use super::pool::pool;
+use super::proof::prove;
+use crate::domain::{Patch, TypeTuning};
+use crate::levers::Part;
 
+/// For one type.
 #[derive(Clone, Debug, Default)]
 pub struct Decision {
     pub tuning: TypeTuning,
     pub refusals: Vec<Refusal>,
 }
 
-/// The best tuning that the confirmation samples prove.
-pub fn decide(problem: &Problem, policy: &Policy, evidence: &Evidence) -> Decision {
-    let decision = match explore(problem, policy, evidence) {
-        (decision, needs) if needs.is_empty() => decision,
-        _ => run(Judge::new(problem, policy, evidence, false)).0,
-    };
-    let Some(fault) = audit_fault(evidence, &decision.tuning) else {
-        return decision;
-    };
-    let levers = policy.levers.iter().copied().filter(|lever| *lever == Lever::Dispatch).collect();
-    let mut rest = decide(problem, &Policy { levers, ..policy.clone() }, evidence);
-    rest.refusals.push(Refusal {
+/// One type's decision while it is being made.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub decision: Decision,
+    pub needs: BTreeSet<Need>,
+    /// Its finished MMQ has failed an audit.
+    keeps_stock_mmq: bool,
+}
+
+/// The best tuning that the confirmation samples prove, for each of `types`. A type has a case for each card, and
+/// loses on none of them.
+pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {
+    let mut faults: Vec<Option<String>> = vec![None; types.len()];
+    loop {
+        let mut drafts = run(types, Mode::Exploring, &faults);
+        if drafts.iter().any(|draft| !draft.needs.is_empty()) || types.iter().any(|cards| cards.len() > 1) {
+            drafts = run(types, Mode::Final, &faults);
+        }
+        let new_faults =
+            types.iter().zip(&drafts).map(|(cards, draft)| audit_fault(cards, &draft.decision.tuning)).collect_vec();
+        if new_faults.iter().all(Option::is_none) {
+            return types
+                .iter()
+                .zip(drafts)
+                .zip(faults)
+                .map(|((cards, draft), fault)| finish(cards, draft, fault))
+                .collect();
+        }
+        faults = faults.into_iter().zip(new_faults).map(|(old, new)| old.or(new)).collect();
+    }
+}
+
+/// The best tunings if all that is unconfirmed holds, and the samples that would confirm them.
+pub(super) fn explore(types: &[Vec<Case>]) -> Vec<Draft> {
+    run(types, Mode::Exploring, &vec![None; types.len()])
+}
+
+fn audit_fault(cards: &[Case], tuning: &TypeTuning) -> Option<String> {
+    let fault = cards.iter().find_map(|case| case.evidence.audit(tuning)?.fault.clone());
+    fault.filter(|_| tuning.of_mmq() != TypeTuning::STOCK)
+}
+
+fn finish(cards: &[Case], Draft { mut decision, .. }: Draft, audit_fault: Option<String>) -> Decision {
+    let (case, evidence) = (cards[0], cards[0].evidence);
+    let of_audit = audit_fault.map(|fault| Refusal {
         change: "every change to MMQ".into(),
         reason: format!("the finished table {fault}"),
         point: None,
     });
-    rest
+    let unusable =
+        evidence.built.keys().chain(evidence.failed.keys()).filter_map(|candidate| case.objection(*candidate));
+    let all = of_audit.into_iter().chain(decision.refusals).chain(unusable);
+    decision.refusals = all.unique_by(|refusal| refusal.change.clone()).collect();
+    decision
 }
 
-/// The best tuning that loses on none of the cards. Each card in turn leads, with a veto for the others.
-pub fn decide_for_all(cards: &[(Problem, Evidence)], policy: &Policy) -> Decision {
-    if let [(problem, evidence)] = cards {
-        return decide(problem, policy, evidence);
+/// Each part is decided on top of those before it.
+fn run(types: &[Vec<Case>], mode: Mode, audit_faults: &[Option<String>]) -> Vec<Draft> {
+    let judges: Vec<Vec<Judge>> =
+        types.iter().map(|cards| cards.iter().map(|case| Judge::new(*case, mode)).collect()).collect();
+    let mut drafts =
+        audit_faults.iter().map(|fault| Draft { keeps_stock_mmq: fault.is_some(), ..Draft::default() }).collect_vec();
+    for part in types.iter().take(1).flat_map(|cards| cards[0].space.parts()) {
+        decide_part(&part, &judges, &mut drafts);
     }
-    let led_by = |leader: usize| {
-        let mut judges =
-            cards.iter().map(|(problem, evidence)| Judge::new(problem, policy, evidence, false)).collect_vec();
-        let mut judge = judges.remove(leader);
-        judge.peers = judges;
-        run(judge).0
-    };
-    let worth = |Decision { tuning, .. }: &Decision| {
-        let on_card = |(problem, evidence): &(Problem, Evidence)| {
-            let gain = |(point, weight)| Some(weight * results::at(problem, evidence, tuning, point)?.estimate.gain);
-            problem.weights(evidence).into_iter().filter_map(gain).sum::<f64>()
-        };
-        cards.iter().map(on_card).sum::<f64>()
-    };
-    let passes_audits =
-        |decision: &Decision| cards.iter().all(|(_, evidence)| audit_fault(evidence, &decision.tuning).is_none());
-    (0..cards.len()).map(led_by).filter(passes_audits).max_by(|a, b| worth(a).total_cmp(&worth(b))).unwrap_or_default()
+    drafts
 }
 
-fn audit_fault(evidence: &Evidence, tuning: &TypeTuning) -> Option<String> {
-    evidence.audits.get(&tuning.mmq_digest())?.fault.clone().filter(|_| tuning.changes_mmq())
-}
-
-/// The best tuning if all that is unconfirmed holds, and the samples that would confirm it.
-pub(super) fn explore(problem: &Problem, policy: &Policy, evidence: &Evidence) -> (Decision, BTreeSet<Need>) {
-    run(Judge::new(problem, policy, evidence, true))
-}
-
-/// Each lever is decided on top of those before it, and must also hold without them.
-fn run(mut judge: Judge) -> (Decision, BTreeSet<Need>) {
-    let Judge { problem, policy, evidence, .. } = judge;
-    let may = |lever: Lever| policy.levers.contains(&lever);
-    let mut tuning = TypeTuning::default();
-    for fallback in [false, true].into_iter().filter(|_| !problem.ty.is_float()) {
-        let voters = judge.voters(fallback);
-        let paired = tuning.classes[0].moe.as_ref().and_then(|rule| rule.rows.clone());
-        let class = &mut tuning.classes[usize::from(fallback)];
-        if may(Lever::Table) {
-            class.table = table::decide(&mut judge, fallback, &voters);
-        }
-        if may(Lever::MoeWidth) || may(Lever::MoeRows) {
-            class.moe = moe::decide(&mut judge, class, fallback, &voters, paired.as_ref());
-        }
-        if may(Lever::DenseWidth) {
-            class.dense = dense::decide(&mut judge, class, fallback, &voters);
-        }
-    }
-    if may(Lever::Dispatch) {
-        tuning.dispatch = dispatch::decide(&mut judge, &tuning);
-    }
-    let unusable = evidence.built.keys().filter_map(|row| row_objection(problem, policy, evidence, *row));
-    let refusals = judge.refusals.into_iter().chain(unusable).unique_by(|refusal| refusal.change.clone()).collect();
-    (Decision { tuning, refusals }, judge.needs)
+/// Fits `part` to each type that it can change, pools the rules, and proves what each type ends up with.
+pub(super) fn decide_part(part: &Part, judges: &[Vec<Judge>], drafts: &mut [Draft]) {
+    let (judges, mut drafts): (Vec<&Vec<Judge>>, Vec<&mut Draft>) = judges
+        .iter()
+        .zip(drafts)
+        .filter(|(cards, _)| part.types.contains(&cards[0].case.problem.ty))
+        .filter(|(_, draft)| !(draft.keeps_stock_mmq && Patch::OF_MMQ.contains(&part.patch)))
+        .unzip();
+    let fitters: Vec<Fitter> = judges
+        .par_iter()
+        .zip(&drafts)
+        .map(|(cards, draft)| Fitter::new(cards, part, draft.decision.tuning.clone()))
+        .collect();
+    let fitted: Vec<Fitted> = fitters.par_iter().map(Fitter::fit).collect();
+    let pooled = pool(&fitters, &fitted, part.most_rules);
+    (&fitters, pooled, &mut drafts).into_par_iter().for_each(|(fitter, tuning, draft)| {
+        let proof = prove(fitter, tuning);
+        draft.decision.refusals.extend(proof.refusals.into_iter().chain(fitter.refusals(&proof.tuning)));
+        draft.decision.tuning = proof.tuning;
+        draft.needs.extend(proof.needs);
+    });
 }

@@ -3,142 +3,164 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
+use super::audit_key;
 use crate::domain::stats::{self, Estimate, median};
-use crate::domain::{Audit, Batch, Candidate, Check, Fault, Kernel, Point, Resources, Row, Stage};
-use crate::journal::Record;
+use crate::domain::{Audit, Batch, Candidate, Check, Fault, Observation, Pick, Point, Resources, Stage, TypeTuning};
 
 /// An interval needs at least this many samples.
 const MIN_CONFIRMED: usize = 4;
 
+/// Samples from graph replays, and from launches by the host. The two do not compare, and the first are the better.
+#[derive(Debug, Default)]
+struct Samples {
+    replayed: Vec<f64>,
+    direct: Vec<f64>,
+}
+
+impl Samples {
+    fn add(&mut self, batch: &Batch, samples: impl IntoIterator<Item = f64>) {
+        if batch.direct { &mut self.direct } else { &mut self.replayed }.extend(samples);
+    }
+
+    fn get(&self) -> &[f64] {
+        if self.replayed.is_empty() { &self.direct } else { &self.replayed }
+    }
+}
+
 /// One candidate at one point.
 #[derive(Debug, Default)]
 pub struct Trial {
-    /// Per-round gains, from graphs and from direct launches.
-    screened: [Vec<f64>; 2],
-    confirmed: [Vec<f64>; 2],
-    estimates: [OnceLock<Estimate>; 2],
-    /// The stages and timing modes that it has been through, or that a recording has no more of.
-    asked: Vec<(Stage, bool)>,
-    exhausted: bool,
+    /// Its gain in each round.
+    screened: Samples,
+    confirmed: Samples,
+    estimate: OnceLock<Estimate>,
+    /// The stages that it has been through, or that a recording has no more of.
+    stages: Vec<Stage>,
+    /// No more confirmation samples can be had.
+    pub exhausted: bool,
     pub fault: Option<Fault>,
     pub outliers: Option<Check>,
 }
 
+/// What a few screening samples say.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Screened {
+    pub median: f64,
+    /// Outliers can pull a median of three down, but seldom all three.
+    pub best: f64,
+    pub samples: usize,
+}
+
 impl Trial {
-    fn mode(samples: &[Vec<f64>; 2], direct: bool) -> usize {
-        usize::from(direct || samples[0].is_empty())
+    pub fn screened(&self) -> Option<Screened> {
+        let gains = self.screened.get();
+        Some(Screened { best: gains.iter().copied().reduce(f64::max)?, median: median(gains), samples: gains.len() })
     }
 
-    /// The median gain in screening, and the number of samples behind it.
-    pub fn screened(&self) -> Option<(f64, usize)> {
-        let gains = &self.screened[Trial::mode(&self.screened, false)];
-        (!gains.is_empty()).then(|| (median(gains), gains.len()))
-    }
-
-    /// The highest gain in screening. Outliers can pull a median of three down, but seldom all three.
-    pub fn best_screened(&self) -> Option<f64> {
-        self.screened[Trial::mode(&self.screened, false)].iter().copied().reduce(f64::max)
-    }
-
-    /// From direct launches if `direct`, or if there are no graph replays.
-    pub fn confirmed(&self, direct: bool) -> Option<Estimate> {
-        let mode = Trial::mode(&self.confirmed, direct);
-        let gains = &self.confirmed[mode];
-        (gains.len() >= MIN_CONFIRMED).then(|| *self.estimates[mode].get_or_init(|| stats::bootstrap(gains)))
-    }
-
-    /// No more confirmation samples can be had.
-    pub fn exhausted(&self) -> bool {
-        self.exhausted
+    pub fn confirmed(&self) -> Option<Estimate> {
+        let gains = self.confirmed.get();
+        (gains.len() >= MIN_CONFIRMED).then(|| *self.estimate.get_or_init(|| stats::bootstrap(gains)))
     }
 }
 
 #[derive(Debug, Default)]
 pub struct AtPoint {
-    /// The kernel that upstream picks.
-    pub kernel: Option<Kernel>,
+    pub pick: Option<Pick>,
     pub skipped: Option<String>,
     /// Stock's time in the first batch that had it. Weights use this, so later samples do not move them.
     pub first_ns: Option<f64>,
-    /// Stock's confirmation samples, from graphs and from direct launches.
-    stock_ns: [Vec<f64>; 2],
+    /// Stock's confirmation samples.
+    stock_ns: Samples,
     pub trials: BTreeMap<Candidate, Trial>,
 }
 
 impl AtPoint {
     pub fn stock_ns(&self) -> Option<f64> {
-        let samples = &self.stock_ns[Trial::mode(&self.stock_ns, false)];
-        (!samples.is_empty()).then(|| median(samples))
+        Some(self.stock_ns.get()).filter(|samples| !samples.is_empty()).map(median)
     }
+}
+
+/// Where a candidate was first wrong, crashed or hung.
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub point: Point,
+    pub reason: String,
 }
 
 #[derive(Debug, Default)]
 pub struct Evidence {
-    pub built: BTreeMap<Row, Result<Resources, String>>,
-    /// Rows that were wrong, crashed or hung anywhere.
-    pub failed: BTreeMap<Row, (Point, String)>,
+    /// With the compiler's complaint for those that do not compile.
+    pub built: BTreeMap<Candidate, Result<Resources, String>>,
+    pub failed: BTreeMap<Candidate, Failure>,
+    /// The candidates that have been right on activations with outliers.
+    pub bore_outliers: Vec<Candidate>,
     pub points: BTreeMap<Point, AtPoint>,
-    /// By the digest of the tuning.
-    pub audits: HashMap<String, Audit>,
+    audits: HashMap<String, Audit>,
 }
 
 impl Evidence {
-    pub fn new(records: &[Record]) -> Evidence {
+    pub fn new<'a>(observations: impl IntoIterator<Item = &'a Observation>) -> Evidence {
         let mut evidence = Evidence::default();
-        evidence.add(records);
+        evidence.add(observations);
         evidence
     }
 
-    pub fn add(&mut self, records: &[Record]) {
-        for record in records {
-            match record {
-                Record::Built { rows, failed, .. } => {
-                    self.built.extend(failed.iter().map(|(row, complaint)| (*row, Err(complaint.clone()))));
-                    self.built.extend(rows.iter().map(|(row, resources)| (*row, Ok(resources.clone()))));
+    pub fn add<'a>(&mut self, observations: impl IntoIterator<Item = &'a Observation>) {
+        for observation in observations {
+            match observation {
+                Observation::Built { rows, failed, .. } => {
+                    self.built.extend(failed.iter().map(|(kernel, complaint)| (*kernel, Err(complaint.clone()))));
+                    self.built.extend(rows.iter().map(|(kernel, resources)| (*kernel, Ok(resources.clone()))));
                 }
-                Record::Batch(batch) => self.add_batch(batch),
-                Record::Skipped { point, reason } => {
+                Observation::Batch(batch) => {
+                    self.add_samples(batch);
+                    self.add_faults(batch);
+                }
+                Observation::Skipped { point, reason } => {
                     self.points.entry(*point).or_default().skipped = Some(reason.clone())
                 }
-                Record::Audit(audit) => _ = self.audits.insert(audit.tuning.clone(), audit.clone()),
+                Observation::Audit(audit) => _ = self.audits.insert(audit.tuning.clone(), audit.clone()),
+            }
+        }
+    }
+
+    fn add_samples(&mut self, batch: &Batch) {
+        let at = self.points.entry(batch.point).or_default();
+        let stock: Vec<f64> = batch.ns.get(&Candidate::Stock).into_iter().flatten().map(|ns| f64::from(*ns)).collect();
+        (at.pick, at.skipped) = (Some(batch.pick()), None);
+        if !stock.is_empty() {
+            at.first_ns.get_or_insert_with(|| median(&stock));
+            at.stock_ns.add(batch, stock.iter().copied().filter(|_| batch.stage == Stage::Confirm));
+        }
+        for (candidate, ns) in &batch.ns {
+            let trial = at.trials.entry(*candidate).or_default();
+            trial.stages.push(batch.stage);
+            let gains = stock.iter().zip(ns).map(|(stock, own)| (stock / f64::from(*own)).ln());
+            match batch.stage {
+                Stage::Outliers => {
+                    trial.outliers = batch.checks.get(candidate).copied();
+                    self.bore_outliers.extend(Some(*candidate).filter(|one| !self.bore_outliers.contains(one)));
+                }
+                Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, gains),
+                Stage::Confirm if *candidate != Candidate::Stock => {
+                    trial.confirmed.add(batch, gains);
+                    trial.estimate.take();
+                }
                 _ => {}
             }
         }
     }
 
-    fn add_batch(&mut self, batch: &Batch) {
-        let at = self.points.entry(batch.point).or_default();
-        let mode = usize::from(batch.direct);
-        let stock: Vec<f64> =
-            batch.ns.get(&Candidate::Stock).into_iter().flatten().map(|ns| f64::from((*ns).max(1))).collect();
-        (at.kernel, at.skipped) = (Some(batch.kernel), None);
-        if !stock.is_empty() {
-            at.first_ns.get_or_insert_with(|| median(&stock));
-            at.stock_ns[mode].extend(stock.iter().filter(|_| batch.stage == Stage::Confirm));
-        }
-        for (candidate, ns) in &batch.ns {
-            let trial = at.trials.entry(*candidate).or_default();
-            trial.asked.push((batch.stage, batch.direct));
-            let gains = stock.iter().zip(ns).map(|(stock, own)| (stock / f64::from((*own).max(1))).ln());
-            match batch.stage {
-                Stage::Outliers => trial.outliers = batch.checks.get(candidate).copied(),
-                Stage::Screen if *candidate != Candidate::Stock => trial.screened[mode].extend(gains),
-                Stage::Confirm if *candidate != Candidate::Stock => {
-                    trial.confirmed[mode].extend(gains);
-                    trial.estimates[mode].take();
-                }
-                _ => {}
-            }
-        }
+    fn add_faults(&mut self, batch: &Batch) {
         for (candidate, fault) in &batch.faults {
-            let trial = at.trials.entry(*candidate).or_default();
-            trial.asked.push((batch.stage, batch.direct));
-            match (fault, candidate) {
-                (Fault::NotRecorded, _) => trial.exhausted |= batch.stage == Stage::Confirm,
-                (Fault::Failed(reason), Candidate::Row(row)) => {
-                    _ = self.failed.entry(*row).or_insert((batch.point, reason.clone()))
+            let trial = self.points.entry(batch.point).or_default().trials.entry(*candidate).or_default();
+            trial.stages.push(batch.stage);
+            match fault {
+                Fault::NotRecorded => trial.exhausted |= batch.stage == Stage::Confirm,
+                Fault::Unsupported => trial.fault = Some(Fault::Unsupported),
+                Fault::Failed(reason) => {
+                    self.failed.entry(*candidate).or_insert(Failure { point: batch.point, reason: reason.clone() });
                 }
-                _ => trial.fault = Some(fault.clone()),
             }
         }
     }
@@ -147,26 +169,36 @@ impl Evidence {
         self.points.get(point)?.trials.get(&candidate)
     }
 
-    pub fn kernel(&self, point: &Point) -> Option<Kernel> {
-        self.points.get(point)?.kernel
+    /// What upstream picks, if stock has run at `point`.
+    pub fn pick(&self, point: &Point) -> Option<Pick> {
+        self.points.get(point).filter(|at| at.first_ns.is_some())?.pick
     }
 
     pub fn is_skipped(&self, point: &Point) -> bool {
         self.points.get(point).is_some_and(|at| at.skipped.is_some())
     }
 
-    /// Whether `candidate` has been through `stage` at `point`, in any timing mode.
+    /// Whether `candidate` has been through `stage` at `point`.
     pub fn has(&self, point: &Point, stage: Stage, candidate: Candidate) -> bool {
-        self.trial(point, candidate).is_some_and(|trial| trial.asked.iter().any(|(asked, _)| *asked == stage))
+        self.trial(point, candidate).is_some_and(|trial| trial.stages.contains(&stage))
     }
 
-    /// Stock against itself is a gain of exactly nothing.
-    pub fn confirmed(&self, point: &Point, candidate: Candidate, direct: bool) -> Option<Estimate> {
+    /// Stock against itself is a gain of exactly nothing, here and in [`Evidence::confirmed`].
+    pub fn screened(&self, point: &Point, candidate: Candidate) -> Option<Screened> {
+        if candidate == Candidate::Stock { Some(Screened::default()) } else { self.trial(point, candidate)?.screened() }
+    }
+
+    pub fn confirmed(&self, point: &Point, candidate: Candidate) -> Option<Estimate> {
         if candidate == Candidate::Stock {
             Some(Estimate::default())
         } else {
-            self.trial(point, candidate)?.confirmed(direct)
+            self.trial(point, candidate)?.confirmed()
         }
+    }
+
+    /// The latest audit of MMQ as `tuning` leaves it.
+    pub fn audit(&self, tuning: &TypeTuning) -> Option<&Audit> {
+        self.audits.get(&audit_key(tuning))
     }
 
     /// The standard deviation of one screening sample, from the gaps between a trial's first two.
@@ -175,7 +207,7 @@ impl Evidence {
         const MEDIAN_GAP: f64 = 0.954;
         let trials = self.points.values().flat_map(|at| at.trials.values());
         let gaps: Vec<f64> =
-            trials.filter_map(|trial| trial.screened[0].first_chunk().map(|[a, b]| (a - b).abs())).collect();
+            trials.filter_map(|trial| trial.screened.replayed.first_chunk().map(|[a, b]| (a - b).abs())).collect();
         if gaps.is_empty() { 0.0 } else { median(&gaps) / MEDIAN_GAP }
     }
 }

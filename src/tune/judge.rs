@@ -1,27 +1,25 @@
-//! What the evidence says of one candidate at one point, and what is still to be measured.
+//! What the evidence says of one candidate at one point, and whether more samples could change that.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use itertools::Itertools;
-
+use super::evidence::Screened;
 use super::{Evidence, Problem};
 use crate::domain::stats::{Estimate, gain_of};
-use crate::domain::{Candidate, Point, Policy, Row, TableScope};
-use crate::upstream::tuning::ClassTuning;
-use crate::upstream::{Vendor, rules};
-
-/// Upstream's AMD CI fails a kernel whose vector registers and spills add up to more.
-const VGPR_BUDGET: u32 = 256;
+use crate::domain::{Candidate, Kernel, Pick, Point};
+use crate::levers::Space;
 
 /// A close call gets more confirmation samples until it has this many.
 const MAX_SAMPLES: usize = 32;
-
 /// Screening rules a candidate out only if it is this many standard errors past the allowed loss.
 const SCREENING_ERRORS: f64 = 3.0;
+/// `mmq-few` and MMF end here. Above it, upstream's pick at one n says much about its pick at the next.
+const SMALL_KERNELS_END: u32 = 24;
 
-/// A change must clear half the minimum gain by this many standard errors. A sweep makes hundreds of
-/// such tests, and all of them together should pass a change of no effect less than once in a hundred sweeps.
-const GAIN_ERRORS: f64 = 3.5;
+/// One type on one card.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub space: Space<'a>,
+    pub problem: &'a Problem,
+    pub evidence: &'a Evidence,
+}
 
 /// A change that was not made, and why.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,227 +33,133 @@ pub struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Need {
     pub point: Point,
-    pub direct: bool,
     pub candidate: Candidate,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Objection {
-    Unmeasured,
-    /// With this gain, which is negative.
-    Slower(f64),
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// More can be measured, so what is unconfirmed is taken on trust, and asked for.
+    Exploring,
+    /// Only what has been confirmed counts.
+    Final,
 }
 
-/// A point that has a say on rows. Guards and probes have no weight, only a veto.
-#[derive(Clone, Copy, Debug)]
-pub struct Voter {
-    pub point: Point,
-    pub weight: f64,
-    /// It is no point of the workload, so what has not been measured there can still be.
-    pub probe: bool,
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outlook {
+    /// Nothing speaks against it. This is the gain to rank it by, which is screening's.
+    Gain(f64),
+    /// It loses more than is allowed. The gain is negative.
+    Loss(f64),
+    /// It has no samples, and can still get some.
+    Untimed,
+    /// It has no confirmation samples, and will get none.
+    Unproven,
+    /// It is wrong, or cannot run here.
+    Unusable,
+}
+
+impl Case<'_> {
+    /// What upstream picks at `point`. Until stock has run there, it is a guess.
+    pub fn pick(&self, point: &Point) -> Pick {
+        self.evidence.pick(point).unwrap_or_else(|| {
+            let of_shape = self.evidence.points.range(point.with_n(SMALL_KERNELS_END + 1)..=point.with_n(u32::MAX));
+            let nearest =
+                of_shape.min_by_key(|(other, _)| other.n.abs_diff(point.n)).filter(|_| point.n > SMALL_KERNELS_END);
+            match nearest.and_then(|(_, at)| at.pick) {
+                Some(pick) => self.space.pick_with(point, pick.kernel),
+                None => self.space.usual_pick(point),
+            }
+        })
+    }
+
+    /// Why `candidate` may not be used, whatever its speed.
+    pub fn objection(&self, candidate: Candidate) -> Option<Refusal> {
+        let refusal = |reason: String, point: Option<Point>| Refusal { change: candidate.describe(), reason, point };
+        if let Some(failure) = self.evidence.failed.get(&candidate) {
+            return Some(refusal(failure.reason.clone(), Some(failure.point)));
+        }
+        match self.evidence.built.get(&candidate)? {
+            Err(complaint) => Some(refusal(format!("does not compile: {complaint}"), None)),
+            Ok(own) => {
+                let stock = self.space.stock_kernel(self.problem.ty, candidate);
+                let of_stock = stock.and_then(|stock| self.evidence.built.get(&stock)?.as_ref().ok());
+                self.space.over_budget(own, of_stock).map(|reason| refusal(reason, None))
+            }
+        }
+    }
 }
 
 pub struct Judge<'a> {
-    pub problem: &'a Problem<'a>,
-    pub policy: &'a Policy,
-    pub evidence: &'a Evidence,
-    /// More can be measured: what is unconfirmed is taken on trust, and noted in `needs`.
-    pub exploring: bool,
-    /// The other cards of a merged run, on each of which a change must hold too.
-    pub peers: Vec<Judge<'a>>,
-    pub needs: BTreeSet<Need>,
-    pub refusals: Vec<Refusal>,
-    weights: BTreeMap<Point, f64>,
+    pub case: Case<'a>,
+    pub mode: Mode,
     noise: f64,
 }
 
-/// Why `row` may not be used, whatever its speed.
-pub fn row_objection(problem: &Problem, policy: &Policy, evidence: &Evidence, row: Row) -> Option<Refusal> {
-    let Problem { target, ty, .. } = *problem;
-    let refusal = |reason: String, point: Option<Point>| Some(Refusal { change: row.describe(), reason, point });
-    let stock = target.stock(ty, row.fallback).get(&row.j).map(|setting| Row { setting: *setting, ..row });
-    let over_budget = |row: Option<Row>| {
-        let resources = evidence.built.get(&row?)?.as_ref().ok()?;
-        Some(resources.registers + resources.spills).filter(|used| *used > VGPR_BUDGET)
-    };
-    if let Some(Err(complaint)) = evidence.built.get(&row) {
-        return refusal(format!("does not compile: {complaint}"), None);
-    }
-    if let Some((point, reason)) = evidence.failed.get(&row) {
-        return refusal(reason.clone(), Some(*point));
-    }
-    match over_budget(Some(row)) {
-        Some(used)
-            if target.arch.vendor() == Vendor::Amd && !policy.allow_vgpr_overrun && over_budget(stock).is_none() =>
-        {
-            refusal(
-                format!(
-                    "needs {used} VGPRs with its spills, past upstream's budget of {VGPR_BUDGET}; see --allow-vgpr-overrun"
-                ),
-                None,
-            )
-        }
-        _ => None,
-    }
-}
-
 impl<'a> Judge<'a> {
-    pub fn new(problem: &'a Problem, policy: &'a Policy, evidence: &'a Evidence, exploring: bool) -> Judge<'a> {
-        let (weights, noise) = (problem.weights(evidence), evidence.screening_noise());
-        Judge {
-            problem,
-            policy,
-            evidence,
-            exploring,
-            peers: Vec::new(),
-            needs: BTreeSet::new(),
-            refusals: Vec::new(),
-            weights,
-            noise,
-        }
+    pub fn new(case: Case<'a>, mode: Mode) -> Judge<'a> {
+        Judge { case, mode, noise: case.evidence.screening_noise() }
     }
 
     pub fn min_gain(&self) -> f64 {
-        gain_of(self.policy.min_gain)
+        gain_of(self.case.space.policy.min_gain)
     }
 
     /// The lowest gain that a point may have.
     pub fn loss_limit(&self) -> f64 {
-        gain_of(-self.policy.max_regression)
+        gain_of(-self.case.space.policy.max_regression)
     }
 
-    pub fn refuse(&mut self, change: String, reason: String, point: Option<Point>) {
-        self.refusals.push(Refusal { change, reason, point });
+    pub fn confirmed(&self, Need { point, candidate }: Need) -> Option<Estimate> {
+        self.case.evidence.confirmed(&point, candidate)
     }
 
-    /// The MMQ points of a class: the workload's, and the probes that have been measured.
-    pub fn voters(&self, fallback: bool) -> Vec<Voter> {
-        let is_known = |point: &Point| self.problem.series.contains(&point.with_n(1));
-        let measured = self.evidence.points.keys().filter(|point| point.fallback() == fallback && is_known(point));
-        let voter = |point: &Point| Voter {
-            point: *point,
-            weight: self.weights.get(point).copied().unwrap_or(0.0),
-            probe: self.problem.points.binary_search(point).is_err(),
-        };
-        measured.filter(|point| self.problem.runs_mmq(self.evidence, point)).map(voter).collect()
-    }
-
-    /// The rows of a class that may be used, by J. `shared` rows go into a table that other GPUs may read.
-    pub fn usable_rows(&self, fallback: bool, shared: bool) -> BTreeMap<u32, Vec<Row>> {
-        let Problem { target, ty, .. } = *self.problem;
-        let in_family = shared && self.policy.scope == TableScope::Family;
-        let usable = |row: &Row| {
-            row.fallback == fallback
-                && rules::is_legal(target, ty, *row)
-                && (!in_family || rules::is_legal_in_family(target, ty, *row))
-                && self.cards().all(|card| row_objection(card.problem, card.policy, card.evidence, *row).is_none())
-        };
-        self.evidence.built.keys().copied().filter(usable).into_group_map_by(|row| row.j).into_iter().collect()
-    }
-
-    /// What runs at an MMQ point under `class`.
-    pub fn candidate(&self, class: &ClassTuning, point: &Point) -> Candidate {
-        class
-            .row(self.problem.target, point)
-            .map_or(Candidate::Stock, |row| self.problem.candidate(self.evidence, point, row))
-    }
-
-    /// Whether more samples of a candidate can and should settle a close call.
-    pub fn may_sample(&self, need: Need, have: usize) -> bool {
-        self.exploring
-            && have < MAX_SAMPLES
-            && !self.evidence.trial(&need.point, need.candidate).is_some_and(|trial| trial.exhausted())
-    }
-
-    /// The gain to rank by, which is screening's, unless something speaks against the candidate here.
-    /// With `trusting`, one that can still be measured counts as equal to stock.
-    pub fn expect(&self, point: &Point, candidate: Candidate, trusting: bool) -> Result<f64, Objection> {
-        let gains = self.cards().map(|card| card.expect_here(point, candidate, trusting));
-        Ok(gains.sum::<Result<f64, _>>()? / (1 + self.peers.len()) as f64)
-    }
-
-    /// This judge and its peers.
-    pub fn cards(&self) -> impl Iterator<Item = &Judge<'a>> {
-        [self].into_iter().chain(&self.peers)
-    }
-
-    /// [`Judge::expect`] on this card alone.
-    pub fn expect_here(&self, point: &Point, candidate: Candidate, trusting: bool) -> Result<f64, Objection> {
-        if candidate == Candidate::Stock {
-            return Ok(0.0);
-        }
-        let trial = self.evidence.trial(point, candidate);
-        let failed = matches!(candidate, Candidate::Row(row) if self.evidence.failed.contains_key(&row));
-        if failed || trial.is_some_and(|trial| trial.fault.is_some()) {
-            return Err(Objection::Unmeasured);
-        }
-        let need = Need { point: *point, direct: false, candidate };
-        let clearly_loses = |gain: f64, samples: usize| {
-            let bar = self.loss_limit() - SCREENING_ERRORS * self.noise / (samples as f64).sqrt();
-            gain < bar
-                && trial
-                    .and_then(|trial| trial.best_screened())
-                    .is_some_and(|best| best < self.loss_limit() - self.noise)
-        };
-        match (trial.and_then(|trial| trial.screened()), trial.and_then(|trial| trial.confirmed(false))) {
-            (screened, Some(confirmed)) => {
-                let undecided = confirmed.high >= self.loss_limit() && self.may_sample(need, confirmed.samples);
-                if confirmed.gain < self.loss_limit() && !undecided {
-                    return Err(Objection::Slower(confirmed.gain));
-                }
-                Ok(screened.map_or(confirmed.gain, |(gain, _)| gain))
-            }
-            (Some((gain, samples)), None) if clearly_loses(gain, samples) => Err(Objection::Slower(gain)),
-            _ if !self.may_sample(need, 0) => Err(Objection::Unmeasured),
-            (Some((gain, _)), None) => Ok(gain),
-            (None, None) if trusting => Ok(0.0),
-            (None, None) => Err(Objection::Unmeasured),
-        }
-    }
-
-    /// A voter's weighted time under `candidate`; infinite if something speaks against it.
-    pub fn cost(&self, voter: &Voter, candidate: Candidate) -> f64 {
-        match self.expect(&voter.point, candidate, voter.probe) {
-            Ok(gain) => voter.weight * (-gain).exp(),
-            // Which probes a change needs is for its proof to say.
-            Err(Objection::Unmeasured) if voter.probe && !self.exploring => 0.0,
-            Err(_) => f64::INFINITY,
-        }
-    }
-
-    /// The confirmed estimate. Asks for samples if there are none, or if they leave a loss open.
-    pub fn confirm(&mut self, need: Need) -> Option<Estimate> {
-        let estimate = self.evidence.confirmed(&need.point, need.candidate, need.direct);
-        let open =
-            estimate.is_none_or(|estimate| estimate.low < self.loss_limit() && self.loss_limit() <= estimate.high);
-        if open
+    /// Whether a candidate can get more confirmation samples, and has room for them.
+    pub fn may_sample(&self, need: Need) -> bool {
+        let evidence = self.case.evidence;
+        self.mode == Mode::Exploring
             && need.candidate != Candidate::Stock
-            && self.may_sample(need, estimate.map_or(0, |estimate| estimate.samples))
-        {
-            self.needs.insert(need);
-        }
-        estimate
+            && self.confirmed(need).is_none_or(|estimate| estimate.samples < MAX_SAMPLES)
+            && !evidence.is_skipped(&need.point)
+            && !evidence.trial(&need.point, need.candidate).is_some_and(|trial| trial.exhausted)
     }
 
-    /// Whether a change's confirmed `gain` is enough. If more samples of `parts` could tell, asks for them and says yes.
-    pub fn gains_enough(&mut self, gain: Estimate, parts: &[Need]) -> bool {
-        let error = gain.standard_error();
-        if gain.gain >= self.min_gain() && gain.gain - GAIN_ERRORS * error > self.min_gain() / 2.0 {
-            return true;
+    /// Whether it can get more samples, and has none or only ones that leave a loss open.
+    pub fn wants_samples(&self, need: Need) -> bool {
+        let is_open = |estimate: Estimate| estimate.low < self.loss_limit() && self.loss_limit() <= estimate.high;
+        self.may_sample(need) && self.confirmed(need).is_none_or(is_open)
+    }
+
+    pub fn outlook(&self, need: Need, stock: Pick) -> Outlook {
+        if need.candidate == Candidate::Stock {
+            return Outlook::Gain(0.0);
         }
-        let have = |need: &Need| {
-            self.evidence.confirmed(&need.point, need.candidate, need.direct).map_or(0, |estimate| estimate.samples)
-        };
-        let more = parts
-            .iter()
-            .filter(|need| need.candidate != Candidate::Stock && self.may_sample(**need, have(need)))
-            .copied()
-            .collect_vec();
-        let hopeful = gain.gain + error >= self.min_gain() && !more.is_empty();
-        if hopeful {
-            self.needs.extend(more);
+        let trial = self.case.evidence.trial(&need.point, need.candidate);
+        if trial.is_some_and(|trial| trial.fault.is_some()) || self.is_unusable(need.candidate, stock) {
+            return Outlook::Unusable;
         }
-        hopeful
+        let screened = trial.and_then(|trial| trial.screened());
+        match (screened, self.confirmed(need)) {
+            (_, Some(confirmed)) if confirmed.gain < self.loss_limit() && !self.wants_samples(need) => {
+                Outlook::Loss(confirmed.gain)
+            }
+            (_, Some(confirmed)) => Outlook::Gain(screened.map_or(confirmed.gain, |screened| screened.median)),
+            (Some(screened), None) if self.clearly_loses(screened) => Outlook::Loss(screened.median),
+            _ if !self.may_sample(need) => Outlook::Unproven,
+            (Some(screened), None) => Outlook::Gain(screened.median),
+            (None, None) => Outlook::Untimed,
+        }
+    }
+
+    /// BLAS may compute in f16, so it takes over from another kernel only once it has borne outliers.
+    fn is_unusable(&self, candidate: Candidate, stock: Pick) -> bool {
+        let takes_over = matches!(candidate, Candidate::Blas(_)) && stock.kernel != Kernel::Blas;
+        self.case.objection(candidate).is_some()
+            || (takes_over && !self.case.evidence.bore_outliers.contains(&candidate))
+    }
+
+    fn clearly_loses(&self, screened: Screened) -> bool {
+        let bar = self.loss_limit() - SCREENING_ERRORS * self.noise / (screened.samples as f64).sqrt();
+        screened.median < bar && screened.best < self.loss_limit() - self.noise
     }
 }
 

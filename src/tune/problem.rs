@@ -1,56 +1,57 @@
 //! One type's share of a sweep: its points, and what each is worth.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 
 use super::Evidence;
-use crate::domain::{Candidate, Kernel, Model, Point, QuantType, Row, Runs, Workload};
-use crate::upstream::Target;
-use crate::upstream::tuning::stock_row;
+use crate::domain::{Point, QuantType, Role, Runs, Shape, Workload};
+use crate::levers::Part;
 
-/// Up to this n, upstream runs MMVQ unless a tree says otherwise.
-pub const MMVQ_MAX_N: u32 = 8;
+/// What the grid is worth beside the user's models.
+const GRID_WEIGHT: f64 = 0.25;
+/// What a part's extra n are worth beside those. Models also run there: short prompts, and the ends of long ones.
+const EXTRA_N_WEIGHT: f64 = 0.15;
 
-pub struct Problem<'a> {
+pub type Weights = BTreeMap<Point, f64>;
+
+pub struct Problem {
     pub ty: QuantType,
-    pub target: &'a Target,
     pub workload: Workload,
-    /// The workload's points, the guards' included, in order.
-    pub points: Vec<Point>,
-    /// The shapes and routings at n = 1, the one with the most work first.
-    pub series: Vec<Point>,
+    /// Every change is proven on these.
+    pub points: BTreeSet<Point>,
+    /// Those of them that rules are fitted on: the points of the user's models, and of the grid.
+    pub fitted: BTreeSet<Point>,
+    pub shapes: BTreeSet<Shape>,
 }
 
-impl<'a> Problem<'a> {
-    pub fn new(target: &'a Target, workload: &Workload, ty: QuantType) -> Problem<'a> {
+impl Problem {
+    pub fn new(workload: &Workload, ty: QuantType) -> Problem {
         let workload = workload.of_type(ty);
         let points = workload.all_points();
-        let by_work = |a: &Point, b: &Point| b.flops().total_cmp(&a.flops());
-        let series = points.iter().map(|point| point.with_n(1)).dedup().sorted_by(by_work).collect();
-        Problem { ty, target, workload, points, series }
+        let fitted = [Role::Tuned, Role::Grid].into_iter().flat_map(|role| workload.points(role).into_keys()).collect();
+        let shapes = points.iter().map(|point| point.shape).collect();
+        Problem { ty, workload, points, fitted, shapes }
+    }
+
+    /// The fitted shapes at the n that `part` wants beside the ubatches.
+    pub fn extra_points(&self, part: &Part) -> Vec<Point> {
+        let shapes = self.fitted.iter().map(|point| point.shape).dedup();
+        iproduct!(shapes, part.extra_n)
+            .map(|(shape, n)| shape.at(*n))
+            .filter(|point| !self.fitted.contains(point))
+            .collect()
     }
 
     /// What a point's time is worth. Each model and ubatch has an equal say, which its points share by stock's
     /// time; a model of several types gives each type its share of the FLOPs.
-    pub fn weights(&self, evidence: &Evidence) -> BTreeMap<Point, f64> {
-        self.weights_over(evidence, |model| &model.ubatches)
-    }
-
-    /// The same, as if each model ran at `ubatches`.
-    pub fn weights_over<'b>(
-        &'b self,
-        evidence: &Evidence,
-        ubatches: impl Fn(&'b Model) -> &'b [u32],
-    ) -> BTreeMap<Point, f64> {
-        let mut weights = BTreeMap::new();
-        for model in self.workload.models.iter().filter(|model| !model.guard) {
-            let say = model.share(|_| true) / ubatches(model).len() as f64;
-            for n in ubatches(model) {
-                let time = |runs: Runs| {
-                    Some((runs.point, evidence.points.get(&runs.point)?.first_ns? * f64::from(runs.count) * runs.share))
-                };
-                let times = self.workload.runs(model, *n).into_iter().filter_map(time).collect_vec();
+    pub fn model_weights(&self, evidence: &Evidence) -> Weights {
+        let mut weights = Weights::new();
+        for model in self.workload.with_role(Role::Tuned) {
+            let say = model.share(|_| true) / model.ubatches.len() as f64;
+            for n in &model.ubatches {
+                let times =
+                    self.workload.runs(model, *n).into_iter().filter_map(|runs| time_of(runs, evidence)).collect_vec();
                 let total: f64 = times.iter().map(|(_, time)| time).sum();
                 for (point, time) in times.into_iter().filter(|_| total > 0.0) {
                     *weights.entry(point).or_default() += say * time / total;
@@ -60,15 +61,19 @@ impl<'a> Problem<'a> {
         weights
     }
 
-    /// Whether upstream runs MMQ at `point`. Until that has been seen, it is a guess.
-    pub fn runs_mmq(&self, evidence: &Evidence, point: &Point) -> bool {
-        let guess = point.n > MMVQ_MAX_N && !self.ty.is_float();
-        !evidence.is_skipped(point) && evidence.kernel(point).map_or(guess, |kernel| kernel == Kernel::Mmq)
+    /// The models' weights, and equal ones for the points of the grid and for the extra points of `part`.
+    pub fn weights(&self, evidence: &Evidence, part: &Part) -> Weights {
+        let mut weights = self.model_weights(evidence);
+        let of_models: f64 = weights.values().sum();
+        let grid = self.workload.points(Role::Grid).into_keys().collect_vec();
+        for (points, share) in [(grid, GRID_WEIGHT), (self.extra_points(part), EXTRA_N_WEIGHT)] {
+            let each = share * of_models / points.len() as f64;
+            points.into_iter().for_each(|point| *weights.entry(point).or_default() += each);
+        }
+        weights
     }
+}
 
-    /// `row` as a candidate: stock, if that is what stock launches.
-    pub fn candidate(&self, evidence: &Evidence, point: &Point, row: Row) -> Candidate {
-        let is_stock = stock_row(self.target, point) == Some(row) && self.runs_mmq(evidence, point);
-        if is_stock { Candidate::Stock } else { Candidate::Row(row) }
-    }
+fn time_of(runs: Runs, evidence: &Evidence) -> Option<(Point, f64)> {
+    Some((runs.point, evidence.points.get(&runs.point)?.first_ns? * f64::from(runs.count) * runs.share))
 }

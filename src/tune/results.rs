@@ -1,16 +1,20 @@
 //! What a tuning does at each point, by the confirmation samples alone.
 
-use super::{Evidence, Problem};
-use crate::domain::stats::{self, Estimate};
-use crate::domain::{Candidate, Kernel, Point, Row};
-use crate::upstream::tuning::{TypeTuning, stock_row};
+use super::{Case, Evidence};
+use crate::domain::stats::{self, Estimate, Term};
+use crate::domain::{Candidate, Kernel, Point, TypeTuning};
 
 /// What runs, on one side.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Side {
-    pub kernel: Kernel,
-    pub row: Option<Row>,
+    pub launch: Candidate,
     pub us: f64,
+}
+
+impl Side {
+    pub fn kernel(self) -> Kernel {
+        self.launch.kernel().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +28,7 @@ pub struct PointResult {
 impl PointResult {
     /// Both sides run the same code.
     pub fn unchanged(&self) -> bool {
-        (self.base.kernel, self.base.row) == (self.tuned.kernel, self.tuned.row)
+        self.base.launch == self.tuned.launch
     }
 
     pub fn tflops(&self, side: Side) -> f64 {
@@ -33,32 +37,61 @@ impl PointResult {
 }
 
 /// `None` if the point, or what `tuning` runs there, has no confirmation samples.
-pub fn at(problem: &Problem, evidence: &Evidence, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
-    let at = evidence.points.get(&point)?;
-    let (stock, us) = (at.kernel?, at.stock_ns()? / 1e3);
-    let kernel = tuning.dispatch.iter().find(|rule| rule.covers(&point)).map_or(stock, |rule| rule.kernel);
-    let base = Side { kernel: stock, row: stock_row(problem.target, &point).filter(|_| stock == Kernel::Mmq), us };
-    let row = tuning.class(&point).row(problem.target, &point).filter(|_| kernel == Kernel::Mmq);
-    let candidate = match row {
-        _ if (kernel, row) == (base.kernel, base.row) => Candidate::Stock,
-        Some(row) => Candidate::Row(row),
-        None => Candidate::Kernel(kernel),
-    };
-    let estimate = evidence.confirmed(&point, candidate, false)?;
-    Some(PointResult { point, base, tuned: Side { kernel, row, us: us * (-estimate.gain).exp() }, estimate })
+pub fn at(Case { space, evidence, .. }: &Case, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
+    let (stock, us) = (evidence.pick(&point)?, evidence.points.get(&point)?.stock_ns()? / 1e3);
+    let estimate = evidence.confirmed(&point, space.candidate(tuning, &point, stock))?;
+    let base = Side { launch: space.launch(&TypeTuning::STOCK, &point, stock), us };
+    let tuned = Side { launch: space.launch(tuning, &point, stock), us: us * (-estimate.gain).exp() };
+    Some(PointResult { point, base, tuned, estimate })
 }
 
 /// The gain in the summed time of results that each run so many times.
 pub fn total(results: &[(f64, PointResult)]) -> Estimate {
-    stats::combined(
-        &results
-            .iter()
-            .map(|(runs, result)| (runs * result.base.us, Estimate::default(), result.estimate))
-            .collect::<Vec<_>>(),
-    )
+    let term = |(runs, result): &(f64, PointResult)| Term {
+        time: runs * result.base.us,
+        before: Estimate::default(),
+        after: result.estimate,
+    };
+    stats::combined(&results.iter().map(term).collect::<Vec<Term>>())
 }
 
 /// How far stock is from itself at each point where it was timed twice, as gains without sign.
 pub fn noise(evidence: &Evidence) -> impl Iterator<Item = f64> {
-    evidence.points.values().filter_map(|at| Some(at.trials.get(&Candidate::Twin)?.confirmed(false)?.gain.abs()))
+    evidence.points.values().filter_map(|at| Some(at.trials.get(&Candidate::Twin)?.confirmed()?.gain.abs()))
+}
+
+/// What simple rules give up, against giving every point the fastest candidate that it has tried.
+pub struct Ceiling {
+    /// The speed of the models under the rules, as a share of the speed under the best choice per point.
+    pub kept: f64,
+    /// The point at which the most time is left, with its best candidate and that one's gain over the rules' choice.
+    pub largest: Option<(Point, Candidate, f64)>,
+}
+
+/// Both sides go by screening, where there is any. The best of many short samples is a little too good, so `kept`
+/// errs on the low side.
+pub fn ceiling(Case { space, problem, evidence }: &Case, tuning: &TypeTuning) -> Ceiling {
+    let (mut best_time, mut chosen_time, mut largest, mut most_left) = (0.0, 0.0, None, 0.0);
+    for (point, weight) in problem.model_weights(evidence) {
+        let Some(stock) = evidence.pick(&point) else { continue };
+        let gain_of = |candidate: Candidate| {
+            let screened = evidence.screened(&point, candidate).map(|screened| screened.median);
+            Some((candidate, screened.or(evidence.confirmed(&point, candidate).map(|estimate| estimate.gain))?))
+        };
+        let Some((_, chosen)) = gain_of(space.candidate(tuning, &point, stock)) else { continue };
+        let tried = evidence.points[&point]
+            .trials
+            .keys()
+            .filter(|one| **one != Candidate::Twin && !evidence.failed.contains_key(one));
+        let Some((winner, best)) = tried.filter_map(|one| gain_of(*one)).max_by(|a, b| a.1.total_cmp(&b.1)) else {
+            continue;
+        };
+        let (with_best, with_chosen) = (weight * (-best).exp(), weight * (-chosen).exp());
+        best_time += with_best;
+        chosen_time += with_chosen;
+        if with_chosen - with_best > most_left {
+            (most_left, largest) = (with_chosen - with_best, Some((point, winner, best - chosen)));
+        }
+    }
+    Ceiling { kept: if chosen_time > 0.0 { best_time / chosen_time } else { 1.0 }, largest }
 }

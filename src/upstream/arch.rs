@@ -205,6 +205,18 @@ impl Arch {
         }
     }
 
+    /// What tells whether a build has code for this generation: a macro that only its vendor's compiler defines, and
+    /// under that a constant test, which ends in `&&`. HIP's host code cannot see the architectures, so it has none.
+    pub fn build_test(self) -> (&'static str, String) {
+        match self.vendor {
+            Vendor::Amd => ("GGML_USE_HIP", String::new()),
+            Vendor::Nvidia => {
+                let has_arch = self.any_sibling(|arch| format!("ggml_cuda_has_arch({})", arch.c_number()));
+                ("__CUDA_ARCH_LIST__", format!("{has_arch} && "))
+            }
+        }
+    }
+
     fn c_number(self) -> String {
         if self.generation == "hopper" { "GGML_CUDA_CC_HOPPER".into() } else { self.cc().to_string() }
     }

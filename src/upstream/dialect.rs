@@ -1,21 +1,25 @@
-//! The ways in which MMQ's host code differs between trees. Each is read from the code, not from a version number.
+//! The ways in which MMQ's host code differs between trees. Each is read from the code.
 
 use anyhow::{Context, Result};
 
-use super::edit::{Edited, Scope};
-use super::{Tree, cpp};
+use super::edit::Edited;
+use super::{Anchor, Tree, cpp};
 
-/// The function that quantizes the activations and launches MMQ.
-pub const HOST: Scope = Scope::Function("ggml_cuda_mul_mat_q");
-
-/// The line of `launch_mul_mat_q` by which one fallback variant sets the other's shared-memory limit.
-pub(super) const FALLBACK_LIMIT: &str = "CUDA_SET_SHARED_MEMORY_LIMIT((mul_mat_q<type, J, true…), nbytes_shared);";
-
-/// How [`HOST`] finds its padding, unless that is [`Padding::Tile`].
-pub(super) const J_MAX: &str = "ggml_cuda_mmq_get_J_max(…)";
-
-/// The statement by which [`Selector::Host`] picks J.
-pub const PICKS_J: &str = "J_best = ggml_cuda_mmq_get_J_best(…);";
+/// The function of `mmq.cu` that quantizes the activations and launches MMQ.
+pub const HOST: &str = "ggml_cuda_mul_mat_q";
+/// The function of `mmq.cuh` that launches one row's kernel.
+pub const LAUNCH: &str = "launch_mul_mat_q";
+/// The line by which one fallback variant sets the other's shared-memory limit.
+pub const FALLBACK_LIMIT: Anchor =
+    Anchor::in_function("mmq.cuh", LAUNCH, "CUDA_SET_SHARED_MEMORY_LIMIT((mul_mat_q<type, J, true…), nbytes_shared);");
+/// How MUL_MAT_ID finds its padding, unless that is [`Padding::Tile`]. MUL_MAT's comes first.
+pub const MOE_PADDING: Anchor = Anchor::in_function("mmq.cu", HOST, "ggml_cuda_mmq_get_J_max(…)").nth(2, 2);
+/// The statement by which [`Selector::Host`] picks J, and the width that it starts from.
+pub const PICKS_J: Anchor = Anchor::in_function("mmq.cu", HOST, "J_best = ggml_cuda_mmq_get_J_best(…);");
+pub const FIRST_WIDTH: Anchor = Anchor::in_function("mmq.cu", HOST, "int64_t ncols_opt = ne11;");
+/// The width that [`Selector::Width`] starts from for MUL_MAT_ID, and the statement that takes the final one.
+pub const FIRST_MOE_WIDTH: Anchor = Anchor::in_function("mmq.cu", HOST, "int64_t ncols_opt = ne12;");
+const MOE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_args args =").nth(2, 2);
 
 /// Where J is picked, and for how many columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,43 +53,44 @@ pub struct Dialect {
     pub has_precision: bool,
     /// And one for a variant that multiplies a gate and an up matrix in one launch.
     pub has_fusion: bool,
-    /// On CUDA, [`super::Kernel::MmqFew`] takes small batches, unless the weights' rows are short.
+    /// The tree is ggml 1.0 or later. If it shows no fusion, upstream has renamed something, which the user is told.
+    pub should_fuse: bool,
+    /// On CUDA, `mmq-few` takes small batches, unless the weights' rows are short.
     pub has_few: bool,
 }
 
 impl Dialect {
     pub fn of(tree: &Tree) -> Result<Dialect> {
         let source = Edited::new(tree);
-        let in_header = |anchor: &str| source.has("mmq.cuh", Scope::File, anchor);
-        let (selector, padding) = if source.has("mmq.cu", HOST, PICKS_J) {
+        let header = cpp::blank_comments(tree.cuda_file("mmq.cuh")?);
+        let (selector, padding) = if source.has(PICKS_J) {
             (Selector::Host, Padding::Tile)
         } else {
-            let padding = source.quote("mmq.cu", HOST, J_MAX);
-            let by_tokens = padding
-                .context("it picks J in an unknown way; try a newer mmq-tune or an older tree")?
-                .contains("ne12");
+            let padding = source.quote(MOE_PADDING);
+            let padding = padding.context("it picks J in an unknown way; try a newer mmq-tune or an older tree")?;
             (
-                if in_header("args.ncols_opt") { Selector::Width } else { Selector::Tokens },
-                if by_tokens { Padding::Tokens } else { Padding::DenseTokens },
+                if header.contains("args.ncols_opt") { Selector::Width } else { Selector::Tokens },
+                if padding.contains("ne12") { Padding::Tokens } else { Padding::DenseTokens },
             )
         };
         Ok(Dialect {
             selector,
             padding,
-            pairs_share_limit: in_header(FALLBACK_LIMIT),
-            has_precision: in_header("prec_src1"),
-            has_fusion: in_header("bool has_fusion>"),
+            pairs_share_limit: source.has(FALLBACK_LIMIT),
+            has_precision: header.contains("prec_src1"),
+            has_fusion: header.contains("bool has_fusion>"),
+            should_fuse: tree.version().first().is_some_and(|[_, major]| *major != "0"),
             has_few: tree.cuda_file("mmq-few.cu").is_ok(),
         })
     }
 
-    /// What follows `fallback` in the template arguments of a kernel that is not fused.
-    pub fn template_arguments(self, native_fp4: bool) -> &'static str {
-        match (self.has_fusion, native_fp4 && self.has_precision) {
-            (true, true) => ", GGML_PREC_Q4, false",
-            (true, false) => ", GGML_PREC_Q8, false",
-            (false, true) => ", GGML_PREC_Q4",
-            (false, false) => "",
+    /// What follows `fallback` in the template arguments of a kernel.
+    pub fn template_arguments(self, native_fp4: bool, fused: bool) -> String {
+        let precision = if native_fp4 { "GGML_PREC_Q4" } else { "GGML_PREC_Q8" };
+        match (self.has_precision, self.has_fusion) {
+            (_, true) => format!(", {precision}, {fused}"),
+            (true, false) => format!(", {precision}"),
+            (false, false) => String::new(),
         }
     }
 
@@ -93,11 +98,11 @@ impl Dialect {
     pub(super) fn moe_width_rule(self, tree: &Tree) -> Result<String> {
         let (first, after) = match self.selector {
             Selector::Tokens => return Ok("return ne12;".into()),
-            Selector::Width => ("int64_t ncols_opt = ne12;", "const mmq_args args ="),
-            Selector::Host => ("int64_t ncols_opt = ne11;", PICKS_J),
+            Selector::Width => (FIRST_MOE_WIDTH, MOE_ARGUMENTS),
+            Selector::Host => (FIRST_WIDTH, PICKS_J),
         };
         let source = Edited::new(tree);
-        let range = source.find("mmq.cu", HOST, first)?.start..source.find("mmq.cu", HOST, after)?.start;
+        let range = source.find(first)?.start..source.find(after)?.start;
         let rule = source.text("mmq.cu")?.get(range).context("its statements are out of order")?;
         Ok(cpp::blank_comments(rule).replace("ids->ne[0]", "n_expert_used") + "return ncols_opt;")
     }

@@ -3,24 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::cpp;
+use super::Anchor;
 use super::tree::{Tree, cuda_path};
 
 /// `text` with CRLF line ends if `file` has them.
 pub fn in_line_endings_of(file: &str, text: &str) -> String {
     if file.contains("\r\n") { text.replace('\n', "\r\n") } else { text.to_owned() }
-}
-
-/// Where in a file to look for an anchor.
-#[derive(Clone, Copy)]
-pub enum Scope<'a> {
-    File,
-    /// The body of the first function of this name.
-    Function(&'a str),
-    /// The body of the second: upstream defines the host's version first, then the device's.
-    DeviceFunction(&'a str),
 }
 
 /// A tree with some files of its kernel folder changed or added.
@@ -51,57 +41,54 @@ impl<'a> Edited<'a> {
         Tree::new(self.tree.root.clone(), &self.tree.prefix, files)
     }
 
-    /// The last place in `scope`, outside comments, that reads `anchor`. A space in the anchor stands for
-    /// any spacing, and `…` for any code short of a `;` or a brace.
-    pub fn find(&self, name: &str, scope: Scope, anchor: &str) -> Result<Range<usize>> {
-        let code = cpp::blank_comments(self.text(name)?);
-        let body = |function: &str, from: usize| {
-            let range = cpp::definition(&code[from..], function).map(|(_, body)| from + body.start..from + body.end);
-            range.with_context(|| format!("{name} no longer defines `{function}` as expected"))
-        };
-        let within = match scope {
-            Scope::File => 0..code.len(),
-            Scope::Function(function) => body(function, 0)?,
-            Scope::DeviceFunction(function) => body(function, body(function, 0)?.end)?,
-        };
-        let pattern = cpp::regex(&regex::escape(anchor).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
-        let found = pattern.find_iter(&code[within.clone()]).last();
-        let found = found.with_context(|| format!("{name} no longer has `{anchor}` where expected"))?;
-        Ok(within.start + found.start()..within.start + found.end())
+    pub fn find(&self, anchor: Anchor) -> Result<Range<usize>> {
+        anchor.find(self.text(anchor.file)?)
     }
 
-    pub fn has(&self, name: &str, scope: Scope, anchor: &str) -> bool {
-        self.find(name, scope, anchor).is_ok()
+    pub fn has(&self, anchor: Anchor) -> bool {
+        self.find(anchor).is_ok()
     }
 
     /// The code at an anchor.
-    pub fn quote(&self, name: &str, scope: Scope, anchor: &str) -> Result<String> {
-        Ok(self.text(name)?[self.find(name, scope, anchor)?].to_owned())
+    pub fn quote(&self, anchor: Anchor) -> Result<String> {
+        Ok(self.text(anchor.file)?[self.find(anchor)?].to_owned())
     }
 
-    pub fn replace(&mut self, name: &str, scope: Scope, anchor: &str, with: &str) -> Result<()> {
-        self.splice(name, self.find(name, scope, anchor)?, with)
+    pub fn replace(&mut self, anchor: Anchor, with: &str) -> Result<()> {
+        self.splice(anchor.file, self.find(anchor)?, with)
     }
 
     /// Inserts `lines` above the anchor's line, at its indent.
-    pub fn insert_before(&mut self, name: &str, scope: Scope, anchor: &str, lines: &str) -> Result<()> {
-        let (line, indent) = self.lines_at(name, scope, anchor)?;
-        self.splice(name, line.start..line.start, &indented(lines, &indent))
+    pub fn insert_before(&mut self, anchor: Anchor, lines: &str) -> Result<()> {
+        let (line, indent) = self.lines_at(anchor)?;
+        self.splice(anchor.file, line.start..line.start, &indented(lines, &indent))
     }
 
     /// Inserts `lines` below the anchor's last line, at its indent.
-    pub fn insert_after(&mut self, name: &str, scope: Scope, anchor: &str, lines: &str) -> Result<()> {
-        let (line, indent) = self.lines_at(name, scope, anchor)?;
-        self.splice(name, line.end..line.end, &indented(lines, &indent))
+    pub fn insert_after(&mut self, anchor: Anchor, lines: &str) -> Result<()> {
+        let (line, indent) = self.lines_at(anchor)?;
+        self.splice(anchor.file, line.end..line.end, &indented(lines, &indent))
+    }
+
+    /// Inserts `lines` as the first of the block that the anchor opens.
+    pub fn insert_inside(&mut self, anchor: Anchor, lines: &str) -> Result<()> {
+        self.insert_after(anchor, indented(lines, "    ").strip_suffix('\n').unwrap_or_default())
     }
 
     /// Removes the anchor's lines.
-    pub fn remove(&mut self, name: &str, scope: Scope, anchor: &str) -> Result<()> {
-        self.splice(name, self.lines_at(name, scope, anchor)?.0, "")
+    pub fn remove(&mut self, anchor: Anchor) -> Result<()> {
+        self.splice(anchor.file, self.lines_at(anchor)?.0, "")
     }
 
-    fn lines_at(&self, name: &str, scope: Scope, anchor: &str) -> Result<(Range<usize>, String)> {
-        let (text, found) = (self.text(name)?, self.find(name, scope, anchor)?);
+    /// Makes `line` the first of a file.
+    pub fn prepend(&mut self, name: &str, line: &str) -> Result<()> {
+        let text = format!("{line}\n{}", self.text(name)?.trim_start_matches('\u{feff}'));
+        self.write(name, text);
+        Ok(())
+    }
+
+    fn lines_at(&self, anchor: Anchor) -> Result<(Range<usize>, String)> {
+        let (text, found) = (self.text(anchor.file)?, self.find(anchor)?);
         let start = text[..found.start].rfind('\n').map_or(0, |at| at + 1);
         let end = text[found.end..].find('\n').map_or(text.len(), |at| found.end + at + 1);
         Ok((start..end, text[start..].chars().take_while(|c| *c == ' ').collect()))
@@ -116,7 +103,7 @@ impl<'a> Edited<'a> {
 }
 
 /// Directives and blank lines take no indent.
-fn indented(lines: &str, indent: &str) -> String {
+pub fn indented(lines: &str, indent: &str) -> String {
     let line = |line: &str| format!("{}{line}\n", if line.is_empty() || line.starts_with('#') { "" } else { indent });
     lines.split('\n').map(line).collect()
 }

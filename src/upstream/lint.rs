@@ -6,11 +6,11 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::dialect::FALLBACK_LIMIT;
-use super::edit::{Edited, Scope};
+use super::edit::Edited;
 use super::resolver::Resolver;
 use super::table::{Entry, Table, file_name};
 use super::tree::cuda_path;
-use super::{Arch, Tree, Vendor, arch, rules};
+use super::{Arch, Tree, Vendor, arch, legal};
 use crate::domain::{QuantType, Row};
 
 /// What `check` found.
@@ -37,7 +37,7 @@ pub fn lint(tree: &Tree) -> Result<Lint> {
         rows: tables.iter().map(|table| table.entries.len()).sum(),
         faults: unreadable.iter().map(|error| format!("{folder}{error:#}")).collect(),
     };
-    let pairs_share_limit = Edited::new(tree).has("mmq.cuh", Scope::File, FALLBACK_LIMIT);
+    let pairs_share_limit = Edited::new(tree).has(FALLBACK_LIMIT);
     let mut linter =
         Linter { tree, resolver: Resolver::new(tree, tables.clone())?, pairs_share_limit, faults: BTreeSet::new() };
     tables.iter().for_each(|table| linter.keys_and_layouts(table));
@@ -54,8 +54,11 @@ pub fn lint(tree: &Tree) -> Result<Lint> {
         if seen.insert((chain[0].name.clone(), arch.warp_size(), matrix_cores)) {
             linter.chain(*arch, matrix_cores, &chain.iter().collect_vec(), true);
         }
-        if let Some(moe) = tables.iter().find(|table| table.name == format!("{}-moe", arch.generation())) {
-            linter.chain(*arch, matrix_cores, &[moe], false);
+        for own in ["moe", "fused"].map(|table| format!("{}-{table}", arch.generation())) {
+            tables
+                .iter()
+                .filter(|table| table.name == own)
+                .for_each(|table| linter.chain(*arch, matrix_cores, &[table], false));
         }
     }
     let lines =
@@ -134,7 +137,7 @@ impl Linter<'_> {
                 for entry in table.entries.iter().filter(|entry| entry.enumerator == enumerator) {
                     let Some((setting, _)) = entry.case else { continue };
                     let row = Row { fallback: entry.fallback, j: entry.j, setting };
-                    for reason in rules::faults(arch, matrix_cores, ty, row) {
+                    for reason in legal::faults(arch, matrix_cores, ty, row) {
                         self.fault(table, entry.line, reason);
                     }
                 }
@@ -157,9 +160,9 @@ impl Linter<'_> {
             Ok(None) => return,
             Err(error) => return self.fault(table, line, format!("{error:#}")),
         };
-        for (class, words) in rows.rows.iter().zip(["without", "with"]) {
-            if required && !rules::has_portable_row(&rows, class) {
-                let kib = rules::portable_kib(&rows);
+        for (class, words) in [(&rows.plain, "without"), (&rows.fallback, "with")] {
+            if required && !legal::has_portable_row(&rows, class) {
+                let kib = legal::portable_kib(&rows);
                 self.fault(
                     table,
                     line,
@@ -170,8 +173,8 @@ impl Linter<'_> {
         if arch.vendor() != Vendor::Nvidia || !self.pairs_share_limit {
             return;
         }
-        for (j, setting) in &rows.rows[0] {
-            let Some(twin) = rows.rows[1].get(j) else { continue };
+        for (j, setting) in &rows.plain {
+            let Some(twin) = rows.fallback.get(j) else { continue };
             let (own, other) = (rows.shared_bytes(*j, *setting), rows.shared_bytes(*j, *twin));
             let place = |table: &&Table| {
                 table.entry(&enumerator, *j, false).or(table.entry(&enumerator, *j, true)).map(|entry| entry.line)

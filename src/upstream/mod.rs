@@ -1,28 +1,29 @@
-//! All we know of llama.cpp's tree: finding it, its tables and selector, legal rows, and patches.
+//! All we know of llama.cpp's tree: finding it, reading its C++ and its tables, legal rows, anchors, edits and diffs.
 
+mod anchor;
 pub mod arch;
 pub mod bundled;
 pub mod checkout;
 mod cpp;
 pub mod dialect;
+pub mod diff;
 pub mod edit;
 mod files;
+pub mod legal;
 pub mod lint;
-pub mod patch;
 mod resolver;
-pub mod rules;
 mod sources;
 pub mod table;
 pub mod target;
 pub mod tree;
-pub mod tuning;
 pub mod types;
 
+pub use anchor::Anchor;
 pub use arch::{Arch, Limits, Vendor};
 pub use cpp::Program;
 pub(crate) use cpp::regex;
+pub use resolver::HAS_BF16;
 pub use sources::Sources;
 pub use target::Target;
 pub use tree::Tree;
-pub use tuning::Tuning;
 pub use types::TypeInfo;

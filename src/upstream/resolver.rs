@@ -8,9 +8,11 @@ use super::cpp::{Program, Value};
 use super::dialect::Dialect;
 use super::table::Table;
 use super::target::TypeRows;
-use super::tuning::Width;
 use super::{Arch, Limits, Target, Tree, Vendor, arch};
-use crate::domain::{MAX_J, QuantType, Rows};
+use crate::domain::{MAX_J, QuantType, Rows, Width};
+
+/// Whether a GPU has matrix cores for bf16. The lever that needs it reports a tree that lacks this function.
+pub const HAS_BF16: &str = "bf16_mma_hardware_available";
 
 /// A tree's parsed parts, to resolve several architectures from.
 pub struct Resolver<'a> {
@@ -78,6 +80,7 @@ impl<'a> Resolver<'a> {
             shared_with,
             types,
             matrix_cores,
+            has_bf16: self.program.call(HAS_BF16, &[Value::Int(arch.cc())]).is_ok_and(|answer| answer != Value::Int(0)),
             dialect,
             fused,
             moe_width: self.moe_width(arch, dialect).context("cannot understand MoE's width rule in mmq.cu")?,
@@ -92,9 +95,10 @@ impl<'a> Resolver<'a> {
             first.entry((entry.fallback, entry.j)).or_insert(&entry.case);
         }
         let Some((_, layout)) = first.values().find_map(|case| case.as_ref()) else { return Ok(None) };
-        let mut rows = [Rows::new(), Rows::new()];
+        let (mut plain, mut with_fallback) = (Rows::new(), Rows::new());
         for (&(fallback, j), case) in first.iter().filter(|((_, j), _)| *j <= MAX_J && j % 8 == 0) {
-            rows[usize::from(fallback)].extend(case.as_ref().map(|(setting, _)| (j, *setting)));
+            let rows = if fallback { &mut with_fallback } else { &mut plain };
+            rows.extend(case.as_ref().map(|(setting, _)| (j, *setting)));
         }
         let ints = if matrix_cores {
             32 * self.program.call("ggml_cuda_mmq_get_sram_stride", &[Value::Name(layout.sram.clone())])?.int()?
@@ -106,13 +110,18 @@ impl<'a> Resolver<'a> {
         };
         ensure!((1..1 << 16).contains(&ints), "mmq.cuh gives no tile size for {ty} with {}", layout.sram);
         let native_fp4 = layout.sram.ends_with("LAYOUT_FP4");
-        Ok(Some(TypeRows { layout: layout.clone(), rows, native_fp4, tile_bytes_per_32: 4 * ints as u32 }))
+        Ok(Some(TypeRows {
+            layout: layout.clone(),
+            plain,
+            fallback: with_fallback,
+            native_fp4,
+            tile_bytes_per_32: 4 * ints as u32,
+        }))
     }
 
     fn moe_width(&self, arch: Arch, dialect: Dialect) -> Result<Width> {
         let rule = dialect.moe_width_rule(self.tree)?;
-        let mut matching = vec![Width::Tokens];
-        matching.extend(Width::MEANS);
+        let mut matching = Width::ALL.to_vec();
         for (n, used, experts) in [(9, 4, 32), (100, 8, 128), (1000, 2, 16), (2048, 10, 512)] {
             let variables = [
                 ("cc", arch.cc()),

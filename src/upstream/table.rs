@@ -183,8 +183,9 @@ impl Table {
         let RowEdit { j, fallback, layout: Layout { sram, k_vram }, .. } = edit;
         let ty = edit.ty.enumerator();
         match (edit.setting, &self.falls_back_to) {
-            (Some(Setting { nthreads, occupancy, i, stream_k }), _) => Some(format!(
-                "CASE({ty}, {nthreads:3}, {occupancy}, {i:3}, {j:3}, {sram}, {k_vram}, {stream_k}, {fallback});"
+            (Some(setting @ Setting { nthreads, occupancy, i, .. }), _) => Some(format!(
+                "CASE({ty}, {nthreads:3}, {occupancy}, {i:3}, {j:3}, {sram}, {k_vram}, {}, {fallback});",
+                setting.splits_k()
             )),
             // Leaving the row out would bring back the row of the table behind.
             (None, Some(behind)) => {
@@ -227,7 +228,7 @@ fn parse_case(fields: &str, line: usize, span: Range<usize>, program: &Program) 
         nthreads: number("nthreads", nthreads)?,
         occupancy: number("occupancy", occupancy)?,
         i: number("I", i)?,
-        stream_k: flag("stream_k", stream_k)?,
+        stream_k: flag("stream_k", stream_k)?.into(),
     };
     let case = Some((setting, Layout { sram: sram.to_owned(), k_vram: k_vram.to_owned() }));
     Ok(Entry {

@@ -7,9 +7,8 @@ use anyhow::{Context, Result, ensure};
 use super::dialect::{Dialect, Padding};
 use super::resolver::Resolver;
 use super::table::{Layout, Table};
-use super::tuning::Width;
 use super::{Arch, Limits, Tree};
-use crate::domain::{MAX_J, QuantType, Row, Rows, Setting, select};
+use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Width, select};
 
 /// The bytes of one column's activation block in shared memory (`block_q8_1_mmq`).
 const ACTIVATION_BLOCK_BYTES: u32 = 144;
@@ -18,8 +17,9 @@ const ACTIVATION_BLOCK_BYTES: u32 = 144;
 #[derive(Clone, Debug)]
 pub struct TypeRows {
     pub layout: Layout,
-    /// Without and with fallback.
-    pub rows: [Rows; 2],
+    /// Without fallback.
+    pub plain: Rows,
+    pub fallback: Rows,
     /// The activations are FP4 too (Blackwell). Upstream's code then reads a second table, for padding
     /// and write-back, so these rows keep their widths.
     pub native_fp4: bool,
@@ -37,6 +37,7 @@ pub struct Target {
     pub shared_with: Vec<(Arch, bool)>,
     pub types: BTreeMap<QuantType, TypeRows>,
     pub matrix_cores: bool,
+    pub has_bf16: bool,
     /// What stock sizes J against in MUL_MAT_ID.
     pub moe_width: Width,
     pub dialect: Dialect,
@@ -55,11 +56,13 @@ impl TypeRows {
 
 impl Target {
     pub fn new(tree: &Tree, arch: Arch, limits: Limits) -> Result<Target> {
-        ensure!(
-            tree.cuda_file("mmq-moe.cuh").is_err(),
-            "{} has a moe.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
-            tree.name()
-        );
+        for patch in [Patch::Moe, Patch::Fused] {
+            ensure!(
+                tree.cuda_file(&format!("mmq-{patch}.cuh")).is_err(),
+                "{} has a {patch}.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
+                tree.name()
+            );
+        }
         let resolve = || Resolver::new(tree, tree.tables()?.into_iter().collect::<Result<_>>()?)?.target(arch, limits);
         resolve().with_context(|| format!("cannot read the MMQ tables of {}", tree.name()))
     }
@@ -72,7 +75,7 @@ impl Target {
     /// The stock rows of a type and class; none for a float type.
     pub fn stock(&self, ty: QuantType, fallback: bool) -> &Rows {
         static NONE: Rows = Rows::new();
-        self.types.get(&ty).map_or(&NONE, |rows| &rows.rows[usize::from(fallback)])
+        self.types.get(&ty).map_or(&NONE, |rows| if fallback { &rows.fallback } else { &rows.plain })
     }
 
     pub fn shared_bytes(&self, ty: QuantType, j: u32, setting: Setting) -> u32 {
@@ -95,6 +98,17 @@ impl Target {
         // The decision asks this millions of times, and the first choice nearly always fits.
         let first = select(rows.keys().copied(), width).map(row).filter(fits);
         first.or_else(|| select(rows.keys().copied().filter(|j| fits(&row(*j))), width).map(row))
+    }
+
+    /// The stock row for `point`, if MMQ runs it.
+    pub fn stock_row(&self, point: &Point) -> Option<Row> {
+        let Shape { ty, .. } = point.shape;
+        self.select(ty, point.shape.fallback(), self.stock(ty, point.shape.fallback()), self.moe_width.of(point))
+    }
+
+    /// Whether MMQ has a fused kernel for `shape`.
+    pub fn can_fuse(&self, shape: &Shape) -> bool {
+        shape.op.is_gated() && !shape.fallback() && self.fused.contains(&shape.ty)
     }
 
     /// The first n at which `rows` would launch a J further past the activation buffer's padding than stock does.

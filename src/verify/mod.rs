@@ -19,6 +19,7 @@ use crate::cache::{Part, Root};
 use crate::digest::digest;
 use crate::domain::Patch;
 use crate::gpu::{self, devices};
+use crate::journal::record::FORMAT;
 use crate::journal::verification::{Test, Verification};
 use crate::journal::{Journal, Record, file};
 use crate::sweep::conclude;
@@ -38,7 +39,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let patches = emit::read_patches(&options.run)?;
     let empty = || format!("{} holds no run; pass the output folder of a sweep", options.run.display());
     // Locking would create a journal where there is none.
-    ensure!(options.run.join(file::FILE_NAME).exists(), empty());
+    ensure!(file::in_folder(&options.run).exists(), empty());
     let (journal, run) = Journal::lock(&options.run)?;
     let mut run = run.with_context(empty)?;
     let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
@@ -46,11 +47,13 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     // The checkout may have the patches applied already, or have moved on since the sweep.
     let root = options.llama_cpp.as_deref().or(run.job()?.tree.as_deref()).map(Path::to_owned);
     let tree = Tree::open(root.as_deref())?;
-    let checkout = Checkout::new(&tree, &patches);
+    let checkout = Checkout::new(&tree, &patches).measured_as(&run.header.sources);
     let (stock, measured) = (checkout.unpatched()?, conclude::measured_tree(&run, root.as_deref(), &patches));
     let measured = measured.or_else(|error| conclude::measured_tree(&run, None, &patches).map_err(|_| error))?;
+    // An earlier release drew other patches from its journals. Those are verified as they are, and its report stays.
+    let is_current = conclude::patches(&run, &measured, &policy)? == patches;
     ensure!(
-        conclude::patches(&run, &measured, &policy)? == patches,
+        is_current || run.stored_format < FORMAT,
         "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
         options.run.display()
     );
@@ -108,7 +111,12 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
         };
         journal.append(&Record::Verified(verification.clone()))?;
         run.verifications.push(verification);
-        conclude::write(&run, &measured, &policy, &options.run)?;
+        if is_current {
+            conclude::write(&run, &measured, &policy, &options.run)?;
+        }
+    }
+    if !is_current {
+        note("these patches are an earlier release's, so the results are in the journal and not in report.md");
     }
     Ok(run.verifications.split_off(already))
 }

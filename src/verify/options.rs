@@ -38,7 +38,7 @@ pub struct Options {
     /// The largest NMSE between stock's logits and the patched ones [default: 5 times stock's own, from 0.001 to 0.1]
     #[arg(long, value_name = "NMSE", value_parser = tolerance)]
     pub tolerance: Option<f32>,
-    /// Which of table, moe, dense and dispatch [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch and dequantize [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
     /// The llama.cpp checkout to build, which is only read [default: the sources that the run measured]

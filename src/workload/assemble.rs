@@ -5,12 +5,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::shape::Shape;
-use super::{catalog, imatrix, matrices, type_names, ubatch};
-use crate::domain::{Model, Op, Point, QuantType, Workload};
+use super::shape::NamedShape;
+use super::{catalog, grid, imatrix, matrices, type_names, ubatch};
+use crate::domain::{Counted, Family, Model, QuantType, Role, Shape, Workload};
 use crate::upstream::{Target, Tree};
 
-/// The default sweep has about 12,000 points.
+/// The default sweep has about 17,000 points.
 const MAX_POINTS: usize = 200_000;
 
 /// Rows shorter than MMQ's kernel for a few tokens takes, and the batches that it takes of longer ones.
@@ -21,10 +21,11 @@ pub struct Request<'a> {
     /// Names from the catalog, and paths of GGUF files.
     pub models: &'a [String],
     pub guards: &'a [String],
-    pub shapes: &'a [Shape],
+    pub shapes: &'a [NamedShape],
     pub types: &'a [String],
     pub ubatches: &'a [u32],
     pub imatrix: Option<&'a Path>,
+    pub with_grid: bool,
 }
 
 struct Assembler<'a> {
@@ -43,13 +44,16 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
     let wanted = type_names::resolve(request.types, &known)?;
     let mut assembler = Assembler { tree, known, wanted, ubatches, workload: Workload::default() };
 
-    request.models.iter().unique().try_for_each(|name| assembler.model(name, false))?;
-    request.shapes.iter().try_for_each(|shape| assembler.shape(shape))?;
+    request.models.iter().unique().try_for_each(|name| assembler.model(name, Role::Tuned))?;
+    // A shape that names its type adds that type, which a shape without one must not then take.
+    for shape in request.shapes.iter().sorted_by_key(|shape| shape.type_name.is_some()) {
+        assembler.shape(shape)?;
+    }
     let present = |workload: &Workload, ty: &QuantType| {
         workload.models.iter().flat_map(|model| &model.ops).any(|op| op.shape.ty == *ty)
     };
     assembler.wanted.retain(|ty| present(&assembler.workload, ty));
-    request.guards.iter().try_for_each(|name| assembler.model(name, true))?;
+    request.guards.iter().try_for_each(|name| assembler.model(name, Role::Guard))?;
     if target.dialect.has_few {
         assembler.guard_short_rows();
     }
@@ -76,19 +80,33 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
         );
         workload.recorded = Some(recorded);
     }
+    if request.with_grid {
+        add_grid(&mut workload);
+    }
     Ok(workload)
 }
 
+/// The k of the grid's shapes suit every type.
+fn add_grid(workload: &mut Workload) {
+    for ty in workload.types.clone() {
+        let ops = workload.models.iter().flat_map(|model| &model.ops).filter(|op| op.shape.ty == ty);
+        let models = grid::models(ty, ops.map(|op| op.shape.op));
+        workload.models.extend(models);
+    }
+}
+
 impl Assembler<'_> {
-    fn model(&mut self, name: &str, guard: bool) -> Result<()> {
+    fn model(&mut self, name: &str, role: Role) -> Result<()> {
         if let Some((name, dimensions)) = catalog::find(name) {
             let mut unfit = Vec::new();
             for ty in self.wanted.clone() {
                 let ops = dimensions.ops(ty);
                 unfit.extend(ops.iter().filter(|op| !self.fits(op)).map(|op| (op.shape.k, ty)));
-                self.add(name, ops, None, guard);
+                self.add(name, ops, None, role);
             }
-            for (k, types) in unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| !guard) {
+            for (k, types) in
+                unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| role == Role::Tuned)
+            {
                 self.workload
                     .notes
                     .push(format!("{name}: rows of {k} weights cannot be stored as {}", types.iter().join(", ")));
@@ -100,11 +118,11 @@ impl Assembler<'_> {
         for ty in found.ops.iter().map(|op| op.shape.ty).unique().filter(|ty| !self.known.contains(ty)) {
             self.workload.notes.push(format!("{}: skipped its {ty} tensors, which MMQ does not run", found.name));
         }
-        self.add(&found.name, found.ops, None, guard);
+        self.add(&found.name, found.ops, None, role);
         Ok(())
     }
 
-    fn shape(&mut self, shape: &Shape) -> Result<()> {
+    fn shape(&mut self, shape: &NamedShape) -> Result<()> {
         let named = shape
             .type_name
             .as_ref()
@@ -114,14 +132,13 @@ impl Assembler<'_> {
         // A shape that names its type is run whatever the spec's types are.
         self.wanted.extend(named.filter(|ty| !self.wanted.contains(ty)));
         for ty in named.map_or(self.wanted.clone(), |ty| vec![ty]) {
-            let op = Op { shape: Point { ty, m: shape.m, k: shape.k, moe: shape.moe, n: 1 }, count: 1 };
+            let op = Counted { shape: shape.of_type(ty), count: 1 };
             if !self.fits(&op) {
                 let reason = format!("k = {} is no multiple of {}, the block size of {ty}", shape.k, self.block(ty));
                 ensure!(named.is_none(), "{reason}; change k or the type in --shape");
                 self.workload.notes.push(reason);
             }
-            let experts = shape.moe.map_or(String::new(), |moe| format!(", {} of {} experts", moe.used, moe.experts));
-            self.add(&format!("{} × {}{experts}", shape.m, shape.k), vec![op], shape.n, false);
+            self.add(&shape.title(), vec![op], shape.n, Role::Tuned);
         }
         Ok(())
     }
@@ -129,13 +146,13 @@ impl Assembler<'_> {
     /// Where most dense matrices leave the narrowest tiles to MoE, those with short rows still launch them, and need a veto.
     fn guard_short_rows(&mut self) {
         let shapes = self.workload.models.iter().flat_map(|model| &model.ops).map(|op| op.shape);
-        let dense = shapes.filter(|shape| shape.moe.is_none() && !shape.ty.is_float());
+        let dense = shapes.filter(|shape| shape.op.family() == Family::Dense && !shape.ty.is_float());
         for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
-            let ends = class.iter().map(|shape| Point { k: SHORT_ROW, ..*shape }).minmax_by_key(|shape| shape.m);
-            let shapes = ends.into_option().into_iter().flat_map(<[Point; 2]>::from).dedup();
-            let (name, ops) = ("short rows".into(), shapes.map(|shape| Op { shape, count: 1 }).collect_vec());
-            let flops = ops.iter().map(|op| op.shape.flops()).sum();
-            self.workload.models.push(Model { name, ops, ubatches: FEW_TOKENS.into(), flops, guard: true });
+            let ends = class.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
+            let shapes = ends.into_option().into_iter().flat_map(<[Shape; 2]>::from).dedup();
+            let (name, ops) = ("short rows".into(), shapes.map(|shape| Counted { shape, count: 1 }).collect_vec());
+            let flops = ops.iter().map(Counted::flops_per_token).sum();
+            self.workload.models.push(Model { name, ops, ubatches: FEW_TOKENS.into(), flops, role: Role::Guard });
         }
     }
 
@@ -144,17 +161,21 @@ impl Assembler<'_> {
         self.tree.type_info(ty).map_or(1, |info| info.block).max(4)
     }
 
-    fn fits(&self, op: &Op) -> bool {
+    fn fits(&self, op: &Counted) -> bool {
         op.shape.k.is_multiple_of(self.block(op.shape.ty))
     }
 
     /// A guard keeps only its experts: it is there to widen the range of expert counts.
-    fn add(&mut self, name: &str, mut ops: Vec<Op>, n: Option<u32>, guard: bool) {
-        let flops = ops.iter().map(|op| op.shape.flops() * f64::from(op.count)).sum();
-        ops.retain(|op| self.wanted.contains(&op.shape.ty) && self.fits(op) && (!guard || op.shape.moe.is_some()));
+    fn add(&mut self, name: &str, mut ops: Vec<Counted>, n: Option<u32>, role: Role) {
+        let flops = ops.iter().map(Counted::flops_per_token).sum();
+        ops.retain(|op| {
+            self.wanted.contains(&op.shape.ty)
+                && self.fits(op)
+                && (role != Role::Guard || op.shape.op.family() == Family::Moe)
+        });
         if !ops.is_empty() {
             let ubatches = n.map_or(self.ubatches.clone(), |n| vec![n]);
-            self.workload.models.push(Model { name: name.to_owned(), ops, ubatches, flops, guard });
+            self.workload.models.push(Model { name: name.to_owned(), ops, ubatches, flops, role });
         }
     }
 }

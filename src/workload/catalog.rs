@@ -8,7 +8,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde::Deserialize;
 
-use crate::domain::{Moe, Op, Point, QuantType, Routing};
+use crate::domain::{self, Activations, Counted, Op, QuantType, Shape};
 use crate::names;
 
 /// A model of `sweeps/models.toml`, which explains the fields.
@@ -102,34 +102,37 @@ pub fn file(name: &str) -> Result<&Path> {
 }
 
 impl Dimensions {
-    /// The model's matrices, all of type `ty`.
-    pub fn ops(&self, ty: QuantType) -> Vec<Op> {
+    /// The model's operations, with all weights of type `ty`.
+    pub fn ops(&self, ty: QuantType) -> Vec<Counted> {
         let hidden = self.hidden;
-        let mut counts: BTreeMap<Point, u32> = BTreeMap::new();
-        let mut add = |m: u32, k: u32, moe: Option<Moe>, count: u32| {
-            *counts.entry(Point { ty, m, k, moe, n: 1 }).or_default() += count
-        };
+        let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();
+        let mut add = |m: u32, k: u32, op: Op, count: u32| *counts.entry(Shape { ty, m, k, op }).or_default() += count;
         for Attention { layers, heads, kv_heads, head_dim, gated, v_shares_k } in self.attention.iter().copied() {
-            add(heads * head_dim * if gated { 2 } else { 1 }, hidden, None, layers);
-            add(kv_heads * head_dim, hidden, None, layers * if v_shares_k { 1 } else { 2 });
-            add(hidden, heads * head_dim, None, layers);
+            add(heads * head_dim * if gated { 2 } else { 1 }, hidden, Op::MulMat, layers);
+            add(kv_heads * head_dim, hidden, Op::MulMat, layers * if v_shares_k { 1 } else { 2 });
+            add(hidden, heads * head_dim, Op::MulMat, layers);
         }
         if let Some(LinearAttention { layers, key_heads, value_heads, head_dim }) = self.linear_attention {
-            add((2 * key_heads + value_heads) * head_dim, hidden, None, layers);
-            add(value_heads * head_dim, hidden, None, layers);
-            add(hidden, value_heads * head_dim, None, layers);
+            add((2 * key_heads + value_heads) * head_dim, hidden, Op::MulMat, layers);
+            add(value_heads * head_dim, hidden, Op::MulMat, layers);
+            add(hidden, value_heads * head_dim, Op::MulMat, layers);
         }
-        add(3 * hidden, hidden, None, self.convolution_layers);
-        add(hidden, hidden, None, self.convolution_layers);
+        add(3 * hidden, hidden, Op::MulMat, self.convolution_layers);
+        add(hidden, hidden, Op::MulMat, self.convolution_layers);
         if let Some(Ffn { layers, width }) = self.ffn {
-            add(width, hidden, None, 2 * layers);
-            add(hidden, width, None, layers);
+            add(width, hidden, Op::MulMatGlu, layers);
+            add(hidden, width, Op::MulMat, layers);
         }
-        if let Some(Experts { layers, experts, used, width }) = self.moe {
-            let moe = |shared: bool| Some(Moe { experts, used, shared, routing: Routing::Uniform });
-            add(width, hidden, moe(true), 2 * layers);
-            add(hidden, width, moe(false), layers);
+        if let Some(Experts { layers, experts: count, used, width }) = self.moe {
+            let experts = |activations: Activations| domain::Experts { count, used, activations };
+            // gpt-oss adds a bias between each matrix and the GLU, so the two never fuse.
+            if self.architecture == Architecture::GptOss {
+                add(width, hidden, Op::MulMatId(experts(Activations::Shared)), 2 * layers);
+            } else {
+                add(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers);
+            }
+            add(hidden, width, Op::MulMatId(experts(Activations::PerExpert)), layers);
         }
-        counts.into_iter().filter(|(_, count)| *count > 0).map(|(shape, count)| Op { shape, count }).collect_vec()
+        counts.into_iter().filter(|(_, count)| *count > 0).map(|(shape, count)| Counted { shape, count }).collect_vec()
     }
 }

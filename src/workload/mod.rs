@@ -3,6 +3,7 @@
 pub mod assemble;
 pub mod catalog;
 pub mod gguf;
+mod grid;
 pub mod imatrix;
 pub mod matrices;
 pub mod shape;

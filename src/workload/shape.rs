@@ -5,10 +5,10 @@ use std::str::FromStr;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 
-use crate::domain::{Moe, Point, Routing};
+use crate::domain::{Activations, Experts, Op, QuantType, Shape};
 use crate::names;
 
-const KEYS: [&str; 7] = ["type_a", "m", "n", "k", "n_mats", "n_used", "b"];
+const KEYS: [&str; 8] = ["type_a", "m", "n", "k", "n_mats", "n_used", "b", "glu"];
 
 /// Keys that test-backend-ops also prints, with the only values that we can run.
 const FIXED: [(&str, &str); 5] =
@@ -17,20 +17,20 @@ const FIXED: [(&str, &str); 5] =
 const ZERO: [&str; 8] = ["v", "k_v", "m_v", "pad", "offset_a", "src_overlap", "ids_offset", "skip"];
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Shape {
+pub struct NamedShape {
     /// Without one, the shape is run for every type of the sweep.
     pub type_name: Option<String>,
     pub m: u32,
     pub k: u32,
     /// Without one, it is run at every ubatch.
     pub n: Option<u32>,
-    pub moe: Option<Moe>,
+    pub op: Op,
 }
 
-impl FromStr for Shape {
+impl FromStr for NamedShape {
     type Err = Error;
 
-    fn from_str(text: &str) -> Result<Shape> {
+    fn from_str(text: &str) -> Result<NamedShape> {
         let fields = fields(text)?;
         let number = |key: &str| {
             let parse = |value: &String| {
@@ -41,25 +41,44 @@ impl FromStr for Shape {
         let required = |key: &str| {
             number(key)?.with_context(|| format!("{key} is missing; write a shape as type_a=q4_K,m=4096,n=512,k=14336"))
         };
-        let shared = match fields.get("b").map(String::as_str) {
-            None | Some("0" | "false") => false,
-            Some("1" | "true") => true,
-            Some(other) => bail!("b is `{other}`; it is 1 if a token's experts share their activations, else 0"),
+        let is_set = |key: &str, meaning: &str| match fields.get(key).map(String::as_str) {
+            None | Some("0" | "false") => Ok(false),
+            Some("1" | "true") => Ok(true),
+            Some(other) => bail!("{key} is `{other}`; it is 1 {meaning}, else 0"),
         };
-        let moe = match (number("n_mats")?, number("n_used")?) {
-            (Some(experts), Some(used)) => Some(Moe { experts, used, shared, routing: Routing::Uniform }),
-            (None, None) if !fields.contains_key("b") => None,
+        let is_shared = is_set("b", "if a token's experts share their activations")?;
+        let is_gated =
+            is_set("glu", "for a gate and an up matrix with their GLU")? || text.to_lowercase().contains("_glu");
+        let activations = if is_shared || is_gated { Activations::Shared } else { Activations::PerExpert };
+        let op = match (number("n_mats")?, number("n_used")?) {
+            (Some(count), Some(used)) => Op::MulMatId(Experts { count, used, activations }),
+            (None, None) if !fields.contains_key("b") => Op::MulMat,
             _ => bail!("a MoE shape needs both n_mats (experts) and n_used (experts per token)"),
         };
-        let shape = Shape {
+        let shape = NamedShape {
             type_name: fields.get("type_a").cloned(),
             m: required("m")?,
             k: required("k")?,
             n: number("n")?,
-            moe,
+            op: if is_gated { op.gated() } else { op },
         };
-        Point { ty: "f32".parse()?, m: shape.m, k: shape.k, moe, n: shape.n.unwrap_or(1) }.validate()?;
+        shape.of_type("f32".parse()?).at(shape.n.unwrap_or(1)).validate()?;
         Ok(shape)
+    }
+}
+
+impl NamedShape {
+    pub fn of_type(&self, ty: QuantType) -> Shape {
+        Shape { ty, m: self.m, k: self.k, op: self.op }
+    }
+
+    /// As a model's name.
+    pub fn title(&self) -> String {
+        let experts = self
+            .op
+            .experts()
+            .map_or(String::new(), |experts| format!(", {} of {} experts", experts.used, experts.count));
+        format!("{} × {}{experts}{}", self.m, self.k, if self.op.is_gated() { ", gate and up" } else { "" })
     }
 }
 

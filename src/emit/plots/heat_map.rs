@@ -6,6 +6,7 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
 use super::{WIDTH, figure, font};
+use crate::domain::Family;
 use crate::domain::stats::mean;
 use crate::emit::Findings;
 
@@ -27,8 +28,8 @@ fn colour(gain: f64) -> RGBColor {
 pub fn render(title: &str, findings: &Findings) -> Result<String> {
     let all = findings.results().map(|result| result.point.n).sorted().dedup().collect_vec();
     let ubatches = all.iter().copied().step_by(all.len().div_ceil(MAX_COLUMNS).max(1)).collect_vec();
-    let kinds = findings.results().map(|result| result.point.moe.is_some()).sorted().dedup().collect_vec();
-    let panel = (WIDTH as i32 - NAMES) / kinds.len().max(1) as i32;
+    let families = findings.results().map(|result| result.point.family()).sorted().dedup().collect_vec();
+    let panel = (WIDTH as i32 - NAMES) / families.len().max(1) as i32;
     let cell = ((panel - GAP) / ubatches.len().max(1) as i32).min(80);
     let middle = |size: u32| font(size).pos(Pos::new(HPos::Center, VPos::Center));
     let top = |row: usize| (row as i32 + 2) * ROW;
@@ -38,13 +39,13 @@ pub fn render(title: &str, findings: &Findings) -> Result<String> {
             let style = font(14).pos(Pos::new(HPos::Right, VPos::Center));
             area.draw_text(of_type.problem.ty.name(), &style, (NAMES - 8, top(row) + ROW / 2))?;
         }
-        for (left, moe) in (NAMES..).step_by(panel as usize).zip(kinds) {
-            let name = if moe { "MoE (MUL_MAT_ID)" } else { "Dense (MUL_MAT)" };
+        for (left, family) in (NAMES..).step_by(panel as usize).zip(families) {
+            let name = if family == Family::Moe { "MoE (MUL_MAT_ID)" } else { "Dense (MUL_MAT)" };
             area.draw_text(name, &middle(16), (left + cell * ubatches.len() as i32 / 2, ROW / 2))?;
             for (left, n) in (left..).step_by(cell as usize).zip(&ubatches) {
                 area.draw_text(&n.to_string(), &middle(13), (left + cell / 2, ROW + ROW / 2))?;
                 for (row, of_type) in findings.types.iter().enumerate() {
-                    let here = of_type.results.values().filter(|at| (at.point.n, at.point.moe.is_some()) == (*n, moe));
+                    let here = of_type.results.values().filter(|at| (at.point.n, at.point.family()) == (*n, family));
                     let gain = mean(here.map(|result| result.estimate.gain));
                     if gain.is_finite() {
                         let corners = [(left, top(row)), (left + cell - 1, top(row) + ROW - 1)];

@@ -1,5 +1,6 @@
 //! A merged run's results, card by card.
 
+use crate::domain::Family;
 use crate::emit::Findings;
 use crate::emit::findings::{mean_speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row};
@@ -10,16 +11,16 @@ pub fn cards(findings: &Findings) -> String {
     }
     let line = |(index, card): (usize, &Findings)| {
         let header = &card.run.header;
-        let mean = |moe: bool| {
-            let results = card.results().filter(|result| result.point.moe.is_some() == moe);
+        let mean = |family: Family| {
+            let results = card.results().filter(|result| result.point.family() == family);
             mean_speedup(results.map(|result| result.estimate.gain))
         };
         row([
             format!("{} ({})", escape(&header.card.name), header.card.arch),
             format!("{}; {}", escape(&header.card.driver), escape(&header.compiler)),
             crate::emit::csv::file_name("results", index),
-            mean(false),
-            mean(true),
+            mean(Family::Dense),
+            mean(Family::Moe),
             card.worst().map_or("–".into(), |worst| with_interval(worst.estimate)),
         ])
     };

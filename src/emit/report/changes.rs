@@ -2,14 +2,11 @@
 
 use itertools::Itertools;
 
-use crate::domain::stats::{gain_of, mean};
-use crate::domain::{Candidate, Kernel, Patch, Rows, Setting, changed_widths};
+use crate::domain::{Candidate, Check, Kernel, Patch, RowSet, RowTable, Rows, Setting, StreamK, changed_widths};
 use crate::emit::findings::mean_speedup;
 use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
-use crate::tune::evidence::AtPoint;
 use crate::tune::results::PointResult;
-use crate::upstream::tuning::{ClassTuning, DispatchRule};
 
 const SECTION_BYTES: usize = 4500;
 const REST: &str = "are in the patch";
@@ -24,27 +21,24 @@ fn section(title: &str, intro: &str, titles: &[&str], text_columns: usize, lines
     (count > 0).then(|| format!("### {title}\n\n{intro}\n\n{table}"))
 }
 
-fn classes<'a>(findings: &'a Findings) -> impl Iterator<Item = (&'a TypeFindings<'a>, bool, &'a ClassTuning)> {
-    findings.types.iter().flat_map(|of_type| {
-        of_type.decision.tuning.by_fallback().map(move |(fallback, class)| (of_type, fallback, class))
-    })
+/// The sets of rows that the tuning has in the shared table, or in the others.
+fn row_sets<'a>(findings: &'a Findings, is_wanted: fn(RowTable) -> bool) -> Vec<(&'a TypeFindings, RowSet, &'a Rows)> {
+    let of_type =
+        |of_type: &'a TypeFindings| of_type.decision.tuning.rows.iter().map(move |(set, rows)| (of_type, *set, rows));
+    findings.types.iter().flat_map(of_type).filter(|(_, set, _)| is_wanted(set.table)).collect()
 }
 
-fn name(of_type: &TypeFindings, fallback: bool) -> String {
-    format!("{}{}", of_type.problem.ty, if fallback { ", fallback" } else { "" })
+fn name(of_type: &TypeFindings, set: RowSet) -> String {
+    format!("{}{}", of_type.problem.ty, if set.fallback { ", fallback" } else { "" })
 }
 
 fn short(setting: &Setting) -> String {
-    format!("{}/{}/{}{}", setting.nthreads, setting.occupancy, setting.i, if setting.stream_k { "/sk" } else { "" })
-}
-
-/// The points of a class that `patch` alone changes.
-fn changed(of_type: &TypeFindings, fallback: bool, patch: Patch) -> Vec<PointResult> {
-    of_type
-        .alone(patch)
-        .into_iter()
-        .filter(|result| result.point.fallback() == fallback && !result.unchanged())
-        .collect()
+    let stream_k = match setting.stream_k {
+        StreamK::Off => String::new(),
+        StreamK::On => "/sk".into(),
+        StreamK::Filled => format!("/sk{}", setting.occupancy),
+    };
+    format!("{}/{}/{}{stream_k}", setting.nthreads, setting.occupancy, setting.i)
 }
 
 fn mean_of<'a>(results: impl IntoIterator<Item = &'a PointResult>) -> String {
@@ -53,25 +47,58 @@ fn mean_of<'a>(results: impl IntoIterator<Item = &'a PointResult>) -> String {
 
 pub fn changes(findings: &Findings) -> String {
     let sections =
-        [table(findings), moe(findings), dense(findings), dispatch(findings)].into_iter().flatten().join("\n");
+        [rules(findings), shared_rows(findings), own_rows(findings), blas(findings)].into_iter().flatten().join("\n");
     if sections.is_empty() {
         return sections;
     }
     format!(
-        "## Changes\n\nA setting reads threads/occupancy/I, then `sk` for stream-k. A speedup is the geometric mean over the points changed.\n\n{sections}"
+        "## Changes\n\nA setting reads threads/occupancy/I, then `sk` for stream-k, with its blocks per SM if it has several. \
+         A speedup is the geometric mean over the points changed.\n\n{sections}"
     )
 }
 
-fn table(findings: &Findings) -> Option<String> {
+fn rules(findings: &Findings) -> Option<String> {
+    let (mut lines, patcher) = (Vec::new(), findings.patcher());
+    for choice in findings.tuning.values().flat_map(|tuned| tuned.rules.keys().copied()).sorted().dedup() {
+        for pooled in patcher.rules(choice) {
+            let mut results = Vec::new();
+            for of_type in findings.types.iter().filter(|of_type| pooled.types.contains(&of_type.problem.ty)) {
+                let mut without = of_type.decision.tuning.clone();
+                without.rules.remove(&choice);
+                results.extend(findings.differing(of_type, &without));
+            }
+            let patch = format!("`{}`", choice.patch().file_name());
+            lines.push(row([
+                patch,
+                choice.describe(pooled.rule),
+                pooled.types.iter().join(", "),
+                results.len().to_string(),
+                mean_of(&results),
+            ]));
+        }
+    }
+    let intro = "A rule has no other limits than those in its brackets. The speedup is against stock, with all patches applied.";
+    section("Rules", intro, &["Patch", "Rule", "Types", "Points changed", "Speedup"], 3, lines)
+}
+
+fn shared_rows(findings: &Findings) -> Option<String> {
     let mut lines = Vec::new();
-    for (of_type, fallback, class) in classes(findings) {
-        let (Some(rows), stock) = (&class.table, findings.target.stock(of_type.problem.ty, fallback)) else { continue };
-        let results = changed(of_type, fallback, Patch::Table);
+    for (of_type, set, rows) in row_sets(findings, |table| table == RowTable::Shared) {
+        let stock = findings.target.stock(of_type.problem.ty, set.fallback);
+        let results = findings.alone(of_type, Patch::Table);
         for j in changed_widths(stock, rows) {
-            let side = |result: &PointResult| if rows.contains_key(&j) { result.tuned } else { result.base };
-            let served = results.iter().filter(|result| side(result).row.is_some_and(|row| row.j == j));
+            let is_served = |result: &&PointResult| {
+                let side = if rows.contains_key(&j) { result.tuned } else { result.base };
+                !result.unchanged() && side.launch.row().is_some_and(|row| (row.j, row.fallback) == (j, set.fallback))
+            };
             let [before, after] = [stock, rows].map(|rows| rows.get(&j).map_or("no row".into(), short));
-            lines.push(row([name(of_type, fallback), j.to_string(), before, after, mean_of(served)]));
+            lines.push(row([
+                name(of_type, set),
+                j.to_string(),
+                before,
+                after,
+                mean_of(results.iter().filter(is_served)),
+            ]));
         }
     }
     section(
@@ -83,113 +110,48 @@ fn table(findings: &Findings) -> Option<String> {
     )
 }
 
-fn moe(findings: &Findings) -> Option<String> {
-    let mut lines = Vec::new();
-    for (of_type, fallback, class) in classes(findings) {
-        let Some(rule) = &class.moe else { continue };
-        let own = |rows: &Rows| rows.iter().map(|(j, setting)| format!("{j}: {}", short(setting))).join(", ");
-        let results = changed(of_type, fallback, Patch::Moe);
-        let gains_at = |n: &u32| {
-            mean(results.iter().filter(|result| result.point.n == *n).map(|result| result.estimate.gain))
-                >= gain_of(findings.policy.min_gain)
-        };
-        let end = match results.iter().map(|result| result.point.n).unique().filter(gains_at).max() {
-            Some(n) if n < rule.max_n => format!("after {n}"),
-            Some(n) => format!("not by {n}"),
-            None => "–".into(),
-        };
-        let experts = format!("{} to {}, k from {}", rule.experts.start(), rule.experts.end(), rule.min_k);
-        lines.push(row([
-            name(of_type, fallback),
-            rule.width.to_string(),
-            rule.rows.as_ref().map_or("shared".into(), own),
-            experts,
-            end,
-            mean_of(&results),
-        ]));
-    }
-    let intro = "Each rule holds for the expert counts and row lengths shown, up to the largest ubatch measured. Beyond those, stock runs.";
-    section(
-        "MoE",
-        intro,
-        &["Type", "J is sized against", "Rows, by J", "Experts", "The gain ends at ubatch", "Speedup"],
-        5,
-        lines,
-    )
+fn own_rows(findings: &Findings) -> Option<String> {
+    let lines = row_sets(findings, |table| table != RowTable::Shared).into_iter().map(|(of_type, set, rows)| {
+        let rows = rows.iter().map(|(j, setting)| format!("{j}: {}", short(setting))).join(", ");
+        row([format!("`{}`", set.table.patch().file_name()), name(of_type, set), rows])
+    });
+    let intro =
+        "MUL_MAT_ID and the fused kernel take these where their rules hold. Only builds for this GPU compile them.";
+    section("New tables", intro, &["Patch", "Type", "Rows, by J"], 3, lines.collect())
 }
 
-fn dense(findings: &Findings) -> Option<String> {
-    let line = |(of_type, fallback, class): (&TypeFindings, bool, &ClassTuning)| {
-        let (rule, results) = (class.dense?, changed(of_type, fallback, Patch::Dense));
-        Some(row([
-            name(of_type, fallback),
-            rule.sms_per_tile.to_string(),
-            results.len().to_string(),
-            mean_of(&results),
-        ]))
-    };
-    let intro = "The columns are split until there is a tile for every so many SMs.";
-    section(
-        "Dense tile width",
-        intro,
-        &["Type", "SMs per tile", "Points changed", "Speedup"],
-        1,
-        classes(findings).filter_map(line).collect(),
-    )
+/// What BLAS and stock did at one point on activations with outliers.
+struct OnOutliers {
+    blas: Check,
+    stock: Check,
 }
 
-/// For BLAS: its largest NMSE on outliers, stock's, and the most memory that it takes beyond stock's.
-fn blas_costs(of_type: &TypeFindings, rule: &DispatchRule) -> [String; 3] {
-    let of_rule = of_type
-        .evidence
-        .points
-        .iter()
-        .filter(|(point, _)| rule.kernel == Kernel::Blas && rule.covers(&point.with_n(*rule.n.start())));
-    let check = |at: &AtPoint, candidate: Candidate| at.trials.get(&candidate)?.outliers;
-    let pairs = of_rule
-        .filter_map(|(_, at)| check(at, Candidate::Kernel(Kernel::Blas)).zip(check(at, Candidate::Stock)))
-        .collect_vec();
-    let largest =
-        |values: Vec<f32>| values.into_iter().reduce(f32::max).map_or("–".into(), |nmse| format!("{nmse:.1e}"));
-    let memory = pairs.iter().map(|(blas, stock)| blas.scratch_bytes.saturating_sub(stock.scratch_bytes)).max();
-    [
-        largest(pairs.iter().map(|(blas, _)| blas.nmse).collect()),
-        largest(pairs.iter().map(|(_, stock)| stock.nmse).collect()),
-        memory.map_or("–".into(), |bytes| format!("{} MiB", bytes.div_ceil(1 << 20))),
-    ]
-}
-
-fn dispatch(findings: &Findings) -> Option<String> {
-    let mut lines = Vec::new();
-    for of_type in &findings.types {
-        for rule in &of_type.decision.tuning.dispatch {
-            let n = match rule.n.clone().into_inner() {
-                (first, u32::MAX) => format!("from {first}"),
-                (first, last) => format!("{first} to {last}"),
-            };
-            let millions = |size: &u64| format!("{:.1}", *size as f64 / 1e6);
-            let size = format!("{} to {}", millions(rule.size.start()), millions(rule.size.end()));
-            let results = of_type
-                .results
-                .values()
-                .chain(&of_type.probes)
-                .filter(|result| rule.covers(&result.point) && !result.unchanged());
-            let op = if rule.experts.is_some() { "MUL_MAT_ID" } else { "MUL_MAT" };
-            let start = [
-                of_type.problem.ty.to_string(),
-                op.into(),
-                rule.kernel.to_string().to_uppercase(),
-                n,
-                size,
-                mean_of(results),
-            ];
-            lines.push(row(start.into_iter().chain(blas_costs(of_type, rule))));
+fn blas_costs(of_type: &TypeFindings) -> Option<String> {
+    let results = of_type.results.values().chain(&of_type.probes);
+    let taken_over =
+        results.filter(|result| result.tuned.kernel() == Kernel::Blas && result.base.kernel() != Kernel::Blas);
+    let mut checks = Vec::new();
+    for (shape, candidate) in taken_over.map(|result| (result.point.shape.lone(), result.tuned.launch)).unique() {
+        for (_, at) in of_type.evidence.points.iter().filter(|(point, _)| point.shape == shape) {
+            let [blas, stock] = [candidate, Candidate::Stock].map(|candidate| at.trials.get(&candidate)?.outliers);
+            checks.extend(blas.zip(stock).map(|(blas, stock)| OnOutliers { blas, stock }));
         }
     }
-    let intro = "The rules hold at default precision, for plain weights of the sizes measured. BLAS dequantizes the whole matrix and may \
-                 accumulate in f16. Its error and stock's are the largest on activations with outliers of 4096 times the rest; its \
-                 extra memory is that at the largest n measured.";
-    let titles =
-        ["Type", "Operation", "Kernel", "n", "m·k, millions", "Speedup", "NMSE", "Stock's NMSE", "Extra memory"];
-    section("Which kernel runs", intro, &titles, 5, lines)
+    let nmse = checks.iter().map(|check| check.blas.nmse).reduce(f32::max)?;
+    let stock_nmse = checks.iter().map(|check| check.stock.nmse).reduce(f32::max)?;
+    let memory = checks.iter().map(|check| check.blas.scratch_bytes.saturating_sub(check.stock.scratch_bytes)).max()?;
+    Some(row([
+        of_type.problem.ty.to_string(),
+        format!("{nmse:.1e}"),
+        format!("{stock_nmse:.1e}"),
+        format!("{} MiB", memory.div_ceil(1 << 20)),
+    ]))
+}
+
+fn blas(findings: &Findings) -> Option<String> {
+    let intro = "BLAS dequantizes the whole matrix, and in f16 also accumulates in f16. Its error and stock's are the largest on \
+                 activations with outliers of 4096 times the rest. Its extra memory is that of the largest matrix measured, and \
+                 grows by 2 bytes per weight for a larger one, such as an output matrix when all logits are asked for.";
+    let lines = findings.types.iter().filter_map(blas_costs).collect();
+    section("What BLAS costs", intro, &["Type", "NMSE", "Stock's NMSE", "Extra memory"], 1, lines)
 }

@@ -2,6 +2,7 @@
 
 mod cards;
 mod changes;
+mod generality;
 mod operations;
 mod overview;
 mod refused;
@@ -26,6 +27,7 @@ pub fn render(findings: &Findings) -> String {
         verified::models(findings),
         cards::cards(findings),
         overview::models(findings),
+        generality::generality(findings),
         unmeasured::not_measured(findings),
         overview::plots(),
         overview::patches(findings),

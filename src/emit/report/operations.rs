@@ -30,7 +30,7 @@ fn table(of_type: &TypeFindings, backend: &str, budget: usize) -> String {
         let [base, tuned] = [result.base, result.tuned].map(|side| format!("{:.2}", result.tflops(side)));
         row([
             backend,
-            result.point.op(),
+            result.point.shape.op.name(),
             &result.point.parameters(),
             &base,
             &tuned,

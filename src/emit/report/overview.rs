@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
-use crate::domain::Patch;
+use crate::domain::{Patch, TypeTuning};
 use crate::emit::Findings;
 use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::plots::{SPEEDUP, TFLOPS};
+use crate::levers::LeftOut;
 use crate::tune::results::PointResult;
-use crate::upstream::tuning::TypeTuning;
 
 /// The columns of the table of models, where the sweep has them.
 const USUAL_UBATCHES: [u32; 5] = [16, 64, 128, 512, 2048];
@@ -23,6 +23,8 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Table => "changes rows that dense and MoE share",
         Patch::Moe => "gives MUL_MAT_ID its own tile width or rows",
         Patch::Dense => "narrows the tiles of small dense matrices",
+        Patch::Fused => "fuses gate and up more often, with rows of their own,",
+        Patch::Dequantize => "converts weights for BLAS in larger thread blocks",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
     }
 }
@@ -43,11 +45,11 @@ pub fn summary(findings: &Findings) -> String {
         findings
             .left_out
             .iter()
-            .map(|(patch, reason)| format!("- `{}` is left out: {}.\n", patch.file_name(), escape(reason))),
+            .map(|LeftOut { lever, reason }| format!("- The lever `{lever}` is left out: {}.\n", escape(reason))),
     );
     if let Some(worst) = findings.worst() {
         let changed = findings.results().chain(findings.probes()).filter(|result| !result.unchanged()).count();
-        let place = format!("{}({})", worst.point.op(), worst.point.parameters());
+        let place = worst.point.describe();
         lines.push(format!(
             "- The worst of {changed} changed operations runs at **{}**: `{place}`.\n",
             with_interval(worst.estimate)
@@ -83,7 +85,7 @@ pub fn model_table(findings: &Findings, shown: Range<usize>, budget: usize) -> S
 
 pub fn models(findings: &Findings) -> String {
     let mut parts = vec![
-        "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch. These are per-operation timings, \
+        "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch, with gate and up as one operation. These are per-operation timings, \
          not tokens per second: a model also spends time elsewhere, and gains less.\n".to_owned(),
         model_table(findings, 0..OPEN_MODELS, 3000),
     ];
@@ -131,7 +133,7 @@ pub fn patches(findings: &Findings) -> String {
     for patch in findings.patches.keys() {
         text += &line(
             format!("`{}`", patch.file_name()),
-            &findings.types.iter().flat_map(|of_type| of_type.alone(*patch)).collect_vec(),
+            &findings.types.iter().flat_map(|of_type| findings.alone(of_type, *patch)).collect_vec(),
         );
     }
     text + &line("all".into(), &findings.results().copied().collect_vec())

@@ -11,7 +11,7 @@ pub fn refused(findings: &Findings) -> String {
         of_type.decision.refusals.iter().enumerate().map(|(rank, refusal)| (rank, of_type.problem.ty, refusal))
     });
     let lines = ranked.sorted_by_key(|(rank, ..)| *rank / 8).map(|(_, ty, refusal)| {
-        let point = refusal.point.map_or(String::new(), |point| format!("`{}`", point.parameters()));
+        let point = refusal.point.map_or(String::new(), |point| format!("`{}`", point.describe()));
         row([
             ty.to_string(),
             escape(&refusal.change),

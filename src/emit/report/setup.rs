@@ -3,17 +3,19 @@
 use itertools::Itertools;
 
 use crate::domain::stats::quantile;
-use crate::domain::{Batch, Lever};
+use crate::domain::{Batch, LeverName, Observation};
 use crate::emit::Findings;
 use crate::emit::markdown::{self, escape, within};
-use crate::journal::Record;
 use crate::tune::results;
 
 const MAX_COMMAND_BYTES: usize = 3000;
 
 fn batches<'a>(findings: &'a Findings) -> impl Iterator<Item = &'a Batch> {
-    let records = findings.types.iter().flat_map(|of_type| findings.run.records(of_type.problem.ty));
-    records.filter_map(|record| if let Record::Batch(batch) = record { Some(batch) } else { None })
+    findings
+        .types
+        .iter()
+        .flat_map(|of_type| findings.run.observations(of_type.problem.ty))
+        .filter_map(Observation::batch)
 }
 
 pub fn setup(findings: &Findings) -> String {
@@ -61,10 +63,10 @@ pub fn setup(findings: &Findings) -> String {
     let launches: u32 = findings
         .types
         .iter()
-        .filter_map(|of_type| of_type.evidence.audits.get(&of_type.decision.tuning.mmq_digest()))
+        .filter_map(|of_type| of_type.evidence.audit(&of_type.decision.tuning))
         .map(|audit| audit.launches)
         .sum();
-    let blas = if policy.levers.contains(&Lever::Dispatch) {
+    let blas = if policy.levers.contains(&LeverName::Dispatch) {
         format!(", BLAS margin {}%", policy.blas_margin)
     } else {
         String::new()
@@ -98,7 +100,7 @@ pub fn setup(findings: &Findings) -> String {
 }
 
 pub fn reproduce(findings: &Findings) -> String {
-    let Findings { job, policy, left_out, .. } = findings;
+    let Findings { job, asked: policy, .. } = findings;
     let mut text = "## Reproduce\n\n".to_owned();
     let command = |arguments: &Vec<String>| {
         let command = markdown::command(["mmq-tune"].into_iter().chain(arguments.iter().map(String::as_str)));
@@ -112,9 +114,7 @@ pub fn reproduce(findings: &Findings) -> String {
     if !findings.others.is_empty() {
         text += "\nRun it on each card, then `mmq-tune merge` the output folders.\n";
     }
-    let mut asked = job.policy.clone();
-    asked.levers.retain(|lever| left_out.iter().all(|(patch, _)| lever.patch() != *patch));
-    if *policy != asked {
+    if *policy != job.policy {
         let mut flags = format!(
             "mmq-tune emit RUN --levers {} --min-gain {} --max-regression {} --blas-margin {} --scope {}",
             policy.levers.iter().join(","),

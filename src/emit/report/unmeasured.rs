@@ -2,11 +2,10 @@
 
 use itertools::Itertools;
 
-use crate::domain::{Patch, QuantType, TableScope};
+use crate::domain::{Family, Patch, RowTable, TableScope, TypeTuning};
 use crate::emit::markdown::{escape, within};
 use crate::emit::{Findings, TypeFindings};
 use crate::upstream::Vendor;
-use crate::upstream::tuning::TypeTuning;
 
 /// The GPUs that the patches reach though they were not measured.
 fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String> {
@@ -34,12 +33,17 @@ fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String
     lines
 }
 
-fn fused_launches(Findings { target, tuning, .. }: &Findings) -> Option<String> {
-    let is_changed = |ty: &&QuantType| tuning.get(ty).is_some_and(|tuned| *tuned != TypeTuning::default());
-    let types = target.fused.iter().filter(is_changed).join(", ");
+/// A workload of lone matmuls says nothing of the launches that take their place in a model.
+fn fused_launches(findings: &Findings) -> Option<String> {
+    let is_unmeasured = |of_type: &&TypeFindings| {
+        findings.target.fused.contains(&of_type.problem.ty)
+            && of_type.decision.tuning != TypeTuning::STOCK
+            && !of_type.problem.shapes.iter().any(|shape| shape.op.is_gated())
+    };
+    let types = findings.types.iter().filter(is_unmeasured).map(|of_type| of_type.problem.ty).join(", ");
     (!types.is_empty()).then(|| format!(
         "**The speed of fused launches of {types}.** This tree multiplies a gate and an up matrix in one launch where their \
-         tiles fill the GPU. Only `table.patch` reaches those launches, so the gains on such matrices may not reach a model."
+         tiles fill the GPU. The run has no such pair, so the gains on such matrices may not reach a model."
     ))
 }
 
@@ -61,11 +65,15 @@ pub fn not_measured(findings: &Findings) -> String {
     );
     let others = findings.target.types.keys().filter(|ty| !workload.types.contains(ty)).join(", ");
     lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
-    for (moe, words) in [(true, "MoE"), (false, "Dense")] {
+    for (family, words) in [(Family::Moe, "MoE"), (Family::Dense, "Dense")] {
         let lacks = |of_type: &&TypeFindings| {
-            let mut changed = of_type.decision.tuning.by_fallback().filter(|(_, class)| class.table.is_some());
-            changed.any(|(fallback, _)| {
-                !of_type.problem.points.iter().any(|point| point.moe.is_some() == moe && point.fallback() == fallback)
+            let mut changed = of_type.decision.tuning.rows.keys().filter(|set| set.table == RowTable::Shared);
+            changed.any(|set| {
+                !of_type
+                    .problem
+                    .shapes
+                    .iter()
+                    .any(|shape| shape.op.family() == family && shape.fallback() == set.fallback)
             })
         };
         let types = findings.types.iter().filter(lacks).map(|of_type| of_type.problem.ty).join(", ");
@@ -76,8 +84,8 @@ pub fn not_measured(findings: &Findings) -> String {
         }));
     }
     let unaudited = findings.types.iter().filter(|of_type| {
-        of_type.decision.tuning.changes_mmq()
-            && !of_type.evidence.audits.contains_key(&of_type.decision.tuning.mmq_digest())
+        of_type.decision.tuning.of_mmq() != TypeTuning::STOCK
+            && of_type.evidence.audit(&of_type.decision.tuning).is_none()
     });
     let unaudited = unaudited.map(|of_type| of_type.problem.ty).join(", ");
     lines.extend((!unaudited.is_empty()).then(|| format!("The finished table as one module, for {unaudited}: the run checked each row, but not this choice of them together.")));
@@ -98,7 +106,7 @@ pub fn not_measured(findings: &Findings) -> String {
         lines.push(format!(
             "{} skipped point(s), such as `{}`: {}.",
             points.len(),
-            points[0].1.parameters(),
+            points[0].1.describe(),
             escape(reason)
         ));
     }

@@ -1,117 +1,172 @@
-//! Picks the few points on which all of a key's rows are tried, and the rows that go on from there.
+//! Runs the races of a type's rows on their scouts. Compiling is the cost, so each step builds only what the step
+//! before has shown to be promising.
 
+use anyhow::Result;
 use itertools::Itertools;
 
+use super::Search;
+use super::race::{self, Race, races};
 use crate::domain::stats::mean;
-use crate::domain::{Candidate, Point, Policy, Row, select};
-use crate::tune::space::{self, Hope, Key, Space};
-use crate::tune::{Evidence, Problem};
-use crate::upstream::tuning::Width;
-
-const DENSE_SCOUTS: usize = 3;
-const SHARED_MOE_SCOUTS: usize = 2;
-const OWN_SCOUTS: usize = 4;
+use crate::domain::{Candidate, Point, RowSet, RowTable, Setting, Stage};
+use crate::tune::evidence::Screened;
+use crate::tune::judge::Need;
 
 /// A higher occupancy can make up a loss of this much.
 const RECOVERABLE: f64 = -0.2;
-
 /// A row for the shared table that loses this much more than is allowed at a scout will be refused anyway.
 const HOPELESS: f64 = -0.02;
+/// For the shared table, and in a table of our own for each group of scouts.
+const FINALISTS: usize = 2;
 
-const SHARED_FINALISTS: usize = 2;
-const OWN_FINALISTS: usize = 3;
-
-/// The scouts of one key.
-pub struct Scouts {
-    /// For the shared table, where a row must lose nowhere.
-    shared: Vec<Point>,
-    /// For MoE's own rows, where the fastest wins.
-    own: Vec<Point>,
+/// The settings of one J that go on to every point that can reach it.
+pub struct Finalists {
+    pub set: RowSet,
+    pub j: u32,
+    pub settings: Vec<Setting>,
 }
 
-/// Up to `count` of the points, evenly spread from the least work to the most.
-fn spread(points: impl Iterator<Item = Point>, count: usize) -> Vec<Point> {
-    let sorted = points.sorted_by(|a, b| a.flops().total_cmp(&b.flops())).collect_vec();
-    (0..count)
-        .filter_map(|index| sorted.get(index * sorted.len().saturating_sub(1) / (count - 1)).copied())
-        .dedup()
-        .collect()
-}
-
-impl Scouts {
-    pub fn new(space: &Space, (fallback, j): Key, tunes_table: bool) -> Scouts {
-        let of_class = || space.reach.iter().filter(move |(point, _)| point.fallback() == fallback);
-        let natural = |moe: bool| {
-            of_class()
-                .filter(move |(point, reach)| tunes_table && point.moe.is_some() == moe && reach.natural.contains(&j))
-                .map(|(point, _)| *point)
-        };
-        let shared = [spread(natural(false), DENSE_SCOUTS), spread(natural(true), SHARED_MOE_SCOUTS)].concat();
-
-        let in_reach = || of_class().filter(|(_, reach)| reach.own.contains(&j));
-        let typical = in_reach().filter(|(point, reach)| {
-            select(reach.own.iter().copied(), Width::Mean { percent: 200 }.of(point)) == Some(j)
-        });
-        let mut own = spread(typical.map(|(point, _)| *point), OWN_SCOUTS);
-        if own.is_empty() {
-            own = spread(in_reach().map(|(point, _)| *point), OWN_SCOUTS);
-        }
-        Scouts { shared, own }
-    }
-
-    pub fn points(&self) -> impl Iterator<Item = Point> {
-        self.shared.iter().chain(&self.own).copied().unique()
-    }
-
-    /// The geometries worth trying at other J and higher occupancies.
-    pub fn promising(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<(Row, Hope)> {
-        let shared = rank(problem, evidence, &self.shared, rows).into_iter().filter(|score| score.worst > RECOVERABLE);
-        let count = if space::is_charted(problem.target) { 1 } else { 2 };
-        let own = rank(problem, evidence, &self.own, rows).into_iter().take(count).map(|score| (score.row, Hope::Own));
-        shared.take(count).map(|score| (score.row, Hope::Shared)).chain(own).collect()
-    }
-
-    /// The rows to try on every point that the shared table brings to this key.
-    pub fn shared_finalists(&self, problem: &Problem, policy: &Policy, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
-        let slack = 2.0 * evidence.screening_noise();
-        let ranked = rank(problem, evidence, &self.shared, rows).into_iter();
-        ranked
-            .filter(|score| score.worst > HOPELESS - policy.max_regression / 100.0 - slack && score.mean > -slack)
-            .take(SHARED_FINALISTS)
-            .map(|score| score.row)
-            .collect()
-    }
-
-    /// The rows to try on every point that MoE's own rows bring to this key. A fallback row must match the
-    /// size of its twin without fallback, so there the best of each size goes on too.
-    pub fn own_finalists(&self, problem: &Problem, evidence: &Evidence, rows: &[Row]) -> Vec<Row> {
-        let ranked = rank(problem, evidence, &self.own, rows).into_iter().map(|score| score.row).collect_vec();
-        let of_each_size = ranked
-            .iter()
-            .filter(|row| row.fallback && problem.target.dialect.pairs_share_limit)
-            .unique_by(|row| row.setting.i);
-        ranked.iter().take(OWN_FINALISTS).chain(of_each_size).copied().unique().collect()
-    }
-}
-
-struct Score {
-    row: Row,
+/// A setting's gains on some scouts.
+struct Standing {
+    setting: Setting,
     mean: f64,
     /// At the scout where its best sample is lowest.
     worst: f64,
 }
 
-/// The rows that were screened on all of `points`, best first.
-fn rank(problem: &Problem, evidence: &Evidence, points: &[Point], rows: &[Row]) -> Vec<Score> {
-    let score = |row: &Row| {
-        let gain = |point: &Point| match problem.candidate(evidence, point, *row) {
-            Candidate::Stock => Some((0.0, 0.0)),
-            candidate => {
-                evidence.trial(point, candidate).and_then(|trial| Some((trial.screened()?.0, trial.best_screened()?)))
+impl Search<'_> {
+    pub(super) fn scout(&mut self) -> Result<Vec<Finalists>> {
+        let races = races(&self.case(), self.space);
+        let (pilots, others): (Vec<&Race>, Vec<&Race>) =
+            races.iter().partition(|race| race::tries_all(race, self.strategy));
+        self.build(race::first_kernels(&races, self.strategy))?;
+        self.run_on_scouts(&pilots)?;
+        self.build(others.iter().flat_map(|race| self.geometries_from_pilots(race, &pilots)).collect())?;
+        self.run_on_scouts(&others)?;
+        self.build(races.iter().flat_map(|race| self.higher_occupancies(race)).collect())?;
+        self.run_on_scouts(&races.iter().collect_vec())?;
+        Ok(races.iter().map(|race| Finalists { set: race.set(), j: race.j, settings: self.finalists(race) }).collect())
+    }
+
+    fn run_on_scouts(&mut self, races: &[&Race]) -> Result<()> {
+        let mut needs = Vec::new();
+        for race in races {
+            for (point, setting) in race.scouts.iter().flatten().cartesian_product(self.entrants(race)) {
+                needs.push(Need { point: *point, candidate: self.candidate_at(race, setting, point) });
             }
+        }
+        needs.retain(|need| need.candidate != Candidate::Stock);
+        self.once(Stage::Screen, needs)
+    }
+
+    fn candidate_at(&self, race: &Race, setting: Setting, point: &Point) -> Candidate {
+        let stock = self.case().pick(point);
+        self.space.as_candidate(race.rows.launch(race.j, setting, point, stock), point, stock)
+    }
+
+    /// The settings that have been built for a race and are sound. Of those with the same machine code, one stands
+    /// for all, and stock's before any.
+    fn entrants(&self, race: &Race) -> Vec<Setting> {
+        let mut entrants = Vec::new();
+        for (&kernel, built) in &self.evidence.built {
+            let row =
+                kernel.row().filter(|row| race.rows.kernel(race.j, row.setting) == kernel && self.is_sound(kernel));
+            if let (Some(row), Ok(resources)) = (row.filter(|row| race.rows.launches_as_is(row.setting)), built) {
+                entrants.push((row.setting, resources.code.clone().filter(|_| !self.strategy.null_test)));
+            }
+        }
+        entrants.sort_by_key(|(setting, _)| Some(race.rows.kernel(race.j, *setting)) != race.stock_kernel());
+        let distinct =
+            entrants.into_iter().unique_by(|(setting, code)| (setting.geometry(), code.clone().ok_or(*setting)));
+        distinct.map(|(setting, _)| setting).collect()
+    }
+
+    /// Those of `settings` that have been screened on all of `scouts`, the best first.
+    fn standings(&self, race: &Race, scouts: &[Point], settings: &[Setting]) -> Vec<Standing> {
+        let standing = |&setting: &Setting| {
+            let at_scouts =
+                scouts.iter().map(|point| self.evidence.screened(point, self.candidate_at(race, setting, point)));
+            let gains: Vec<Screened> = at_scouts.collect::<Option<_>>()?;
+            let worst = gains.iter().map(|screened| screened.best).reduce(f64::min)?;
+            Some(Standing { setting, worst, mean: mean(gains.iter().map(|screened| screened.median)) })
         };
-        let (gains, best): (Vec<f64>, Vec<f64>) = points.iter().map(gain).collect::<Option<_>>()?;
-        Some(Score { row: *row, worst: best.into_iter().reduce(f64::min)?, mean: mean(gains) })
-    };
-    rows.iter().filter_map(score).sorted_by(|a, b| b.mean.total_cmp(&a.mean)).collect()
+        settings.iter().filter_map(standing).sorted_by(|a, b| b.mean.total_cmp(&a.mean)).collect()
+    }
+
+    /// A row of the shared table must serve all scouts at once. In our own tables, each family has its say.
+    fn groups(race: &Race) -> Vec<Vec<Point>> {
+        if race.set().table == RowTable::Shared { vec![race.scouts.concat()] } else { race.scouts.clone() }
+    }
+
+    /// The geometries worth trying at other J and higher occupancies.
+    fn promising(&self, race: &Race) -> Vec<Setting> {
+        let mut settings = self.entrants(race);
+        // After a resume, higher occupancies are there already, and must not change the choice.
+        settings.retain(|setting| {
+            setting.occupancy == 1 || Some(race.rows.kernel(race.j, *setting)) == race.stock_kernel()
+        });
+        if !self.strategy.exhaustive {
+            let count = if race.rows.is_charted() { 1 } else { 2 };
+            let may_recover =
+                |standing: &Standing| race.set().table != RowTable::Shared || standing.worst > RECOVERABLE;
+            let leaders = Self::groups(race).into_iter().flat_map(|scouts| {
+                self.standings(race, &scouts, &settings).into_iter().filter(may_recover).take(count)
+            });
+            settings = leaders.map(|standing| standing.setting).collect();
+        }
+        settings.into_iter().map(Setting::geometry).unique().collect()
+    }
+
+    /// The geometries that do well at the nearest pilot of the same table on each side, or all if none is legal here.
+    fn geometries_from_pilots(&self, race: &Race, pilots: &[&Race]) -> Vec<Candidate> {
+        let related = pilots
+            .iter()
+            .filter(|pilot| pilot.set().table == race.set().table && (race.set().fallback || !pilot.set().fallback));
+        let below = related.clone().filter(|pilot| pilot.j <= race.j).max_by_key(|pilot| pilot.j);
+        let above = related.filter(|pilot| pilot.j >= race.j).min_by_key(|pilot| pilot.j);
+        let good = below.into_iter().chain(above).flat_map(|pilot| self.promising(pilot)).collect_vec();
+        let (likely, rest): (Vec<Candidate>, Vec<Candidate>) = race
+            .first_kernels(self.strategy)
+            .into_iter()
+            .partition(|kernel| kernel.row().is_some_and(|row| good.contains(&row.setting)));
+        if likely.is_empty() { rest } else { likely }
+    }
+
+    fn higher_occupancies(&self, race: &Race) -> Vec<Candidate> {
+        let mut kernels = Vec::new();
+        for geometry in self.promising(race).into_iter().filter(|_| !race.scouts.is_empty()) {
+            let Some(Ok(resources)) = self.evidence.built.get(&race.rows.kernel(race.j, geometry)) else { continue };
+            let mut settings = race.rows.occupancies(race.j, geometry, resources.registers, self.strategy);
+            if race.rows.is_charted() && !self.strategy.exhaustive {
+                settings = race.rows.likely(race.j, settings);
+            }
+            kernels.extend(settings.into_iter().map(|setting| race.rows.kernel(race.j, setting)));
+        }
+        kernels
+    }
+
+    /// Upstream's setting is always among them.
+    fn finalists(&self, race: &Race) -> Vec<Setting> {
+        let stock = race.rows.stock_setting(race.j);
+        let mut entrants = self.entrants(race);
+        entrants.retain(|setting| {
+            Some(race.rows.kernel(race.j, *setting)) != race.stock_kernel() && !race.scouts.is_empty()
+        });
+        if self.strategy.exhaustive {
+            return stock.into_iter().chain(entrants).collect();
+        }
+        let mut finalists = Vec::from_iter(stock);
+        for scouts in Self::groups(race) {
+            let mut standings = self.standings(race, &scouts, &entrants);
+            if race.set().table == RowTable::Shared {
+                let (slack, allowed) =
+                    (2.0 * self.evidence.screening_noise(), self.space.policy.max_regression / 100.0);
+                standings.retain(|standing| standing.worst > HOPELESS - allowed - slack && standing.mean > -slack);
+            }
+            let settings = standings.iter().map(|standing| standing.setting);
+            let of_each_size =
+                settings.clone().unique_by(|setting| setting.i).filter(|_| race.rows.must_match_plain_rows());
+            finalists.extend(settings.take(FINALISTS).chain(of_each_size));
+        }
+        finalists.into_iter().unique().collect()
+    }
 }

@@ -1,0 +1,163 @@
+//! A rule: a value for one of upstream's choices, and the conditions under which it holds.
+//!
+//! A rule is data. [`Rule::holds`] is the one place that evaluates it; the levers write it as C++, and `emit` as Rust.
+
+use std::fmt;
+
+use itertools::Itertools;
+
+use super::{Op, Point, Width};
+
+/// Something about a point that a condition can test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Quantity {
+    N,
+    M,
+    K,
+    /// m·k in units of 2^20, rounded down.
+    MebiWeights,
+    /// m over the GPU's SMs, rounded down.
+    RowsPerSm,
+    Experts,
+    /// The mean, rounded down.
+    TokensPerExpert,
+    /// 1 or 0.
+    Fallback,
+    /// 1 or 0.
+    F32Precision,
+}
+
+impl Quantity {
+    pub fn of(self, Point { shape, n, .. }: &Point, sms: u32) -> u32 {
+        match self {
+            Quantity::N => *n,
+            Quantity::M => shape.m,
+            Quantity::K => shape.k,
+            Quantity::MebiWeights => ((u64::from(shape.m) * u64::from(shape.k)) >> 20) as u32,
+            Quantity::RowsPerSm => shape.m / sms.max(1),
+            Quantity::Experts => shape.experts(),
+            Quantity::TokensPerExpert => n * shape.used() / shape.experts().max(1),
+            Quantity::Fallback => shape.fallback().into(),
+            Quantity::F32Precision => (shape.op == Op::MulMatF32).into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Comparison {
+    AtLeast,
+    AtMost,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Condition {
+    pub quantity: Quantity,
+    pub comparison: Comparison,
+    pub bound: u32,
+}
+
+impl Condition {
+    pub fn holds(&self, point: &Point, sms: u32) -> bool {
+        let value = self.quantity.of(point, sms);
+        match self.comparison {
+            Comparison::AtLeast => value >= self.bound,
+            Comparison::AtMost => value <= self.bound,
+        }
+    }
+}
+
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (sign, bound) = (if self.comparison == Comparison::AtLeast { "≥" } else { "≤" }, self.bound);
+        match self.quantity {
+            Quantity::N => write!(f, "n {sign} {bound}"),
+            Quantity::M => write!(f, "m {sign} {bound}"),
+            Quantity::K => write!(f, "k {sign} {bound}"),
+            Quantity::MebiWeights => write!(f, "m·k {sign} {bound} · 2²⁰"),
+            Quantity::RowsPerSm => write!(f, "rows per SM {sign} {bound}"),
+            Quantity::Experts => write!(f, "experts {sign} {bound}"),
+            Quantity::TokensPerExpert => write!(f, "tokens per expert {sign} {bound}"),
+            Quantity::Fallback => f.write_str("m is a multiple of 128"),
+            Quantity::F32Precision => f.write_str("default precision"),
+        }
+    }
+}
+
+/// Narrower tiles for a dense matrix whose work would leave SMs idle.
+///
+/// A unit of *work* is one tile of 128 rows and up to 128 tokens, over 256 weights of k.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Narrowing {
+    /// The tiles are halved until there is this much work per SM,
+    pub work_per_sm: u32,
+    /// or until each has been split into this many.
+    pub most_splits: u32,
+}
+
+impl Narrowing {
+    /// The number of columns that J is picked for.
+    pub fn width(self, Point { shape, n, .. }: &Point, sms: u32) -> u32 {
+        let column_tiles = n.div_ceil(128);
+        let work = u64::from(shape.m.div_ceil(128)) * u64::from(shape.k.div_ceil(256)) * u64::from(column_tiles);
+        let mut splits = 1;
+        while splits < self.most_splits && work * u64::from(splits) < u64::from(self.work_per_sm) * u64::from(sms) {
+            splits *= 2;
+        }
+        if splits == 1 { *n } else { n.div_ceil(column_tiles * splits) }
+    }
+}
+
+/// What a rule answers where it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Value {
+    /// The choice itself says all: another kernel, or bf16.
+    Yes,
+    Width(Width),
+    Narrow(Narrowing),
+    Blocks(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Rule {
+    pub value: Value,
+    /// All must hold. They are sorted, so that equal rules compare equal.
+    pub when: Vec<Condition>,
+}
+
+impl Rule {
+    pub fn always(value: Value) -> Rule {
+        Rule { value, when: Vec::new() }
+    }
+
+    pub fn holds(&self, point: &Point, sms: u32) -> bool {
+        self.when.iter().all(|condition| condition.holds(point, sms))
+    }
+
+    pub fn bound(&self, quantity: Quantity, comparison: Comparison) -> Option<u32> {
+        let same = self.when.iter().find(|other| (other.quantity, other.comparison) == (quantity, comparison));
+        same.map(|condition| condition.bound)
+    }
+
+    /// The rule with this bound on a quantity, or with `None` without one.
+    pub fn with_bound(mut self, quantity: Quantity, comparison: Comparison, bound: Option<u32>) -> Rule {
+        self.when.retain(|other| (other.quantity, other.comparison) != (quantity, comparison));
+        self.when.extend(bound.map(|bound| Condition { quantity, comparison, bound }));
+        self.when.sort();
+        self
+    }
+
+    pub fn describe_value(&self) -> Option<String> {
+        match self.value {
+            Value::Yes => None,
+            Value::Width(width) => Some(format!("J for {width}")),
+            Value::Narrow(Narrowing { work_per_sm, most_splits }) => {
+                Some(format!("up to {most_splits} times narrower, for {work_per_sm} units of work per SM"))
+            }
+            Value::Blocks(blocks) => Some(format!("{blocks} blocks of weights per thread block")),
+        }
+    }
+
+    pub fn describe_conditions(&self) -> String {
+        if self.when.is_empty() { "always".into() } else { self.when.iter().join(", ") }
+    }
+}

@@ -1,0 +1,203 @@
+//! A shape: one operation on weights of one type and size, for any number of tokens.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Error, Result, ensure};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
+
+use super::{Point, QuantType, Routing};
+
+/// Limits far above any model's, and low enough that no size made from them overflows.
+pub const MAX_DIMENSION: u32 = 1 << 20;
+pub const MAX_EXPERTS: u32 = 4096;
+pub const MAX_USED: u32 = 256;
+
+/// What a token's experts are multiplied with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Activations {
+    /// Each has a row of its own, as for a down matrix.
+    PerExpert,
+    /// All have the same row, as for gate and up.
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Experts {
+    pub count: u32,
+    /// By each token.
+    pub used: u32,
+    pub activations: Activations,
+}
+
+impl Experts {
+    /// test-backend-ops' `b`: 1 for shared activations, else 0.
+    pub fn b(self) -> u8 {
+        u8::from(self.activations == Activations::Shared)
+    }
+}
+
+/// The graph that is timed. A *gated* one has a gate and an up matrix and their GLU, whether or not those fuse.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Op {
+    MulMat,
+    /// A MUL_MAT that asks for `GGML_PREC_F32`, as a few models do. That slows BLAS, and not MMQ.
+    MulMatF32,
+    MulMatGlu,
+    MulMatId(Experts),
+    MulMatIdGlu(Experts),
+}
+
+/// Operations that upstream dispatches by the same code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Family {
+    Dense,
+    Moe,
+}
+
+impl Op {
+    pub fn name(self) -> &'static str {
+        match self {
+            Op::MulMat | Op::MulMatF32 => "MUL_MAT",
+            Op::MulMatGlu => "MUL_MAT_GLU",
+            Op::MulMatId(_) => "MUL_MAT_ID",
+            Op::MulMatIdGlu(_) => "MUL_MAT_ID_GLU",
+        }
+    }
+
+    pub fn experts(self) -> Option<Experts> {
+        match self {
+            Op::MulMatId(experts) | Op::MulMatIdGlu(experts) => Some(experts),
+            Op::MulMat | Op::MulMatF32 | Op::MulMatGlu => None,
+        }
+    }
+
+    pub fn family(self) -> Family {
+        if self.experts().is_some() { Family::Moe } else { Family::Dense }
+    }
+
+    pub fn is_gated(self) -> bool {
+        matches!(self, Op::MulMatGlu | Op::MulMatIdGlu(_))
+    }
+
+    /// The weight tensors that it reads.
+    pub fn tensors(self) -> u32 {
+        if self.is_gated() { 2 } else { 1 }
+    }
+
+    /// The matmul of one of its tensors.
+    pub fn lone(self) -> Op {
+        match self {
+            Op::MulMatGlu => Op::MulMat,
+            Op::MulMatIdGlu(experts) => Op::MulMatId(experts),
+            lone => lone,
+        }
+    }
+
+    /// Two such matmuls as gate and up.
+    pub fn gated(self) -> Op {
+        self.experts().map_or(Op::MulMatGlu, Op::MulMatIdGlu)
+    }
+}
+
+/// Each matrix, and so each expert, has m rows of k weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
+pub struct Shape {
+    pub ty: QuantType,
+    pub m: u32,
+    pub k: u32,
+    pub op: Op,
+}
+
+impl Shape {
+    /// At `n` tokens, which choose any experts uniformly.
+    pub fn at(self, n: u32) -> Point {
+        Point { shape: self, routing: self.op.experts().map(|_| Routing::Uniform), n }
+    }
+
+    pub fn lone(self) -> Shape {
+        Shape { op: self.op.lone(), ..self }
+    }
+
+    /// Upstream's word for an m that is no multiple of 128, which takes kernels that check their bounds.
+    pub fn fallback(&self) -> bool {
+        !self.m.is_multiple_of(128)
+    }
+
+    /// 0 if dense.
+    pub fn experts(&self) -> u32 {
+        self.op.experts().map_or(0, |experts| experts.count)
+    }
+
+    /// 0 if dense.
+    pub fn used(&self) -> u32 {
+        self.op.experts().map_or(0, |experts| experts.used)
+    }
+
+    pub fn flops_per_token(&self) -> f64 {
+        2.0 * f64::from(self.m) * f64::from(self.k) * f64::from(self.used().max(1) * self.op.tensors())
+    }
+
+    /// Refuses sizes that no kernel can run.
+    pub fn validate(&self) -> Result<()> {
+        for (name, value) in [("m", self.m), ("k", self.k)] {
+            ensure!((1..=MAX_DIMENSION).contains(&value), "{name} is {value}; it must be from 1 to {MAX_DIMENSION}");
+        }
+        if let Some(Experts { count, used, .. }) = self.op.experts() {
+            ensure!(
+                (1..=MAX_EXPERTS).contains(&count),
+                "there are {count} experts; there must be from 1 to {MAX_EXPERTS}"
+            );
+            let most = count.min(MAX_USED);
+            ensure!((1..=most).contains(&used), "{used} of {count} experts are used; that must be from 1 to {most}");
+        }
+        Ok(())
+    }
+}
+
+/// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `glu` if gated, or `f32` for that precision.
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}x{}", self.ty, self.m, self.k)?;
+        if let Some(experts) = self.op.experts() {
+            write!(f, " e{}u{}b{}", experts.count, experts.used, experts.b())?;
+        }
+        match self.op {
+            Op::MulMatF32 => f.write_str(" f32"),
+            Op::MulMatGlu | Op::MulMatIdGlu(_) => f.write_str(" glu"),
+            Op::MulMat | Op::MulMatId(_) => Ok(()),
+        }
+    }
+}
+
+impl FromStr for Shape {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Shape> {
+        let shape = from_words(text.split(' ')).with_context(|| format!("`{text}` names no shape"))?;
+        shape.validate()?;
+        Ok(shape)
+    }
+}
+
+pub(super) fn from_words<'a>(mut words: impl Iterator<Item = &'a str>) -> Option<Shape> {
+    let ty = words.next()?.parse().ok()?;
+    let (m, k) = words.next()?.split_once('x')?;
+    let mut op = Op::MulMat;
+    for word in words {
+        op = match (op, word) {
+            (Op::MulMat | Op::MulMatId(_), "glu") => op.gated(),
+            (Op::MulMat, "f32") => Op::MulMatF32,
+            (Op::MulMat, _) => Op::MulMatId(parse_experts(word)?),
+            _ => return None,
+        };
+    }
+    Some(Shape { ty, m: m.parse().ok()?, k: k.parse().ok()?, op })
+}
+
+fn parse_experts(word: &str) -> Option<Experts> {
+    let (count, rest) = word.strip_prefix('e')?.split_once('u')?;
+    let (used, b) = rest.split_once('b')?;
+    let activations = if b == "1" { Activations::Shared } else { Activations::PerExpert };
+    Some(Experts { count: count.parse().ok()?, used: used.parse().ok()?, activations })
+}

@@ -1,0 +1,139 @@
+//! A tuning: all that the patches change, as rules and rows.
+
+use std::collections::BTreeMap;
+
+use super::{Patch, Point, QuantType, Rows, Rule, Value};
+
+/// A decision in upstream's code that a rule can overrule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+pub enum Choice {
+    /// Where it holds, MUL_MAT_ID also takes its own rows, if it has any.
+    #[strum(to_string = "MoE's tiles")]
+    MoeWidth,
+    #[strum(to_string = "dense tiles")]
+    DenseWidth,
+    /// Where these hold, gate and up always fuse, and take the fused kernel's own rows.
+    #[strum(to_string = "fuse dense gate and up")]
+    FuseDense,
+    #[strum(to_string = "fuse experts' gate and up")]
+    FuseMoe,
+    #[strum(to_string = "MMQ in place of MMVQ")]
+    MmvqToMmq,
+    #[strum(to_string = "MMQ in place of MMVQ for MoE")]
+    MoeMmvqToMmq,
+    #[strum(to_string = "MMQ in place of BLAS")]
+    BlasToMmq,
+    #[strum(to_string = "MMQ in place of BLAS for MoE")]
+    MoeBlasToMmq,
+    #[strum(to_string = "BLAS in place of MMQ")]
+    MmqToBlas,
+    #[strum(to_string = "MMVF in place of MMF or BLAS")]
+    ToMmvf,
+    #[strum(to_string = "BLAS in place of MMF")]
+    MmfToBlas,
+    #[strum(to_string = "MMF in place of BLAS for MoE")]
+    MoeBlasToMmf,
+    #[strum(to_string = "BLAS computes in bf16")]
+    BlasType,
+    #[strum(to_string = "dequantizing for BLAS")]
+    Dequantize,
+}
+
+impl Choice {
+    pub fn patch(self) -> Patch {
+        match self {
+            Choice::MoeWidth => Patch::Moe,
+            Choice::DenseWidth => Patch::Dense,
+            Choice::FuseDense | Choice::FuseMoe => Patch::Fused,
+            Choice::Dequantize => Patch::Dequantize,
+            Choice::MmvqToMmq
+            | Choice::MoeMmvqToMmq
+            | Choice::BlasToMmq
+            | Choice::MoeBlasToMmq
+            | Choice::MmqToBlas
+            | Choice::ToMmvf
+            | Choice::MmfToBlas
+            | Choice::MoeBlasToMmf
+            | Choice::BlasType => Patch::Dispatch,
+        }
+    }
+
+    /// A rule for this choice in words, for a report.
+    pub fn describe(self, rule: &Rule) -> String {
+        let value = rule.describe_value().map_or(String::new(), |value| format!(": {value}"));
+        format!("{self}{value} ({})", rule.describe_conditions())
+    }
+}
+
+/// A table that MMQ takes its rows from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum RowTable {
+    /// Upstream's, which serves every launch that has no other.
+    Shared,
+    /// For MUL_MAT_ID alone.
+    Moe,
+    /// For the fused kernel alone.
+    Fused,
+}
+
+impl RowTable {
+    pub fn patch(self) -> Patch {
+        match self {
+            RowTable::Shared => Patch::Table,
+            RowTable::Moe => Patch::Moe,
+            RowTable::Fused => Patch::Fused,
+        }
+    }
+
+    pub fn sets(self) -> [RowSet; 2] {
+        [false, true].map(|fallback| RowSet { table: self, fallback })
+    }
+}
+
+/// The rows that the selector picks one from: those of a table with fallback, or those without.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RowSet {
+    pub table: RowTable,
+    pub fallback: bool,
+}
+
+/// The changes for one weight type. What is absent stays as upstream has it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TypeTuning {
+    pub rules: BTreeMap<Choice, Rule>,
+    pub rows: BTreeMap<RowSet, Rows>,
+}
+
+pub type Tuning = BTreeMap<QuantType, TypeTuning>;
+
+impl TypeTuning {
+    pub const STOCK: TypeTuning = TypeTuning { rules: BTreeMap::new(), rows: BTreeMap::new() };
+
+    /// What the rule for `choice` answers at `point`, if there is one that holds there.
+    pub fn value(&self, choice: Choice, point: &Point, sms: u32) -> Option<Value> {
+        self.rules.get(&choice).filter(|rule| rule.holds(point, sms)).map(|rule| rule.value)
+    }
+
+    /// The patches that it needs, in order.
+    pub fn patches(&self) -> Vec<Patch> {
+        let of_rules = self.rules.keys().map(|choice| choice.patch());
+        let mut patches: Vec<Patch> = of_rules.chain(self.rows.keys().map(|set| set.table.patch())).collect();
+        patches.sort();
+        patches.dedup();
+        patches
+    }
+
+    /// What remains with only `patches` applied.
+    pub fn only(&self, patches: &[Patch]) -> TypeTuning {
+        let mut kept = self.clone();
+        kept.rules.retain(|choice, _| patches.contains(&choice.patch()));
+        kept.rows.retain(|set, _| patches.contains(&set.table.patch()));
+        kept
+    }
+
+    /// The changes to MMQ's own files, which an audit builds and runs as a whole.
+    pub fn of_mmq(&self) -> TypeTuning {
+        self.only(&Patch::OF_MMQ)
+    }
+}

@@ -1,0 +1,151 @@
+//! Rules as Rust. In C++, the function that a rule stands in implies some of its conditions; here all are spelled out.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use crate::domain::{
+    Choice, Comparison, Condition, Family, Kernel, QuantType, Quantity, RowSet, RowTable, Tuning, Value, Width,
+};
+use crate::levers::dispatch::CROSSOVERS;
+use crate::levers::{MMVQ_MAX_N, Patcher};
+
+/// Inclusive.
+#[derive(Clone, Copy)]
+struct Range {
+    low: u32,
+    high: u32,
+}
+
+const ANY: Range = Range { low: 0, high: u32::MAX };
+
+/// A rule with a range for each quantity that it tests.
+pub struct Ranged {
+    choice: Choice,
+    value: Value,
+    types: Vec<QuantType>,
+    ranges: BTreeMap<Quantity, Range>,
+}
+
+/// In the order in which they apply.
+pub fn all(patcher: &Patcher) -> Vec<Ranged> {
+    let mut all = Vec::new();
+    for choice in patcher.tuning.values().flat_map(|tuned| tuned.rules.keys().copied()).sorted().dedup() {
+        for pooled in patcher.rules(choice) {
+            let mut ranged = Ranged { choice, value: pooled.rule.value, types: pooled.types, ranges: BTreeMap::new() };
+            // A `Shape` has no precision, and stands for the default.
+            let conditions = pooled.rule.when.iter().filter(|condition| condition.quantity != Quantity::F32Precision);
+            conditions.copied().chain(implied(choice)).for_each(|condition| ranged.narrow(condition));
+            all.push(ranged);
+        }
+    }
+    all
+}
+
+fn implied(choice: Choice) -> Vec<Condition> {
+    let at_least = |quantity: Quantity, bound: u32| Condition { quantity, comparison: Comparison::AtLeast, bound };
+    let at_most = |quantity: Quantity, bound: u32| Condition { quantity, comparison: Comparison::AtMost, bound };
+    let crossover = CROSSOVERS.iter().find(|crossover| crossover.choice == choice);
+    let family = match choice {
+        Choice::MoeWidth | Choice::FuseMoe => Some(Family::Moe),
+        Choice::DenseWidth | Choice::FuseDense => Some(Family::Dense),
+        _ => crossover.map(|crossover| crossover.family),
+    };
+    let mut conditions = Vec::from_iter(family.map(|family| match family {
+        Family::Dense => at_most(Quantity::Experts, 0),
+        Family::Moe => at_least(Quantity::Experts, 1),
+    }));
+    if let Some(crossover) = crossover {
+        conditions.push(at_most(Quantity::N, crossover.max_n));
+        // The kernels for a few tokens are asked before BLAS.
+        conditions.extend((crossover.from == [Kernel::Blas]).then(|| at_least(Quantity::N, MMVQ_MAX_N + 1)));
+    }
+    conditions
+}
+
+/// 0 stands for n.
+pub fn percent(width: Width) -> u32 {
+    if let Width::Mean { percent } = width { percent } else { 0 }
+}
+
+fn number(value: u32) -> String {
+    if value == u32::MAX { "u32::MAX".into() } else { value.to_string() }
+}
+
+impl std::fmt::Display for Range {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, {}", self.low, number(self.high))
+    }
+}
+
+impl Ranged {
+    fn narrow(&mut self, Condition { quantity, comparison, bound }: Condition) {
+        let range = self.ranges.entry(quantity).or_insert(ANY);
+        match comparison {
+            Comparison::AtLeast => range.low = range.low.max(bound),
+            Comparison::AtMost => range.high = range.high.min(bound),
+        }
+    }
+
+    fn range(&self, quantity: Quantity) -> Range {
+        self.ranges.get(&quantity).copied().unwrap_or(ANY)
+    }
+
+    fn tests_only(&self, quantities: &[Quantity]) -> bool {
+        self.ranges.keys().all(|quantity| quantities.contains(quantity))
+    }
+
+    fn kernel(&self) -> Option<Kernel> {
+        CROSSOVERS.iter().find(|crossover| crossover.choice == self.choice).map(|crossover| crossover.to)
+    }
+
+    /// Its entry in `RULES`.
+    pub fn line(&self) -> String {
+        let effect = match self.value {
+            Value::Width(width) if self.choice == Choice::MoeWidth => format!("MoeWidth({})", percent(width)),
+            Value::Width(width) => format!("Fuse({})", percent(width)),
+            Value::Narrow(to) => {
+                format!("Narrow {{ work_per_sm: {}, most_splits: {} }}", to.work_per_sm, to.most_splits)
+            }
+            Value::Blocks(blocks) => format!("DequantizeBlocks({blocks})"),
+            Value::Yes => self.kernel().map_or("Bf16".into(), |kernel| format!("Kernel(Kernel::{kernel:?})")),
+        };
+        let when = self.ranges.iter().map(|(quantity, range)| format!("(Quantity::{quantity:?}, {range})")).join(", ");
+        format!("    Rule {{ types: &[{}], when: &[{when}], effect: Effect::{effect} }},\n", super::quoted(&self.types))
+    }
+
+    /// Its entries in `MOE_RULES`.
+    pub fn moe_rules(&self, tuning: &Tuning) -> Vec<String> {
+        let fits = self.choice == Choice::MoeWidth
+            && self.tests_only(&[Quantity::Experts, Quantity::N, Quantity::K, Quantity::Fallback]);
+        let (true, Value::Width(width)) = (fits, self.value) else { return Vec::new() };
+        let sets = RowTable::Moe
+            .sets()
+            .into_iter()
+            .filter(|set| u32::from(set.fallback) <= self.range(Quantity::Fallback).high);
+        let lines = self.types.iter().cartesian_product(sets).map(|(ty, set @ RowSet { fallback, .. })| {
+            format!(
+                "    MoeRule {{ ty: \"{ty}\", fallback: {fallback}, experts: ({}), max_n: {}, min_k: {}, width_percent: {}, own_rows: {} }},\n",
+                self.range(Quantity::Experts),
+                number(self.range(Quantity::N).high),
+                self.range(Quantity::K).low,
+                percent(width),
+                tuning[ty].rows.contains_key(&set)
+            )
+        });
+        lines.collect()
+    }
+
+    /// Its entries in `DISPATCH_RULES`.
+    pub fn dispatch_rules(&self) -> Vec<String> {
+        let fits = self.tests_only(&[Quantity::Experts, Quantity::N, Quantity::MebiWeights]);
+        let Some(kernel) = self.kernel().filter(|_| fits) else { return Vec::new() };
+        let (experts, n, size) =
+            (self.range(Quantity::Experts), self.range(Quantity::N), self.range(Quantity::MebiWeights));
+        let size = (u64::from(size.low) << 20, ((u64::from(size.high) + 1) << 20) - 1);
+        let lines = self.types.iter().map(|ty| {
+            format!("    DispatchRule {{ ty: \"{ty}\", experts: ({experts}), size: {size:?}, n: ({n}), kernel: Kernel::{kernel:?} }},\n")
+        });
+        lines.collect()
+    }
+}

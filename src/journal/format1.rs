@@ -1,0 +1,104 @@
+//! Reads the lines of a journal of format 1 as today's records.
+//!
+//! Only its jobs differ: a model's shapes were points at n = 1, and a guard was a flag. The digests by which its
+//! `done` lines name a job therefore differ too.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::record::{FORMAT, Header};
+use super::{Job, Record};
+use crate::digest::digest;
+use crate::domain::{Counted, Model, Point, QuantType, Recorded, Role, Routing, Workload, is_default};
+
+#[derive(Serialize, Deserialize)]
+struct OldOp {
+    shape: String,
+    count: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OldModel {
+    name: String,
+    ops: Vec<OldOp>,
+    ubatches: Vec<u32>,
+    flops: f64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    guard: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OldWorkload {
+    types: Vec<QuantType>,
+    models: Vec<OldModel>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    recorded: Option<Recorded>,
+    notes: Vec<String>,
+}
+
+#[derive(Default)]
+pub struct Reader {
+    /// Today's digest of each job and type, by the one that format 1 had.
+    digests: HashMap<String, String>,
+}
+
+impl Reader {
+    pub fn record(&mut self, line: &[u8]) -> serde_json::Result<Record> {
+        let is_job = line.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\"job\""));
+        if is_job {
+            return self.job(line).map(Record::Job);
+        }
+        Ok(match Record::from_line(line)? {
+            Record::Header(header) => Record::Header(Header { format: FORMAT, ..header }),
+            Record::OtherCard(header) => Record::OtherCard(Header { format: FORMAT, ..header }),
+            Record::Done { ty, job, gpu_seconds } => {
+                Record::Done { ty, job: self.digests.get(&job).cloned().unwrap_or(job), gpu_seconds }
+            }
+            other => other,
+        })
+    }
+
+    fn job(&mut self, line: &[u8]) -> serde_json::Result<Job> {
+        let mut fields = serde_json::from_slice::<serde_json::Value>(line)?["job"].take();
+        let old: OldWorkload = serde_json::from_value(fields.get("workload").cloned().unwrap_or_default())?;
+        fields["workload"] = serde_json::to_value(Workload::default())?;
+        let job =
+            Job { workload: new_workload(old).map_err(serde::de::Error::custom)?, ..serde_json::from_value(fields)? };
+        for &ty in &job.workload.types {
+            let old_digest =
+                digest(serde_json::to_vec(&(&job.policy, &job.strategy, old_workload(job.workload.of_type(ty)))));
+            self.digests.insert(old_digest, job.digest(ty));
+        }
+        Ok(job)
+    }
+}
+
+fn new_workload(OldWorkload { types, models, recorded, notes }: OldWorkload) -> anyhow::Result<Workload> {
+    let mut workload = Workload { types, models: Vec::new(), recorded, notes };
+    for OldModel { name, ops, ubatches, flops, guard } in models {
+        let ops = ops.iter().map(|op| Ok(Counted { shape: op.shape.parse::<Point>()?.shape, count: op.count }));
+        let role = if guard { Role::Guard } else { Role::Tuned };
+        workload.models.push(Model { name, ops: ops.collect::<anyhow::Result<_>>()?, ubatches, flops, role });
+    }
+    Ok(workload)
+}
+
+fn old_workload(Workload { types, models, recorded, notes }: Workload) -> OldWorkload {
+    let models = models.into_iter().map(|Model { name, ops, ubatches, flops, role }| OldModel {
+        name,
+        ops: ops.iter().map(old_op).collect(),
+        ubatches,
+        flops,
+        guard: role == Role::Guard,
+    });
+    OldWorkload { types, models: models.collect(), recorded, notes }
+}
+
+fn old_op(Counted { shape, count }: &Counted) -> OldOp {
+    let experts = shape
+        .op
+        .experts()
+        .map(|experts| format!(" e{}u{}b{} {}", experts.count, experts.used, experts.b(), Routing::Uniform));
+    OldOp { shape: format!("{} {}x{} n1{}", shape.ty, shape.m, shape.k, experts.unwrap_or_default()), count: *count }
+}

@@ -1,0 +1,171 @@
+//! A journal in memory, and reading one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::file::{self, FILE_NAME};
+use super::format1;
+use super::record::{FORMAT, Header, Job, Record};
+use super::verification::Verification;
+use crate::domain::{Observation, QuantType};
+
+/// A job with the most points that a sweep takes is shorter than this.
+const MAX_LINE_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Run {
+    pub header: Header,
+    /// Oldest first.
+    pub jobs: Vec<Job>,
+    /// In the order of the file.
+    pub by_type: BTreeMap<QuantType, Vec<Record>>,
+    /// Oldest first.
+    pub verifications: Vec<Verification>,
+    /// The runs of other cards that `merge` has joined to this one.
+    pub others: Vec<Run>,
+    /// The format of the file that it was read from. In memory, it has today's.
+    pub stored_format: u32,
+    /// The bytes of that file up to the end of the last whole record.
+    pub(super) length: u64,
+}
+
+impl Run {
+    /// Reads the journal of an output folder, or a journal file, which may be compressed with zstd.
+    pub fn open(path: &Path) -> Result<Run> {
+        let path = if path.is_dir() { file::in_folder(path) } else { path.to_owned() };
+        let file = File::open(&path)
+            .with_context(|| format!("cannot open {}; pass the output folder of a sweep", path.display()))?;
+        let compressed = path.extension().is_some_and(|extension| extension == "zst");
+        let run = if compressed { Run::read(zstd::Decoder::new(file)?) } else { Run::read(file) };
+        run.and_then(|run| run.context("it is empty; run the sweep again"))
+            .with_context(|| format!("cannot read {}", path.display()))
+    }
+
+    /// `None` if there is no whole record. A last line that a kill or a full disk tore is left out.
+    pub fn read(input: impl Read) -> Result<Option<Run>> {
+        let (mut input, mut line) = (BufReader::new(input), Vec::new());
+        let (mut run, mut length): (Option<Run>, u64) = (None, 0);
+        let (mut format, mut of_format_1) = (FORMAT, format1::Reader::default());
+        for number in 1.. {
+            line.clear();
+            length += input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+            ensure!(
+                (line.len() as u64) < MAX_LINE_BYTES,
+                "line {number} is longer than {MAX_LINE_BYTES} bytes, so this is no journal"
+            );
+            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            match (text.is_empty(), line.ends_with(b"\n")) {
+                (true, true) => continue,
+                (true, false) => break,
+                _ => {}
+            }
+            if run.is_none() {
+                format = format_of(text)?;
+            }
+            let record = if format == 1 { of_format_1.record(text) } else { Record::from_line(text) };
+            match (record, &mut run) {
+                (Err(error), _) if error.is_eof() && !line.ends_with(b"\n") => break,
+                (Err(error), _) => bail!("line {number} is damaged ({error}); delete that line to keep the rest"),
+                (Ok(Record::Header(header)), None) => run = Some(Run { stored_format: format, ..Run::new(header) }),
+                (Ok(Record::Header(_)), Some(_)) => {
+                    bail!("line {number} starts a second journal; split the file there")
+                }
+                (Ok(_), None) => bail!("it does not start with a header, so it is no journal"),
+                (Ok(record), Some(run)) => run.push(record),
+            }
+            run.iter_mut().for_each(|run| run.length = length);
+        }
+        Ok(run)
+    }
+
+    pub fn new(header: Header) -> Run {
+        Run {
+            header,
+            jobs: Vec::new(),
+            by_type: BTreeMap::new(),
+            verifications: Vec::new(),
+            others: Vec::new(),
+            stored_format: FORMAT,
+            length: 0,
+        }
+    }
+
+    pub fn push(&mut self, record: Record) {
+        match (record, self.others.last_mut()) {
+            (Record::Verified(verification), _) => self.verifications.push(verification),
+            (Record::OtherCard(header), _) => self.others.push(Run::new(header)),
+            (record, Some(other)) => other.push(record),
+            (Record::Job(job), None) => self.jobs.push(job),
+            (record, None) => {
+                if let Some(ty) = record.ty() {
+                    self.by_type.entry(ty).or_default().push(record);
+                }
+            }
+        }
+    }
+
+    /// This run, then those of the other cards.
+    pub fn cards(&self) -> impl Iterator<Item = &Run> {
+        [self].into_iter().chain(&self.others)
+    }
+
+    /// Whether `other` has all the samples of this run.
+    pub fn is_within(&self, other: &Run) -> bool {
+        let has = |own: &Run, other: &Run| {
+            own.header == other.header
+                && own.by_type.iter().all(|(ty, records)| other.records(*ty).starts_with(records))
+        };
+        self.cards().all(|own| other.cards().any(|other| has(own, other)))
+    }
+
+    /// Writes it as the journal of `folder`, whole or not at all.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        crate::files::write_atomically(&folder.join(FILE_NAME), self.to_text()?.as_bytes())
+    }
+
+    pub(super) fn to_text(&self) -> Result<String> {
+        let mut text = String::new();
+        let mut put = |record: &Record| record.to_line().map(|line| text += &line);
+        for (index, run) in self.cards().enumerate() {
+            put(&if index == 0 { Record::Header } else { Record::OtherCard }(run.header.clone()))?;
+            run.jobs.iter().try_for_each(|job| put(&Record::Job(job.clone())))?;
+            run.by_type.values().flatten().try_for_each(&mut put)?;
+        }
+        self.verifications.iter().try_for_each(|verification| put(&Record::Verified(verification.clone())))?;
+        Ok(text)
+    }
+
+    pub fn job(&self) -> Result<&Job> {
+        self.jobs.last().context("the journal has no job; run the sweep again")
+    }
+
+    pub fn records(&self, ty: QuantType) -> &[Record] {
+        self.by_type.get(&ty).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn observations(&self, ty: QuantType) -> impl Iterator<Item = &Observation> {
+        self.records(ty)
+            .iter()
+            .filter_map(|record| if let Record::Observed(observation) = record { Some(observation) } else { None })
+    }
+
+    /// Whether the search of `ty` has ended for `job`.
+    pub fn is_done(&self, job: &Job, ty: QuantType) -> bool {
+        let digest = job.digest(ty);
+        self.records(ty).iter().any(|record| matches!(record, Record::Done { job, .. } if *job == digest))
+    }
+}
+
+/// Looks at the version before anything else, since a later format may not parse at all.
+fn format_of(first_line: &[u8]) -> Result<u32> {
+    let line = serde_json::from_slice::<serde_json::Value>(first_line).unwrap_or_default();
+    let format = line["header"]["format"].as_u64().unwrap_or(FORMAT.into());
+    u32::try_from(format).ok().filter(|format| (1..=FORMAT).contains(format)).with_context(|| {
+        format!("its format is version {format}, and this mmq-tune reads versions 1 to {FORMAT}; upgrade it")
+    })
+}

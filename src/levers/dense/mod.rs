@@ -1,0 +1,85 @@
+//! `dense-width` and `dense.patch`: narrower tiles for dense matrices with too little work to fill the GPU.
+
+use anyhow::Result;
+use itertools::iproduct;
+
+use super::cpp::{self, Names, Site};
+use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space};
+use crate::domain::{Choice, Family, Kernel, LeverName, Narrowing, Patch, Point, Quantity, Rule, TypeTuning, Value};
+use crate::upstream::dialect::{FIRST_WIDTH, HOST, Selector};
+use crate::upstream::edit::Edited;
+use crate::upstream::{Anchor, Target};
+
+const WORK_PER_SM: [u32; 6] = [1, 2, 3, 4, 6, 8];
+const MOST_SPLITS: [u32; 3] = [2, 4, 8];
+const BOUNDS: [Bound; 4] = [
+    Bound::at_least(Quantity::N, &[96, 64, 48, 32]),
+    Bound::at_most(Quantity::N, &[64, 128, 256, 512]),
+    Bound::at_least(Quantity::K, &[2048, 1024]),
+    Bound::at_most(Quantity::Fallback, &[0]),
+];
+
+const RULE_PLACE: Anchor = Anchor::in_file("mmq.cu", "void ggml_cuda_mul_mat_q(");
+/// The last two arguments of a dense launch, before ggml 1.0. The second is the width, which ggml 0.19 lacks.
+const WIDTH_ARGUMENT: Anchor = Anchor::in_function("mmq.cu", HOST, "ne1, ne1};");
+const WIDTH: &str = "ggml_cuda_mmq_get_dense_ncols(src0, src1, cc)";
+const NAMES: Names = Names { ty: "src0->type", m: "src0->ne[1]", k: "src0->ne[0]", n: "ncols", ..Names::TYPE_ALONE };
+
+pub struct Dense;
+
+impl Lever for Dense {
+    fn patch(&self) -> Patch {
+        Patch::Dense
+    }
+
+    fn anchors<'a>(&self, _: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
+        vec![RULE_PLACE, if target.dialect.selector == Selector::Host { FIRST_WIDTH } else { WIDTH_ARGUMENT }]
+    }
+
+    fn parts(&self, space: &Space) -> Vec<Part> {
+        let values = iproduct!(MOST_SPLITS, WORK_PER_SM)
+            .map(|(most_splits, work_per_sm)| Value::Narrow(Narrowing { work_per_sm, most_splits }));
+        let part = Part {
+            patch: Patch::Dense,
+            types: space.mmq_types(),
+            rules: vec![RuleForm { choice: Choice::DenseWidth, values: values.collect(), bounds: BOUNDS.into() }],
+            rows: None,
+            reaches: Box::new(|point, stock| point.family() == Family::Dense && stock.kernel == Kernel::Mmq),
+            extra_n: &[],
+            most_rules: 4,
+        };
+        Vec::from_iter(space.allows(LeverName::DenseWidth).then_some(part))
+    }
+
+    fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
+        if point.family() == Family::Dense
+            && let Some(Value::Narrow(narrowing)) = tuning.value(Choice::DenseWidth, point, target.limits.sms)
+        {
+            route.width = narrowing.width(point, target.limits.sms);
+        }
+    }
+
+    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
+        let dialect = patcher.target.dialect;
+        if dialect.selector == Selector::Host {
+            // The fused kernel does not split k, so narrower tiles do not serve it as they serve stream-k.
+            let others = if dialect.has_fusion { "ids || gate" } else { "ids" };
+            source.replace(FIRST_WIDTH, &format!("int64_t ncols_opt = {others} ? ne11 : {WIDTH};"))?;
+        } else {
+            source.replace(WIDTH_ARGUMENT, &format!("ne1, {WIDTH}}};"))?;
+        }
+        let site =
+            Site { guard: patcher.target.arch.host_test(), names: NAMES, only_mmq_types: true, statement: &statement };
+        let function = cpp::function(include_str!("width.cu.in"), &site.cases(patcher, Choice::DenseWidth));
+        source.insert_before(RULE_PLACE, &(function + "\n"))
+    }
+}
+
+fn statement(rule: &Rule) -> String {
+    match rule.value {
+        Value::Narrow(Narrowing { work_per_sm, most_splits }) => {
+            format!("return narrowed({work_per_sm}, {most_splits});")
+        }
+        _ => "return ncols;".into(),
+    }
+}

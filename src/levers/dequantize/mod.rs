@@ -1,0 +1,101 @@
+//! `dequantize` and `dequantize.patch`: the block size of the kernels that convert the weights for BLAS.
+//!
+//! Most types have a kernel that gives each block of weights a thread block of one or two warps. On a large GPU,
+//! launching those takes longer than the conversion, and than the matmul of a few hundred tokens.
+
+use anyhow::Result;
+
+use super::cpp::{self, Names, Site};
+use super::{Lever, Part, Patcher, Route, RuleForm, Space};
+use crate::domain::{Choice, Kernel, LeverName, Patch, Point, QuantType, Rule, TypeTuning, Value};
+use crate::upstream::edit::Edited;
+use crate::upstream::{Anchor, Target};
+
+const BLOCKS: [u32; 3] = [2, 4, 8];
+
+/// The types with such a kernel. The others go through one kernel for all, with 256 threads.
+const TYPES: [&str; 17] = [
+    "q4_0", "q4_1", "q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "iq1_s", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s",
+    "iq4_nl", "iq4_xs", "mxfp4", "nvfp4",
+];
+
+const RULE_PLACE: Anchor = Anchor::in_file("convert.cu", "#define CUDA_Q8_0_NE_ALIGN");
+const BLOCK_INDEX: Anchor = Anchor::in_function("convert.cu", "dequantize_block_@", "i = blockIdx.x;");
+const LAUNCH: Anchor = Anchor::in_function("convert.cu", "dequantize_row_@_cuda", "dequantize_block_@<<<nb, …,");
+
+pub struct Dequantize;
+
+fn types(target: &Target) -> impl Iterator<Item = &QuantType> {
+    target.types.keys().filter(|ty| TYPES.contains(&ty.name()))
+}
+
+impl Lever for Dequantize {
+    fn patch(&self) -> Patch {
+        Patch::Dequantize
+    }
+
+    fn anchors<'a>(&self, _: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
+        let of_types = types(target).flat_map(|ty| [BLOCK_INDEX.about(ty.name()), LAUNCH.about(ty.name())]);
+        of_types.chain([RULE_PLACE]).collect()
+    }
+
+    fn parts(&self, space: &Space) -> Vec<Part> {
+        let part = Part {
+            patch: Patch::Dequantize,
+            types: types(space.target).copied().collect(),
+            rules: vec![RuleForm {
+                choice: Choice::Dequantize,
+                values: BLOCKS.map(Value::Blocks).into(),
+                bounds: Vec::new(),
+            }],
+            rows: None,
+            // A rule of `dispatch` may have taken the point from MMQ.
+            reaches: Box::new(|_, stock| matches!(stock.kernel, Kernel::Blas | Kernel::Mmq)),
+            extra_n: &[],
+            most_rules: 2,
+        };
+        Vec::from_iter(space.allows(LeverName::Dequantize).then_some(part))
+    }
+
+    fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
+        if route.kernel == Kernel::Blas
+            && let Some(Value::Blocks(blocks)) = tuning.value(Choice::Dequantize, point, target.limits.sms)
+        {
+            route.blas.dequantize_blocks = blocks;
+        }
+    }
+
+    fn instrument(&self, _: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
+        source.prepend("convert.cu", "#include \"mmq-tune/module.h\"")?;
+        let cases = "GGML_UNUSED_VARS(type, cc);\nif (nb > 0) {\n    return if_dividing(mt_dequantize_blocks());\n}";
+        edit_kernels(cases, types(target).copied(), source)
+    }
+
+    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
+        let guard = patcher.target.arch.host_test();
+        let site = Site { guard, names: Names::TYPE_ALONE, only_mmq_types: false, statement: &statement };
+        let tuned = patcher.rules(Choice::Dequantize).into_iter().flat_map(|pooled| pooled.types);
+        edit_kernels(&site.cases(patcher, Choice::Dequantize), tuned, source)
+    }
+}
+
+fn statement(rule: &Rule) -> String {
+    format!("return if_dividing({});", if let Value::Blocks(blocks) = rule.value { blocks } else { 1 })
+}
+
+/// Gives the kernels of `types` a second dimension, whose size `cases` decide.
+fn edit_kernels(cases: &str, types: impl Iterator<Item = QuantType>, source: &mut Edited) -> Result<()> {
+    source.insert_after(RULE_PLACE, &cpp::function(include_str!("blocks.cu.in"), cases))?;
+    for ty in types {
+        let (index, launch) = (BLOCK_INDEX.about(ty.name()), LAUNCH.about(ty.name()));
+        source.replace(index, "i = blockIdx.x*blockDim.y + threadIdx.y;")?;
+        source.insert_before(
+            launch,
+            &format!("const int ny = dequantize_blocks_per_cuda_block({}, nb);", ty.enumerator()),
+        )?;
+        let stock = source.quote(launch)?;
+        let threads = stock.split(',').nth(1).unwrap_or_default().trim();
+        source.replace(launch, &format!("dequantize_block_{ty}<<<nb/ny, dim3({threads}, ny),"))?;
+    }
+    Ok(())
+}

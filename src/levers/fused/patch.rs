@@ -1,0 +1,69 @@
+//! `fused.patch`
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use crate::domain::{Choice, RowTable};
+use crate::levers::Patcher;
+use crate::levers::cpp::{self, Names, Site};
+use crate::levers::own_table::{self, Places};
+use crate::upstream::Anchor;
+use crate::upstream::dialect::HOST;
+use crate::upstream::edit::Edited;
+
+const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
+const IS_EFFICIENT: &str = "ggml_cuda_mmq_fusion_is_efficient";
+const PLACES: Places = Places {
+    header: Anchor::in_file("mmq.cu", "#include \"mmid.cuh\""),
+    table: Anchor::in_file("mmq.cuh", "#include \"mmq-config-pascal-older.cuh\""),
+    host_lookup: Anchor::in_function("mmq.cuh", GET_CONFIG, "if (blackwell_mma_available(cc)) {"),
+    device_lookup: Anchor::in_device_function("mmq.cuh", GET_CONFIG, "#ifdef BLACKWELL_MMA_AVAILABLE"),
+};
+const FUSED_KERNEL: Anchor = Anchor::in_file("mmq.cuh", "bool has_fusion> static void launch_mul_mat_q(");
+const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mmq_get_prec_src1");
+const BEFORE_TEST: Anchor = Anchor::in_function("mmq.cu", IS_EFFICIENT, "const size_t smpbo = …;");
+/// Our model of upstream's own test has this number too.
+const STOCK_TEST: Anchor = Anchor::in_function("mmq.cu", IS_EFFICIENT, "return tiles_efficiency_percent >= 90;");
+const AFTER_J: Anchor = Anchor::in_function("mmq.cu", HOST, "GGML_ASSERT(J_best > 0);");
+const DENSE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_args args = {…};").nth(1, 2);
+const MOE_ARGUMENTS: Anchor = DENSE_ARGUMENTS.nth(2, 2);
+
+const NAMES: Names = Names { m: "nrows_x", n: "ncols", experts: "nchannels", sms: "nsm", ..Names::TYPE_ALONE };
+const ALWAYS_FUSE: &str = "
+if (ggml_cuda_mmq_get_fused_ncols(type, nrows_x, ncols, nchannels, /*nchannels_used =*/ 1, device) > 0) {
+    return true;
+}";
+const TAKE_ROW: &str = "
+const int64_t ncols_fused = !gate ? 0 : ids ?
+    ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne12, ne02,      ids->ne[0], id) :
+    ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne11, ne12*ne13, ne12*ne13,  id);
+const ggml_cuda_mmq_config config_fused = ggml_cuda_mmq_get_fused_config(src0->type, fallback, ncols_fused);
+if (config_fused.type != GGML_TYPE_COUNT) {
+    J_best        = config_fused.J;
+    nthreads_best = config_fused.nthreads;
+}";
+const LAUNCH: &str = "if (config_fused.type != GGML_TYPE_COUNT) {
+    ggml_cuda_mul_mat_q_fused(ctx, args, config_fused, stream);
+    return;
+}";
+
+pub fn anchors() -> Vec<Anchor<'static>> {
+    let own = [FUSED_KERNEL, RULE_PLACE, BEFORE_TEST, STOCK_TEST, AFTER_J, DENSE_ARGUMENTS, MOE_ARGUMENTS];
+    own.into_iter().chain(PLACES.anchors()).collect()
+}
+
+pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
+    let cases = [(Choice::FuseDense, "nchannels == 1"), (Choice::FuseMoe, "nchannels > 1")].map(|(choice, family)| {
+        let guard = format!("{} && {family}", own_table::gpu_test(patcher.target.arch));
+        let site =
+            Site { guard, names: NAMES, only_mmq_types: false, statement: &|rule| cpp::return_width(rule, NAMES.n) };
+        site.cases(patcher, choice)
+    });
+    let cases = cases.iter().filter(|cases| !cases.is_empty()).join("\n");
+    source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
+    source.insert_after(BEFORE_TEST, ALWAYS_FUSE)?;
+    source.insert_after(AFTER_J, TAKE_ROW)?;
+    source.insert_after(DENSE_ARGUMENTS, LAUNCH)?;
+    source.insert_after(MOE_ARGUMENTS, LAUNCH)?;
+    own_table::add(patcher, RowTable::Fused, "a fused gate and up", &PLACES, source)
+}

@@ -1,0 +1,102 @@
+//! The things that we tune. Each has a folder with its candidates, the forms of its rule, its anchors and its patch.
+
+mod cpp;
+mod dense;
+mod dequantize;
+pub mod dispatch;
+mod fused;
+mod moe;
+mod own_table;
+mod part;
+mod patcher;
+mod route;
+mod rows;
+mod space;
+mod table;
+
+use anyhow::Result;
+
+use crate::domain::{LeverName, Patch, Point, Policy, TypeTuning};
+use crate::upstream::edit::Edited;
+use crate::upstream::{Anchor, Target, Tree};
+
+pub use cpp::fill;
+pub use part::{Bound, Part, RuleForm};
+pub use patcher::Patcher;
+pub use route::FUSION_PERCENT;
+use route::Route;
+pub use rows::{Reach, RowSpace};
+pub use space::{MMVQ_MAX_N, Space};
+pub use table::tuned_table;
+
+/// In the order in which they are decided and their patches apply. Each is tuned on top of those before it.
+const ALL: [&dyn Lever; 6] =
+    [&table::Table, &moe::Moe, &dense::Dense, &fused::Fused, &dispatch::Dispatch, &dequantize::Dequantize];
+
+/// One patch, and the one or two [`LeverName`]s by which the user allows its changes.
+trait Lever: Sync {
+    fn patch(&self) -> Patch;
+
+    /// Whether this GPU, on a tree of this age, has anything that `name` could tune.
+    fn is_offered(&self, _name: LeverName, _space: &Space) -> bool {
+        true
+    }
+
+    /// Every place in upstream's code that `name` relies on.
+    fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>>;
+
+    /// What there is to decide, given the levers that the policy allows.
+    fn parts(&self, space: &Space) -> Vec<Part>;
+
+    /// Applies its rules in `tuning` to the route that `point` takes.
+    fn steer(&self, _tuning: &TypeTuning, _point: &Point, _target: &Target, _route: &mut Route) {}
+
+    /// Edits the harness's copy of the tree, so that it can run the candidates of `name`.
+    fn instrument(&self, _name: LeverName, _target: &Target, _source: &mut Edited) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the edits of its patch.
+    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()>;
+}
+
+fn lever_of(patch: Patch) -> &'static dyn Lever {
+    ALL.into_iter().find(|lever| lever.patch() == patch).expect("every patch has its lever in ALL")
+}
+
+/// A lever that was asked for, and whose anchors the tree no longer has.
+#[derive(Clone, Debug, PartialEq)]
+pub struct LeftOut {
+    pub lever: LeverName,
+    pub reason: String,
+}
+
+impl std::fmt::Display for LeftOut {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the lever {} is left out: {}", self.lever, self.reason)
+    }
+}
+
+/// `asked` with only the levers that work on this tree and GPU, and those that should work and do not.
+pub fn usable(tree: &Tree, target: &Target, asked: &Policy) -> (Policy, Vec<LeftOut>) {
+    let (space, source) = (Space { target, policy: asked }, Edited::new(tree));
+    let (mut levers, mut left_out) = (Vec::new(), Vec::new());
+    for &name in asked.levers.iter().filter(|name| lever_of(name.patch()).is_offered(**name, &space)) {
+        let anchors = lever_of(name.patch()).anchors(name, target);
+        match anchors.into_iter().try_for_each(|anchor| source.find(anchor).map(drop)) {
+            Ok(()) => levers.push(name),
+            Err(error) => left_out.push(LeftOut { lever: name, reason: format!("{error:#}") }),
+        }
+    }
+    (Policy { levers: levers.into_iter().collect(), ..asked.clone() }, left_out)
+}
+
+/// The tree that the harness and the candidates are built from. It serves every lever that works on it, asked for or
+/// not, so that all sweeps of a tree share one cache.
+pub fn instrumented<'a>(tree: &'a Tree, target: &Target) -> Result<Edited<'a>> {
+    let mut source = Edited::new(tree);
+    for name in usable(tree, target, &Policy::default()).0.levers {
+        lever_of(name.patch()).instrument(name, target, &mut source)?;
+    }
+    Ok(source)
+}

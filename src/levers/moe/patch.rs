@@ -1,0 +1,124 @@
+//! `moe.patch`
+
+use anyhow::Result;
+
+use crate::domain::{Choice, RowTable};
+use crate::levers::Patcher;
+use crate::levers::cpp::{self, Names, Site};
+use crate::levers::own_table::{self, Places};
+use crate::upstream::Anchor;
+use crate::upstream::dialect::{Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, PICKS_J, Selector};
+use crate::upstream::edit::Edited;
+
+const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
+const PLACES: Places = Places {
+    header: Anchor::in_file("mmq.cu", "#include \"common.cuh\""),
+    table: Anchor::in_file("mmq.cuh", "#undef CASE"),
+    host_lookup: Anchor::in_function("mmq.cuh", GET_CONFIG, "if (GGML_CUDA_CC_IS_AMD(cc)) {"),
+    device_lookup: Anchor::in_device_function("mmq.cuh", GET_CONFIG, "#ifdef GGML_USE_HIP"),
+};
+const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mul_mat_q_switch_type");
+const LAUNCH: Anchor = Anchor::in_function("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);").nth(2, 2);
+
+/// Where the host picks J, the rule is looked up before this line.
+const BEFORE_J: Anchor = Anchor::in_function("mmq.cu", HOST, "int J_best = 0;");
+/// Elsewhere it is looked up before the activations are padded.
+const BEFORE_PADDING: Anchor =
+    Anchor::in_function("mmq.cu", HOST, "const size_t nbytes_src1_q8_1 = ne12*n_expert_used");
+const CONDITIONAL_WIDTH: Anchor = Anchor::in_function("mmq.cu", HOST, "if (…) { ncols_opt = …; }");
+
+/// ggml 0.19 passes no width at all, so the patch adds one in these places.
+const LAST_ARGUMENT: Anchor = Anchor::in_file("mmq.cuh", "int64_t ncols_max;");
+const WIDTH_IN_SWITCH: Anchor = Anchor::in_function("mmq.cuh", "mul_mat_q_switch_J", "args.ncols_max");
+const DENSE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "ne1};");
+const MOE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "ne12};");
+const LAST_STRIDE: Anchor = Anchor::in_function("mmq.cu", HOST, "const int64_t s13 = ne12*s12;").nth(2, 2);
+
+const NAMES: Names = Names {
+    ty: "src0->type",
+    m: "src0->ne[1]",
+    k: "src0->ne[0]",
+    n: "n_tokens",
+    experts: "n_experts",
+    used: "ids->ne[0]",
+    ..Names::TYPE_ALONE
+};
+const TAKE_WIDTH: &str = "if (ncols_moe > 0) {\n    ncols_opt = ncols_moe;\n}";
+const HAS_ROW: &str = "config_moe.type != GGML_TYPE_COUNT";
+
+pub fn width_anchors(dialect: Dialect) -> Vec<Anchor<'static>> {
+    match dialect.selector {
+        Selector::Host => vec![RULE_PLACE, BEFORE_J, PICKS_J],
+        Selector::Width => vec![RULE_PLACE, BEFORE_PADDING, MOE_PADDING, FIRST_MOE_WIDTH],
+        Selector::Tokens => vec![
+            RULE_PLACE,
+            BEFORE_PADDING,
+            MOE_PADDING,
+            LAST_ARGUMENT,
+            WIDTH_IN_SWITCH,
+            DENSE_ARGUMENTS,
+            MOE_ARGUMENTS,
+            LAST_STRIDE,
+        ],
+    }
+}
+
+pub fn row_anchors() -> Vec<Anchor<'static>> {
+    PLACES.anchors().into_iter().chain([LAUNCH]).collect()
+}
+
+pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
+    let (dialect, has_rows) = (patcher.target.dialect, !patcher.rows(RowTable::Moe).is_empty());
+    let site = Site {
+        guard: own_table::gpu_test(patcher.target.arch),
+        names: NAMES,
+        only_mmq_types: true,
+        statement: &|rule| cpp::return_width(rule, NAMES.n),
+    };
+    source.insert_after(
+        RULE_PLACE,
+        &cpp::function(include_str!("width.cu.in"), &site.cases(patcher, Choice::MoeWidth)),
+    )?;
+
+    let width = "ggml_cuda_mmq_get_moe_ncols(src0, ids, cc)";
+    let mut lookup = match dialect.selector {
+        Selector::Host if dialect.has_fusion => format!("const int64_t ncols_moe = ids && !gate ? {width} : 0;\n"),
+        Selector::Host => format!("const int64_t ncols_moe = ids ? {width} : 0;\n"),
+        Selector::Width | Selector::Tokens => format!("const int64_t ncols_moe = {width};\n"),
+    };
+    if has_rows {
+        lookup +=
+            "const ggml_cuda_mmq_config config_moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, ncols_moe);\n";
+        let launch =
+            format!("if ({HAS_ROW}) {{\n    ggml_cuda_mul_mat_q_moe(ctx, args, config_moe, stream);\n    return;\n}}");
+        source.insert_before(LAUNCH, &launch)?;
+        own_table::add(patcher, RowTable::Moe, "MUL_MAT_ID", &PLACES, source)?;
+    }
+    if dialect.selector == Selector::Host {
+        source.insert_before(BEFORE_J, &lookup)?;
+        source.insert_before(PICKS_J, TAKE_WIDTH)?;
+        if has_rows {
+            let take_row = format!(
+                "if ({HAS_ROW}) {{\n    J_best        = config_moe.J;\n    nthreads_best = config_moe.nthreads;\n}}"
+            );
+            source.insert_after(PICKS_J, &take_row)?;
+        }
+        return Ok(());
+    }
+    source.insert_before(BEFORE_PADDING, &lookup)?;
+    pass_width_to_the_switch(dialect, source)
+}
+
+/// For trees that pick J in `mul_mat_q_switch_J`. The last expert's tile can read a whole tile past the activations.
+fn pass_width_to_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()> {
+    source.replace(MOE_PADDING, &format!("(ncols_moe > 0 ? 128 : {})", source.quote(MOE_PADDING)?))?;
+    if dialect.selector == Selector::Tokens {
+        source.insert_after(LAST_ARGUMENT, "int64_t ncols_opt; // the width that J is chosen for")?;
+        source.replace(WIDTH_IN_SWITCH, "args.ncols_opt")?;
+        source.replace(DENSE_ARGUMENTS, "ne1, ne1};")?;
+        source.replace(MOE_ARGUMENTS, "ne12, ncols_opt};")?;
+        source.insert_after(LAST_STRIDE, "\nint64_t ncols_opt = ne12;")?;
+    }
+    let last_setter = if source.has(CONDITIONAL_WIDTH) { CONDITIONAL_WIDTH } else { FIRST_MOE_WIDTH };
+    source.insert_after(last_setter, TAKE_WIDTH)
+}

@@ -1,0 +1,60 @@
+//! What a lever hands to the search: the forms that its rules may take, and the table that it may fill.
+
+use crate::domain::{Choice, Comparison, Patch, Pick, Point, QuantType, Quantity, RowTable, Rule, Value};
+
+/// Rules and rows that only make sense together, and so are fitted together.
+pub struct Part {
+    pub patch: Patch,
+    /// The types that it can change.
+    pub types: Vec<QuantType>,
+    pub rules: Vec<RuleForm>,
+    pub rows: Option<RowTable>,
+    /// Whether it can change what runs at a point, given what upstream picks there.
+    pub reaches: Box<dyn Fn(&Point, Pick) -> bool + Sync>,
+    /// A threshold lies between the user's ubatches, so it is also measured at these n.
+    pub extra_n: &'static [u32],
+    /// All types together may have this many different rules, which keeps the patch short.
+    pub most_rules: usize,
+}
+
+/// The rules that may be written for one choice.
+pub struct RuleForm {
+    pub choice: Choice,
+    pub values: Vec<Value>,
+    pub bounds: Vec<Bound>,
+}
+
+/// A condition that a rule may have.
+#[derive(Clone, Copy)]
+pub struct Bound {
+    pub quantity: Quantity,
+    pub comparison: Comparison,
+    /// Round numbers, from the one that holds at the fewest points to the one that holds at the most.
+    pub values: &'static [u32],
+    /// The rule is a threshold on this quantity, and so always has this condition.
+    pub is_threshold: bool,
+}
+
+impl Bound {
+    pub const fn at_least(quantity: Quantity, values: &'static [u32]) -> Bound {
+        Bound { quantity, comparison: Comparison::AtLeast, values, is_threshold: false }
+    }
+
+    pub const fn at_most(quantity: Quantity, values: &'static [u32]) -> Bound {
+        Bound { comparison: Comparison::AtMost, ..Bound::at_least(quantity, values) }
+    }
+
+    pub const fn threshold(self) -> Bound {
+        Bound { is_threshold: true, ..self }
+    }
+}
+
+impl RuleForm {
+    /// The rule with `value` that holds at the most points.
+    pub fn widest(&self, value: Value) -> Rule {
+        let thresholds = self.bounds.iter().filter(|bound| bound.is_threshold);
+        thresholds.fold(Rule::always(value), |rule, bound| {
+            rule.with_bound(bound.quantity, bound.comparison, bound.values.last().copied())
+        })
+    }
+}

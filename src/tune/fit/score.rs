@@ -1,0 +1,182 @@
+//! How good a tuning is, over the points that one part can change.
+
+use crate::domain::{Candidate, Kernel, Patch, Pick, Point, TypeTuning};
+use crate::levers::Part;
+use crate::tune::judge::{Judge, Need, Outlook};
+
+/// What a point asks of a candidate that is to run there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// Rules are fitted on it: the candidate must have been screened, and must be confirmed.
+    Fit,
+    /// The candidate must be confirmed.
+    Prove,
+    /// It is no point of the workload, but has been measured for some reason. A loss there counts like any other, and
+    /// another kernel must be confirmed. Another row need not: the probes see to those.
+    Veto,
+}
+
+/// One point on one card.
+pub struct Entry<'a> {
+    pub judge: &'a Judge<'a>,
+    pub point: Point,
+    pub stock: Pick,
+    /// The weights of all entries add up to 1.
+    pub weight: f64,
+    pub duty: Duty,
+    stock_launch: Candidate,
+    /// Of the candidates that have been tried here. A fit asks for them many thousand times.
+    outlooks: Vec<(Candidate, Outlook)>,
+}
+
+impl Entry<'_> {
+    pub fn candidate(&self, tuning: &TypeTuning) -> Candidate {
+        self.as_candidate(self.judge.case.space.launch(tuning, &self.point, self.stock))
+    }
+
+    /// What stock launches is timed under the name of stock.
+    pub fn as_candidate(&self, launch: Candidate) -> Candidate {
+        if launch == self.stock_launch { Candidate::Stock } else { launch }
+    }
+
+    pub fn as_launch(&self, candidate: Candidate) -> Candidate {
+        if candidate == Candidate::Stock { self.stock_launch } else { candidate }
+    }
+
+    pub fn need(&self, candidate: Candidate) -> Need {
+        Need { point: self.point, candidate }
+    }
+
+    pub fn outlook(&self, candidate: Candidate) -> Outlook {
+        let known = self.outlooks.iter().find(|(tried, _)| *tried == candidate);
+        known.map_or_else(|| self.judge.outlook(self.need(candidate), self.stock), |(_, outlook)| *outlook)
+    }
+
+    pub fn must_confirm(&self, candidate: Candidate) -> bool {
+        self.duty != Duty::Veto || candidate.kernel().is_some_and(|kernel| kernel != self.stock.kernel)
+    }
+
+    /// Whether `candidate` may run here, once it has been confirmed.
+    pub fn accepts(&self, candidate: Candidate, outlook: Outlook) -> bool {
+        match outlook {
+            Outlook::Gain(_) | Outlook::Untimed => true,
+            Outlook::Unproven => !self.must_confirm(candidate),
+            Outlook::Loss(_) | Outlook::Unusable => false,
+        }
+    }
+
+    /// Its weighted time, with stock's as 1. BLAS is charged its margin where it takes over from another kernel.
+    fn time(&self, candidate: Candidate, outlook: Outlook) -> f64 {
+        let gain = match outlook {
+            _ if self.weight == 0.0 => return 0.0,
+            Outlook::Gain(gain) | Outlook::Loss(gain) => gain,
+            Outlook::Untimed | Outlook::Unproven | Outlook::Unusable => 0.0,
+        };
+        let takes_over = matches!(candidate, Candidate::Blas(_)) && self.stock.kernel != Kernel::Blas;
+        let margin = if takes_over { self.judge.case.space.policy.blas_margin / 100.0 } else { 0.0 };
+        self.weight * (-gain).exp() * (1.0 + margin)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Score {
+    /// The weighted time of all entries; 1 for stock.
+    pub time: f64,
+    /// The entries that do not accept it.
+    pub objections: u32,
+}
+
+/// What going from one tuning to another does to the points at which they differ, by screening.
+pub struct Difference {
+    /// NaN if they differ at no point that has a weight.
+    pub gain: f64,
+    /// The point that loses most, if any loses more than is allowed, and its gain.
+    pub worst: Option<(Point, f64)>,
+}
+
+/// A tuning, and what remains of it when only the patch being fitted is applied.
+pub struct Variants {
+    pub whole: TypeTuning,
+    alone: Option<TypeTuning>,
+}
+
+pub struct Scoreboard<'a> {
+    pub entries: Vec<Entry<'a>>,
+    patch: Patch,
+}
+
+impl<'a> Scoreboard<'a> {
+    /// `judges` are one type's, a card each. The cards have an equal say.
+    pub fn new(judges: &'a [Judge<'a>], part: &Part) -> Scoreboard<'a> {
+        let mut entries: Vec<Entry> = judges.iter().flat_map(|judge| entries_of(judge, part)).collect();
+        let total: f64 = entries.iter().map(|entry| entry.weight).sum();
+        entries.iter_mut().filter(|_| total > 0.0).for_each(|entry| entry.weight /= total);
+        Scoreboard { entries, patch: part.patch }
+    }
+
+    pub fn variants(&self, whole: TypeTuning) -> Variants {
+        Variants { alone: Some(whole.only(&[self.patch])).filter(|alone| *alone != whole), whole }
+    }
+
+    /// A user may apply the patch alone, so an entry must accept that too.
+    pub fn score_at(&self, entry: &Entry, variants: &Variants) -> (Candidate, Score) {
+        let candidate = entry.candidate(&variants.whole);
+        let outlook = entry.outlook(candidate);
+        let is_unscreened = entry.duty == Duty::Fit && outlook == Outlook::Untimed;
+        let alone = variants.alone.as_ref().map(|alone| entry.candidate(alone)).filter(|alone| *alone != candidate);
+        let accepted = entry.accepts(candidate, outlook)
+            && !is_unscreened
+            && alone.is_none_or(|alone| entry.accepts(alone, entry.outlook(alone)));
+        (candidate, Score { time: entry.time(candidate, outlook), objections: u32::from(!accepted) })
+    }
+
+    pub fn objections(&self, tuning: &TypeTuning) -> u32 {
+        let variants = self.variants(tuning.clone());
+        self.entries.iter().map(|entry| self.score_at(entry, &variants).1.objections).sum()
+    }
+
+    pub fn difference(&self, before: &TypeTuning, after: &TypeTuning) -> Difference {
+        let (mut old_time, mut new_time, mut worst) = (0.0, 0.0, None::<(Point, f64)>);
+        for entry in &self.entries {
+            let (old, new) = (entry.candidate(before), entry.candidate(after));
+            if old == new {
+                continue;
+            }
+            old_time += entry.time(old, entry.outlook(old));
+            new_time += entry.time(new, entry.outlook(new));
+            if let Outlook::Loss(gain) = entry.outlook(new)
+                && worst.is_none_or(|(_, lowest)| gain < lowest)
+            {
+                worst = Some((entry.point, gain));
+            }
+        }
+        Difference { gain: f64::ln(old_time / new_time), worst }
+    }
+}
+
+/// The measured points of the workload's shapes that `part` reaches.
+fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part) -> Vec<Entry<'a>> {
+    let (problem, evidence) = (judge.case.problem, judge.case.evidence);
+    let weights = problem.weights(evidence, part);
+    let mut entries = Vec::new();
+    for (&point, at) in evidence.points.iter().filter(|(point, _)| problem.shapes.contains(&point.shape)) {
+        let Some(stock) = evidence.pick(&point).filter(|stock| (part.reaches)(&point, *stock)) else { continue };
+        let weight = weights.get(&point).copied().unwrap_or(0.0);
+        let duty = match problem.points.contains(&point) {
+            _ if weight > 0.0 => Duty::Fit,
+            true => Duty::Prove,
+            false => Duty::Veto,
+        };
+        let tried = [Candidate::Stock].into_iter().chain(at.trials.keys().copied());
+        entries.push(Entry {
+            judge,
+            point,
+            stock,
+            weight,
+            duty,
+            stock_launch: judge.case.space.launch(&TypeTuning::STOCK, &point, stock),
+            outlooks: tried.map(|candidate| (candidate, judge.outlook(Need { point, candidate }, stock))).collect(),
+        });
+    }
+    entries
+}

@@ -1,0 +1,103 @@
+//! How a search asks its bench. No row is timed before it has been built and seen to be right.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::Search;
+use crate::domain::{Activations, Candidate, Experts, Kernel, Op, Point, QuantType, Routing, Shape, Stage};
+use crate::tune::Request;
+use crate::tune::judge::Need;
+
+/// Small operations that no tile fits evenly: ragged in n, in k, and with fallback in m; for MoE, with empty experts.
+fn first_checks(ty: QuantType, kernel: Candidate) -> [Point; 2] {
+    let fallback = kernel.row().is_some_and(|row| row.fallback);
+    let activations = if fallback || kernel.is_fused() { Activations::Shared } else { Activations::PerExpert };
+    let ops = [Op::MulMat, Op::MulMatId(Experts { count: 12, used: 2, activations })];
+    let [dense, moe] = ops.map(|op| Shape {
+        ty,
+        m: if fallback { 296 } else { 384 },
+        k: 1280,
+        op: if kernel.is_fused() { op.gated() } else { op },
+    });
+    [dense.at(139), moe.at(251).with_routing(Routing::Sparse)]
+}
+
+impl Search<'_> {
+    pub(super) fn build(&mut self, kernels: Vec<Candidate>) -> Result<()> {
+        let missing = kernels
+            .into_iter()
+            .filter(|kernel| !self.evidence.built.contains_key(kernel))
+            .sorted()
+            .dedup()
+            .collect_vec();
+        if !missing.is_empty() {
+            self.evidence.add(&self.bench.build(&missing)?);
+        }
+        Ok(())
+    }
+
+    /// Runs `needs`, one batch per point. Stock is in every batch.
+    pub(super) fn measure(&mut self, stage: Stage, needs: Vec<Need>) -> Result<()> {
+        let mut requests = Vec::new();
+        for (point, of_point) in &BTreeSet::from_iter(needs).into_iter().chunk_by(|need| need.point) {
+            let candidates = of_point.map(|need| need.candidate).filter(|candidate| *candidate != Candidate::Stock);
+            requests.push(Request { point, stage, candidates: candidates.collect() });
+        }
+        if !requests.is_empty() {
+            self.evidence.add(&self.bench.measure(&requests)?);
+        }
+        Ok(())
+    }
+
+    /// Runs those of `needs` that have not been through `stage`.
+    pub(super) fn once(&mut self, stage: Stage, mut needs: Vec<Need>) -> Result<()> {
+        needs.retain(|need| self.is_new(stage, need));
+        let admitted = self.admit(needs)?;
+        self.measure(stage, admitted)
+    }
+
+    /// Takes confirmation samples, whether or not there are some already.
+    pub(super) fn sample_more(&mut self, needs: Vec<Need>) -> Result<()> {
+        let admitted = self.admit(needs)?;
+        self.measure(Stage::Confirm, admitted)
+    }
+
+    /// Runs each way of BLAS that would take over from another kernel on activations with outliers: once per shape,
+    /// since the length of the rows decides whether f16 overflows.
+    pub(super) fn check_on_outliers(&mut self, needs: &[Need]) -> Result<()> {
+        let takes_over = |need: &&Need| {
+            matches!(need.candidate, Candidate::Blas(_)) && self.case().pick(&need.point).kernel != Kernel::Blas
+        };
+        let lone = needs.iter().filter(takes_over).map(|need| Need { point: need.point.lone(), ..*need });
+        let largest = lone.sorted().rev().unique_by(|need| (need.point.shape, need.candidate));
+        self.once(Stage::Outliers, largest.collect())
+    }
+
+    fn is_new(&self, stage: Stage, need: &Need) -> bool {
+        !self.evidence.has(&need.point, stage, need.candidate) && !self.evidence.is_skipped(&need.point)
+    }
+
+    /// Builds and checks the rows among `needs`, and drops every candidate that has failed.
+    fn admit(&mut self, mut needs: Vec<Need>) -> Result<Vec<Need>> {
+        let kernels = needs
+            .iter()
+            .map(|need| need.candidate)
+            .filter(|candidate| candidate.row().is_some())
+            .unique()
+            .collect_vec();
+        self.build(kernels.clone())?;
+        let sound = kernels.into_iter().filter(|kernel| self.is_sound(*kernel));
+        let checks =
+            sound.flat_map(|candidate| first_checks(self.problem.ty, candidate).map(|point| Need { point, candidate }));
+        self.measure(Stage::Gate, checks.filter(|need| self.is_new(Stage::Gate, need)).collect())?;
+        needs.retain(|need| self.is_sound(need.candidate));
+        Ok(needs)
+    }
+
+    pub(super) fn is_sound(&self, candidate: Candidate) -> bool {
+        let is_built = candidate.row().is_none() || self.evidence.built.contains_key(&candidate);
+        is_built && self.case().objection(candidate).is_none()
+    }
+}

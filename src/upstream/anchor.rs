@@ -1,0 +1,111 @@
+//! An anchor: a place in upstream's code that we read or edit, written down as data.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+
+use super::cpp;
+
+/// Where in a file an anchor lies.
+#[derive(Clone, Copy, Debug)]
+enum Scope {
+    File,
+    /// The body of the first function of this name.
+    Function(&'static str),
+    /// The body of the second: upstream defines the host's version first, then the device's.
+    DeviceFunction(&'static str),
+    /// The brace that closes the first function of this name.
+    EndOf(&'static str),
+}
+
+/// In a pattern, a space stands for any spacing, `…` for any code short of a `;` or a brace, and `@` for the subject.
+/// Comments never match.
+#[derive(Clone, Copy, Debug)]
+pub struct Anchor<'a> {
+    /// Within the folder of GPU kernels.
+    pub file: &'static str,
+    scope: Scope,
+    pattern: &'static str,
+    /// How often the pattern must match, and which of the matches is meant, from 1.
+    matches: usize,
+    meant: usize,
+    subject: &'a str,
+}
+
+impl Anchor<'static> {
+    pub const fn in_file(file: &'static str, pattern: &'static str) -> Anchor<'static> {
+        Anchor { file, scope: Scope::File, pattern, matches: 1, meant: 1, subject: "" }
+    }
+
+    pub const fn in_function(file: &'static str, function: &'static str, pattern: &'static str) -> Anchor<'static> {
+        Anchor { scope: Scope::Function(function), ..Anchor::in_file(file, pattern) }
+    }
+
+    pub const fn in_device_function(
+        file: &'static str,
+        function: &'static str,
+        pattern: &'static str,
+    ) -> Anchor<'static> {
+        Anchor { scope: Scope::DeviceFunction(function), ..Anchor::in_file(file, pattern) }
+    }
+
+    pub const fn end_of(file: &'static str, function: &'static str) -> Anchor<'static> {
+        Anchor { scope: Scope::EndOf(function), ..Anchor::in_file(file, "}") }
+    }
+
+    /// The pattern matches `matches` times, and this one of them is meant.
+    pub const fn nth(self, meant: usize, matches: usize) -> Anchor<'static> {
+        Anchor { meant, matches, ..self }
+    }
+
+    /// Fills in `@`, in the pattern and in the function's name.
+    pub fn about(self, subject: &str) -> Anchor<'_> {
+        Anchor { subject, ..self }
+    }
+}
+
+impl Anchor<'_> {
+    /// Its place in `text`, which is the content of its file.
+    pub fn find(&self, text: &str) -> Result<Range<usize>> {
+        let (file, pattern) = (self.file, self.pattern.replace('@', self.subject));
+        let code = cpp::blank_comments(text);
+        let within = self.scope_in(&code)?;
+        let regex = cpp::regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
+        let found: Vec<Range<usize>> = regex.find_iter(&code[within.clone()]).map(|found| found.range()).collect();
+        let place = match self.scope {
+            Scope::File => String::new(),
+            Scope::Function(name) | Scope::DeviceFunction(name) | Scope::EndOf(name) => {
+                format!(" in `{}`", name.replace('@', self.subject))
+            }
+        };
+        ensure!(!found.is_empty(), "{file} no longer has `{pattern}`{place}");
+        ensure!(
+            found.len() == self.matches,
+            "{file} has `{pattern}`{place} {} times, not {}",
+            found.len(),
+            self.matches
+        );
+        let meant = &found[self.meant - 1];
+        Ok(within.start + meant.start..within.start + meant.end)
+    }
+
+    fn scope_in(&self, code: &str) -> Result<Range<usize>> {
+        Ok(match self.scope {
+            Scope::File => 0..code.len(),
+            Scope::Function(name) => self.body(code, name, 0)?,
+            Scope::DeviceFunction(name) => self.body(code, name, self.body(code, name, 0)?.end)?,
+            Scope::EndOf(name) => {
+                let end = self.body(code, name, 0)?.end;
+                end..end + 1
+            }
+        })
+    }
+
+    /// The body of the first function `name` that starts after `from`.
+    fn body(&self, code: &str, name: &str, from: usize) -> Result<Range<usize>> {
+        let name = name.replace('@', self.subject);
+        let (_, body) = cpp::definition(&code[from..], &name)
+            .with_context(|| format!("{} no longer defines `{name}` as expected", self.file))?;
+        Ok(from + body.start..from + body.end)
+    }
+}

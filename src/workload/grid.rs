@@ -1,0 +1,61 @@
+//! The grid of shapes in `sweeps/grid.toml`, on which rules are fitted and proven beside the user's models.
+
+use std::collections::BTreeSet;
+use std::sync::LazyLock;
+
+use itertools::Itertools;
+use serde::Deserialize;
+
+use crate::domain::{Counted, Family, Model, Op, QuantType, Role, Shape};
+
+#[derive(Deserialize)]
+struct Grid {
+    fitted: Vec<Group>,
+    held_out: Vec<Group>,
+}
+
+#[derive(Deserialize)]
+struct Group {
+    n: Vec<u32>,
+    /// Without their type.
+    shapes: Vec<String>,
+}
+
+static GRID: LazyLock<Grid> =
+    LazyLock::new(|| toml::from_str(include_str!("../../sweeps/grid.toml")).expect("the embedded grid is valid"));
+
+/// What sets operations apart so far that no rule for the one reaches the other.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Kind {
+    family: Family,
+    is_gated: bool,
+}
+
+/// The grid in type `ty`, as models. It has only the kinds of operation that are among `ops`.
+pub fn models(ty: QuantType, ops: impl IntoIterator<Item = Op>) -> Vec<Model> {
+    let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated() };
+    // A pair that does not fuse runs as two lone matmuls.
+    let kinds: BTreeSet<Kind> = ops.into_iter().flat_map(|op| [kind(op), kind(op.lone())]).collect();
+    let mut models = Vec::new();
+    for (name, role, groups) in [("grid", Role::Grid, &GRID.fitted), ("held-out grid", Role::HeldOut, &GRID.held_out)] {
+        for group in groups {
+            let shapes = group
+                .shapes
+                .iter()
+                .map(|text| format!("{ty} {text}").parse::<Shape>().expect("the grid's shapes are valid"));
+            let ops = shapes
+                .filter(|shape| kinds.contains(&kind(shape.op)))
+                .map(|shape| Counted { shape, count: 1 })
+                .collect_vec();
+            let flops = ops.iter().map(Counted::flops_per_token).sum();
+            models.extend((!ops.is_empty()).then(|| Model {
+                name: name.into(),
+                ops,
+                ubatches: group.n.clone(),
+                flops,
+                role,
+            }));
+        }
+    }
+    models
+}
