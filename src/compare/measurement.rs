@@ -1,148 +1,138 @@
-//! What a record of either tool measured, under the names that both sides of a comparison share.
+//! What a record measured, in words that are the same for every format of its tool.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 
-use super::Speed;
-use super::tables::{self, Record};
+use super::number::{self, MeanAndDeviation};
+use super::speed::{Speed, Spread};
+use super::tool::Tool;
+use super::{field, model};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tool {
-    /// Tokens per second.
-    LlamaBench,
-    /// TFLOPS.
-    BackendOps,
-}
+/// A row of a table, a JSON object or an INSERT: its values by their fields' names.
+pub type Record<'a> = BTreeMap<&'a str, &'a str>;
 
-#[derive(Clone, Debug)]
-pub struct Measurement {
-    pub tool: Tool,
-    /// What was run, and with which settings.
-    pub fields: BTreeMap<String, String>,
+/// What was run, and with which settings.
+pub type Fields<'a> = BTreeMap<&'a str, Cow<'a, str>>;
+
+pub struct Measurement<'a> {
+    pub fields: Fields<'a>,
     pub speed: Speed,
 }
 
-/// The markdown table's column names, and those of the other formats.
-const ALIASES: [(&str, &str); 8] = [
-    ("model", "model_type"),
-    ("backend", "backends"),
-    ("ngl", "n_gpu_layers"),
-    ("threads", "n_threads"),
-    ("fa", "flash_attn"),
-    ("sm", "split_mode"),
-    ("mmap", "use_mmap"),
-    ("dev", "devices"),
+/// llama-bench's fields that start so are results, or go into the test's name. The rest are settings.
+const LLAMA_BENCH_RESULTS: [&str; 9] =
+    ["t/s", "avg_", "stddev_", "samples_", "test_time", "build_", "n_prompt", "n_gen", "n_depth"];
+
+/// llama-batched-bench's results, and the sizes of its cache, which follow from the test and the model.
+const BATCHED_BENCH_RESULTS: [&str; 12] =
+    ["t_pp s", "t_tg s", "t s", "s t/s", "t_pp", "t_tg", "t", "speed_pp", "speed_tg", "speed", "n_kv", "n_kv_max"];
+
+/// One of the two things that a row of llama-batched-bench times.
+struct Phase {
+    test: &'static str,
+    tokens_field: &'static str,
+    speed_field: &'static str,
+}
+
+const PHASES: [Phase; 2] = [
+    Phase { test: "prompt", tokens_field: "pp", speed_field: "speed_pp" },
+    Phase { test: "generation", tokens_field: "tg", speed_field: "speed_tg" },
 ];
 
-/// Fields that start so are results, or repeat another field; the rest are settings.
-const NOT_SETTINGS: [&str; 14] = [
-    "t/s",
-    "avg_",
-    "stddev_",
-    "samples_",
-    "test_time",
-    "build_",
-    "size",
-    "params",
-    "model_size",
-    "model_n_params",
-    "model_filename",
-    "n_prompt",
-    "n_gen",
-    "n_depth",
-];
+/// The tools print a lower speed as 0, and a ratio with it could overflow.
+const SLOWEST: f64 = 1e-6;
 
-impl Tool {
-    pub fn always_shown(self) -> &'static [&'static str] {
-        match self {
-            Tool::LlamaBench => &["model_type", "test"],
-            Tool::BackendOps => &["backend_name", "op_name", "op_params"],
-        }
+pub fn measurements<'a>(tool: Tool, record: &Record<'a>) -> Result<Vec<Measurement<'a>>> {
+    match tool {
+        Tool::LlamaBench => Ok(vec![llama_bench(record)?]),
+        Tool::BatchedBench => batched_bench(record),
+        Tool::BackendOps => Ok(backend_ops(record)?.into_iter().collect()),
     }
 }
 
-/// Where a field's column stands, as in llama.cpp's `compare-llama-bench.py`.
-pub fn column_order(name: &str) -> usize {
-    match name {
-        "gpu_info" | "backend_name" => 0,
-        "model_type" | "op_name" => 1,
-        "test" | "op_params" => 3,
-        _ => 2,
-    }
+fn llama_bench<'a>(record: &Record<'a>) -> Result<Measurement<'a>> {
+    let mut fields = settings(record, |name| !LLAMA_BENCH_RESULTS.iter().any(|start| name.starts_with(start)));
+    fields.insert(field::TEST, test_name(record)?.into());
+    model::describe(&mut fields);
+
+    let MeanAndDeviation { mean, deviation } = match record.get("t/s") {
+        Some(cell) => MeanAndDeviation::parse(cell)?,
+        None => MeanAndDeviation {
+            mean: number::parse(record["avg_ts"])?,
+            deviation: optional_number(record, "stddev_ts")?,
+        },
+    };
+    let samples = record.get("samples_ts").map(|list| list.split(',').count() as u32);
+    let spread = deviation.filter(|deviation| *deviation > 0.0).map(|deviation| Spread { deviation, samples });
+    Ok(Measurement { fields, speed: speed(mean, spread)? })
 }
 
-pub fn parse(text: &str, repetitions: usize) -> Result<Vec<Measurement>> {
+/// Such as `pp512`, `pp512+tg128` or `tg128@d4096`.
+fn test_name(record: &Record) -> Result<String> {
+    if let Some(test) = record.get(field::TEST) {
+        return Ok(test.trim_matches(['*', '`']).to_lowercase().split_whitespace().collect());
+    }
+    let prompt = optional_number(record, "n_prompt")?.unwrap_or(0.0);
+    let generated = optional_number(record, "n_gen")?.unwrap_or(0.0);
+    let depth = optional_number(record, "n_depth")?.unwrap_or(0.0);
+    let test = if generated == 0.0 {
+        format!("pp{prompt}")
+    } else if prompt == 0.0 {
+        format!("tg{generated}")
+    } else {
+        format!("pp{prompt}+tg{generated}")
+    };
+    Ok(if depth > 0.0 { format!("{test}@d{depth}") } else { test })
+}
+
+/// A phase with no tokens, as after `-ntg 0`, has no speed.
+fn batched_bench<'a>(record: &Record<'a>) -> Result<Vec<Measurement<'a>>> {
     let mut measurements = Vec::new();
-    for (index, record) in tables::records(text)?.into_iter().enumerate() {
-        let measured = if record.contains_key("op_name") { operation(record) } else { model(record, repetitions) };
-        measurements.extend(measured.with_context(|| format!("in its row {}", index + 1))?);
-    }
-    if measurements.is_empty() {
-        bail!(
-            "it has no timings; pass llama-bench's md, csv, json, jsonl or sql, or the console or sql output of `test-backend-ops perf`"
-        );
+    for phase in PHASES {
+        if number::parse(record[phase.tokens_field])? > 0.0 {
+            let mut fields = settings(record, |name| !BATCHED_BENCH_RESULTS.contains(&name));
+            fields.insert(field::TEST, phase.test.into());
+            let mean = MeanAndDeviation::parse(record[phase.speed_field])?.mean;
+            measurements.push(Measurement { fields, speed: speed(mean, None)? });
+        }
     }
     Ok(measurements)
 }
 
-fn number(text: &str) -> Result<f64> {
-    let value = text.trim().parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0);
-    value.with_context(|| format!("`{}` is not a number; write it with a decimal point and no grouping", text.trim()))
-}
-
 /// `None` for an operation that is not supported, or is not timed in FLOPS.
-fn operation(mut record: Record) -> Result<Option<Measurement>> {
-    let flops = record.get("flops").map(|text| number(text)).transpose()?.filter(|flops| *flops > 0.0);
-    record.retain(|name, value| Tool::BackendOps.always_shown().contains(&name.as_str()) && !value.is_empty());
-    Ok(flops.map(|flops| Measurement {
-        tool: Tool::BackendOps,
-        fields: record,
-        speed: Speed { mean: flops / 1e12, spread: None },
-    }))
+fn backend_ops<'a>(record: &Record<'a>) -> Result<Option<Measurement<'a>>> {
+    let Some(flops) = optional_number(record, "flops")?.filter(|flops| *flops >= 1.0) else {
+        return Ok(None);
+    };
+    let fields = settings(record, |name| Tool::BackendOps.naming_fields().contains(&name));
+    Ok(Some(Measurement { fields, speed: Speed { mean: flops / 1e12, spread: None } }))
 }
 
-fn model(mut record: Record, repetitions: usize) -> Result<Option<Measurement>> {
-    let (mean, deviation) = match (record.get("t/s"), record.get("avg_ts")) {
-        (Some(cell), _) => {
-            let cell = cell.replace("+/-", "±").replace('*', "");
-            let (mean, deviation) = cell.split_once('±').unzip();
-            (number(mean.unwrap_or(&cell))?, deviation.map(number).transpose()?)
-        }
-        (_, Some(mean)) => (number(mean)?, record.get("stddev_ts").map(|text| number(text)).transpose()?),
-        _ => return Ok(None),
-    };
-    ensure!(mean > 0.0, "the speed is 0; run that test again, or delete the row");
-    let count = record.get("samples_ts").map_or(repetitions, |samples| samples.split(',').count());
-    let spread = deviation.filter(|deviation| *deviation > 0.0 && count > 1).map(|deviation| (deviation, count));
+fn speed(mean: f64, spread: Option<Spread>) -> Result<Speed> {
+    ensure!(mean >= SLOWEST, "the speed is 0; run that test again, or delete the row");
+    Ok(Speed { mean, spread })
+}
 
-    let tokens = |name: &str, prefix: &str| {
-        record
-            .get(name)
-            .and_then(|count| number(count).ok())
-            .filter(|count| *count > 0.0)
-            .map(|count| format!("{prefix}{count}"))
-    };
-    let from_counts = || {
-        itertools::join([tokens("n_prompt", "pp"), tokens("n_gen", "tg")].into_iter().flatten(), "+")
-            + &tokens("n_depth", "@d").unwrap_or_default()
-    };
-    let test = record.get("test").map_or_else(from_counts, |test| test.to_lowercase().split_whitespace().collect());
-    record.retain(|name, _| !NOT_SETTINGS.iter().any(|start| name.starts_with(start)));
-    let rename =
-        |name: String| ALIASES.iter().find(|(alias, _)| *alias == name).map_or(name, |(_, known)| (*known).to_owned());
-    // JSON writes a flag as a word and the other formats as a digit; a spreadsheet may write 16 as 16.0.
-    let digit = |value: String| {
+fn optional_number(record: &Record, name: &str) -> Result<Option<f64>> {
+    record.get(name).filter(|text| !text.is_empty()).map(|text| number::parse(text)).transpose()
+}
+
+fn settings<'a>(record: &Record<'a>, is_setting: impl Fn(&str) -> bool) -> Fields<'a> {
+    let named = record.iter().filter(|(name, value)| !name.is_empty() && !value.is_empty() && is_setting(name));
+    named.map(|(name, value)| (*name, plain_value(value).into())).collect()
+}
+
+/// JSON writes a flag as a word and the other formats as a digit, and a spreadsheet may write 16 as 16.0.
+fn plain_value(value: &str) -> &str {
+    if value.eq_ignore_ascii_case("true") {
+        "1"
+    } else if value.eq_ignore_ascii_case("false") {
+        "0"
+    } else if value.contains('.') && !value.contains(['e', 'E']) && value.parse::<f64>().is_ok() {
+        value.trim_end_matches('0').trim_end_matches('.')
+    } else {
         value
-            .parse()
-            .map(|flag: bool| f64::from(flag))
-            .or(value.parse::<f64>())
-            .map_or(value, |number| number.to_string())
-    };
-    let mut fields: Record = record.into_iter().map(|(name, value)| (rename(name), digit(value))).collect();
-    fields.insert("test".into(), test);
-    if let Some(name) = fields.get_mut("model_type") {
-        *name = name.replace(" - Small", "_S").replace(" - Medium", "_M").replace(" - Large", "_L");
     }
-    Ok(Some(Measurement { tool: Tool::LlamaBench, fields, speed: Speed { mean, spread } }))
 }
