@@ -16,6 +16,8 @@ pub enum Quantity {
     K,
     /// m·k in units of 2^20, rounded down.
     MebiWeights,
+    /// n·k in units of 2^10, rounded down.
+    KibiActivations,
     /// m over the GPU's SMs, rounded down.
     RowsPerSm,
     Experts,
@@ -34,6 +36,7 @@ impl Quantity {
             Quantity::M => shape.m,
             Quantity::K => shape.k,
             Quantity::MebiWeights => ((u64::from(shape.m) * u64::from(shape.k)) >> 20) as u32,
+            Quantity::KibiActivations => ((u64::from(*n) * u64::from(shape.k)) >> 10) as u32,
             Quantity::RowsPerSm => shape.m / sms.max(1),
             Quantity::Experts => shape.experts(),
             Quantity::TokensPerExpert => n * shape.used() / shape.experts().max(1),
@@ -74,6 +77,7 @@ impl fmt::Display for Condition {
             Quantity::M => write!(f, "m {sign} {bound}"),
             Quantity::K => write!(f, "k {sign} {bound}"),
             Quantity::MebiWeights => write!(f, "m·k {sign} {bound} · 2²⁰"),
+            Quantity::KibiActivations => write!(f, "n·k {sign} {bound} · 2¹⁰"),
             Quantity::RowsPerSm => write!(f, "rows per SM {sign} {bound}"),
             Quantity::Experts => write!(f, "experts {sign} {bound}"),
             Quantity::TokensPerExpert => write!(f, "tokens per expert {sign} {bound}"),

@@ -41,6 +41,7 @@ fn check_cards(first: &Run, other: &Run) -> Result<()> {
     let changed = first.header.sources.changed_files(&other.header.sources).join(", ");
     ensure!(changed.is_empty(), "they measured other sources ({changed}); sweep the same commit on both cards");
     ensure!(first.header.replay == other.header.replay, "one is a replay and the other was measured");
+    ensure!(first.is_null_test() == other.is_null_test(), "one is a null test, whose rows are stock under other names");
     let (a, b) = (&first.job()?.workload, &other.job()?.workload);
     for ty in a.types.iter().filter(|ty| b.types.contains(ty)) {
         ensure!(

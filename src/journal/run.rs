@@ -31,6 +31,8 @@ pub struct Run {
     pub stored_format: u32,
     /// The bytes of that file up to the end of the last whole record.
     pub(super) length: u64,
+    /// The records being pushed are those of a null test that followed a real sweep.
+    skips_null_test: bool,
 }
 
 impl Run {
@@ -91,6 +93,7 @@ impl Run {
             others: Vec::new(),
             stored_format: FORMAT,
             length: 0,
+            skips_null_test: false,
         }
     }
 
@@ -99,13 +102,27 @@ impl Run {
             (Record::Verified(verification), _) => self.verifications.push(verification),
             (Record::OtherCard(header), _) => self.others.push(Run::new(header)),
             (record, Some(other)) => other.push(record),
-            (Record::Job(job), None) => self.jobs.push(job),
+            (Record::Job(job), None) => self.start(job),
             (record, None) => {
-                if let Some(ty) = record.ty() {
+                if let Some(ty) = record.ty().filter(|_| !self.skips_null_test) {
                     self.by_type.entry(ty).or_default().push(record);
                 }
             }
         }
+    }
+
+    /// A null test times stock's code under the names of real rows, so its records never stand beside a real sweep's.
+    fn start(&mut self, job: Job) {
+        self.skips_null_test = job.strategy.null_test && !self.is_null_test() && !self.jobs.is_empty();
+        if self.is_null_test() && !job.strategy.null_test {
+            self.jobs.clear();
+            self.by_type.clear();
+        }
+        self.jobs.extend(Some(job).filter(|_| !self.skips_null_test));
+    }
+
+    pub fn is_null_test(&self) -> bool {
+        self.jobs.last().is_some_and(|job| job.strategy.null_test)
     }
 
     /// This run, then those of the other cards.

@@ -41,6 +41,7 @@ impl Names {
             Quantity::M => format!("{m} {sign} {bound}"),
             Quantity::K => format!("{k} {sign} {bound}"),
             Quantity::MebiWeights => format!("{m}*{k}/(1024*1024) {sign} {bound}"),
+            Quantity::KibiActivations => format!("{n}*{k}/1024 {sign} {bound}"),
             Quantity::RowsPerSm => format!("{m}/{sms} {sign} {bound}"),
             Quantity::Experts => format!("{experts} {sign} {bound}"),
             Quantity::TokensPerExpert => format!("{n}*{used}/{experts} {sign} {bound}"),

@@ -43,7 +43,8 @@ pub fn add(patcher: &Patcher, which: RowTable, purpose: &str, places: &Places, s
     let no_row = format!("{}(GGML_TYPE_COUNT, J, fallback)", target.tables[0].function);
     let table = Table::empty(&format!("{}-{which}", arch.generation()), &no_row, None);
     let rows = patcher.rows(which).into_iter().map(|(ty, row)| RowEdit::set(ty, row, &target.types[&ty].layout));
-    source.write(&file_name(&table.name), table.render(&rows.collect_vec()));
+    // A type has only a few rows here, so no blank line sets it off.
+    source.write(&file_name(&table.name), table.render(&rows.collect_vec()).replace("\n\n", "\n"));
 
     let switch = format!("GGML_CUDA_MMQ_{}", which.to_string().to_uppercase());
     let (vendor_test, is_wanted) = arch.build_test();

@@ -20,7 +20,7 @@ use crate::compile::{self, Builder};
 use crate::domain::QuantType;
 use crate::gpu::devices;
 use crate::journal::record::FORMAT;
-use crate::journal::{Card, Header, Journal, Record, Run, file};
+use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::{self, Evidence, Problem, Search};
 use crate::turns::lock;
@@ -80,9 +80,10 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let space = Space { target: &target, policy: &policy };
 
     let out = options.out_dir(arch);
-    let (journal, earlier) = open_journal(&out, header, options.fresh)?;
+    let (journal, mut earlier) = open_journal(&out, header, &job, options.fresh)?;
     if earlier.jobs.last() != Some(&job) {
         journal.append(&Record::Job(job.clone()))?;
+        earlier.push(Record::Job(job.clone()));
     }
     let own = job.own_types();
     let pending =
@@ -129,7 +130,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
 }
 
 /// The folder's journal, ready for more records of `header`'s kind, and what it holds already.
-fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run)> {
+fn open_journal(out: &Path, header: Header, job: &Job, fresh: bool) -> Result<(Journal, Run)> {
     let (journal, earlier) = Journal::lock(out)?;
     // A replay's journal is only a copy, and one without records has nothing to lose.
     let mut earlier = earlier.filter(|run| !run.header.replay && !run.by_type.is_empty());
@@ -141,8 +142,11 @@ fn open_journal(out: &Path, header: Header, fresh: bool) -> Result<(Journal, Run
             .with_context(|| format!("cannot write {}", aside.display()))?;
         crate::note(&format!("the earlier journal is now {}", aside.display()));
     }
-    let difference =
-        |run: &Run| run.header.difference(&header).or(run.others.first().map(|_| "of several cards".into()));
+    let difference = |run: &Run| match run.header.difference(&header) {
+        None if !run.others.is_empty() => Some("of several cards".into()),
+        None if job.strategy.null_test && !run.is_null_test() => Some("that is no null test".into()),
+        difference => difference,
+    };
     if let Some(difference) = earlier.as_ref().and_then(difference) {
         bail!(
             "{} holds a run {difference}; pass --fresh to set its journal aside, or choose another folder with --out",

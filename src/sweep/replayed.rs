@@ -60,6 +60,7 @@ fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> 
 pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, Target, Job)> {
     let full = options.clone().with_spec()?;
     let recording = full.replay.clone().flatten().map_or_else(recording::bundled, |path| Run::open(&path))?;
+    ensure!(!recording.is_null_test(), "the recording is a null test, whose rows are stock under other names");
     let card = &recording.header.card;
     if let Some(arch) = full.arch.filter(|arch| *arch != card.arch) {
         bail!(

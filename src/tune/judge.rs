@@ -52,7 +52,9 @@ pub enum Outlook {
     Loss(f64),
     /// It has no samples, and can still get some.
     Untimed,
-    /// It has no confirmation samples, and will get none.
+    /// It will get no confirmation samples, but screening shows clearly that it does not lose.
+    OnlyScreened(f64),
+    /// It will get no confirmation samples, and screening leaves a loss open.
     Unproven,
     /// It is wrong, or cannot run here.
     Unusable,
@@ -144,9 +146,10 @@ impl<'a> Judge<'a> {
             }
             (_, Some(confirmed)) => Outlook::Gain(screened.map_or(confirmed.gain, |screened| screened.median)),
             (Some(screened), None) if self.clearly_loses(screened) => Outlook::Loss(screened.median),
-            _ if !self.may_sample(need) => Outlook::Unproven,
-            (Some(screened), None) => Outlook::Gain(screened.median),
-            (None, None) => Outlook::Untimed,
+            (Some(screened), None) if self.may_sample(need) => Outlook::Gain(screened.median),
+            (None, None) if self.may_sample(need) => Outlook::Untimed,
+            (Some(screened), None) if self.clearly_holds(screened) => Outlook::OnlyScreened(screened.median),
+            (_, None) => Outlook::Unproven,
         }
     }
 
@@ -158,8 +161,15 @@ impl<'a> Judge<'a> {
     }
 
     fn clearly_loses(&self, screened: Screened) -> bool {
-        let bar = self.loss_limit() - SCREENING_ERRORS * self.noise / (screened.samples as f64).sqrt();
-        screened.median < bar && screened.best < self.loss_limit() - self.noise
+        screened.median + self.doubt(screened) < self.loss_limit() && screened.best < self.loss_limit() - self.noise
+    }
+
+    fn clearly_holds(&self, screened: Screened) -> bool {
+        screened.median - self.doubt(screened) > 0.0
+    }
+
+    fn doubt(&self, screened: Screened) -> f64 {
+        SCREENING_ERRORS * self.noise / (screened.samples as f64).sqrt()
     }
 }
 

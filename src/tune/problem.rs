@@ -22,6 +22,8 @@ pub struct Problem {
     pub points: BTreeSet<Point>,
     /// Those of them that rules are fitted on: the points of the user's models, and of the grid.
     pub fitted: BTreeSet<Point>,
+    /// Those of them that `results.csv` has.
+    pub reported: BTreeSet<Point>,
     pub shapes: BTreeSet<Shape>,
 }
 
@@ -31,7 +33,7 @@ impl Problem {
         let points = workload.all_points();
         let fitted = [Role::Tuned, Role::Grid].into_iter().flat_map(|role| workload.points(role).into_keys()).collect();
         let shapes = points.iter().map(|point| point.shape).collect();
-        Problem { ty, workload, points, fitted, shapes }
+        Problem { ty, reported: workload.reported_points(), workload, points, fitted, shapes }
     }
 
     /// The fitted shapes at the n that `part` wants beside the ubatches.

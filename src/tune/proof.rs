@@ -125,7 +125,7 @@ fn subsets_with(patch: Patch, tuning: &TypeTuning) -> Vec<Vec<Patch>> {
 fn describe(outlook: Outlook) -> String {
     match outlook {
         Outlook::Loss(gain) | Outlook::Gain(gain) => format!("runs at {}", times(gain)),
-        Outlook::Untimed | Outlook::Unproven => "has no confirmation samples".into(),
+        Outlook::Untimed | Outlook::OnlyScreened(_) | Outlook::Unproven => "has no confirmation samples".into(),
         Outlook::Unusable => "cannot be used".into(),
     }
 }
@@ -136,6 +136,9 @@ fn confirmed_gain(fitter: &Fitter, before: &TypeTuning, after: &TypeTuning) -> V
     let (mut terms, mut more) = (Vec::new(), Vec::new());
     for entry in fitter.board.entries.iter().filter(differs) {
         let (old, new) = (entry.need(entry.candidate(before)), entry.need(entry.candidate(after)));
+        if matches!(entry.outlook(new.candidate), Outlook::OnlyScreened(_)) {
+            continue;
+        }
         let Some((before, after)) = entry.judge.confirmed(old).zip(entry.judge.confirmed(new)) else {
             return Verdict::Enough;
         };

@@ -123,7 +123,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
 
 /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
 fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options) -> Result<Vec<Test>> {
-    let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt });
+    let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt_for(*ubatch) });
     // The control goes first: after the prompts, it would feel how hard each side has just worked the GPU.
     let jobs = [Job { ubatch: None, tokens: options.generate }].into_iter().chain(prompts).collect_vec();
     let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();

@@ -7,6 +7,8 @@ use clap::value_parser;
 use crate::arguments::{List, flatten, named, ubatches};
 use crate::domain::Patch;
 
+const DEFAULT_PROMPT: u32 = 2048;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// The output folder of a sweep
@@ -20,12 +22,12 @@ pub struct Options {
     /// Give a model by name at most this many layers [default: all]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub layers: Option<u32>,
-    /// Tokens per batch, as 16,64,512 or 16-2048*2; those past --prompt are left out
+    /// Tokens per batch, as 16,64,512 or 16-2048*2; those past a --prompt that is given are left out
     #[arg(long, value_name = "LIST", value_parser = ubatches, default_value = "16-2048*2")]
     ubatch: Vec<List<u32>>,
-    /// Tokens in the prompt
-    #[arg(long, value_name = "N", default_value_t = 2048, value_parser = value_parser!(u32).range(1..=1 << 17))]
-    pub prompt: u32,
+    /// Tokens in the prompt [default: 2048, or one ubatch if that is longer]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
+    prompt: Option<u32>,
     /// Tokens to generate, as the control
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u32).range(1..=1 << 17))]
     pub generate: u32,
@@ -60,9 +62,13 @@ fn tolerance(text: &str) -> Result<f32, &'static str> {
 }
 
 impl Options {
+    pub fn prompt_for(&self, ubatch: u32) -> u32 {
+        self.prompt.unwrap_or(DEFAULT_PROMPT.max(ubatch))
+    }
+
     pub fn ubatches(&self) -> anyhow::Result<Vec<u32>> {
         let mut ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
-        ubatches.retain(|ubatch| *ubatch <= self.prompt);
+        ubatches.retain(|ubatch| *ubatch <= self.prompt_for(*ubatch));
         anyhow::ensure!(!ubatches.is_empty(), "every ubatch is longer than the prompt; raise --prompt");
         Ok(ubatches)
     }

@@ -94,7 +94,7 @@ impl Programs {
     fn bench(&self, model: &Path, jobs: &[Job], repetitions: u32) -> Result<Vec<u8>> {
         let (folder, mut output) = (children::scratch()?, Vec::new());
         let model = link_without_commas(model, folder.path())?;
-        for jobs in jobs.chunk_by(|a, b| a.ubatch.is_some() == b.ubatch.is_some()) {
+        for jobs in jobs.chunk_by(|a, b| (a.ubatch.is_some(), a.tokens) == (b.ubatch.is_some(), b.tokens)) {
             let (tokens, ubatches) = (jobs[0].tokens, jobs.iter().filter_map(|job| job.ubatch).join(","));
             let test = match jobs[0].ubatch {
                 Some(_) => format!("-p {tokens} -n 0 -b {tokens} -ub {ubatches}"),

@@ -1,4 +1,4 @@
-//! `apply`, with the committed run's patches.
+//! `apply`, with the patches of a run folder that d09c09b wrote.
 
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
@@ -15,7 +15,6 @@ use tempfile::TempDir;
 
 use crate::support::*;
 
-const RUN: &str = "generated/sm_90";
 const RECORD: &str = "ggml/.mmq-tune-applied";
 
 /// Every file with its bytes and every folder, other than git's own.
@@ -42,7 +41,7 @@ fn apply_run(run_folder: impl AsRef<Path>, folder: impl AsRef<Path>, flags: &str
 }
 
 fn apply(folder: impl AsRef<Path>, flags: &str) -> Ran {
-    apply_run(repository(RUN), folder, flags)
+    apply_run(RELEASED_RUN.clone(), folder, flags)
 }
 
 fn kernel_file(folder: &TempDir, name: &str) -> PathBuf {
@@ -56,7 +55,7 @@ fn patch_files(run: &Path) -> Vec<PathBuf> {
 /// A copy of the committed run's journal and patches, to change.
 fn copy_of_run() -> TempDir {
     let copy = scratch();
-    for path in patch_files(&repository(RUN)).into_iter().chain([repository(RUN).join("run.jsonl")]) {
+    for path in patch_files(&RELEASED_RUN).into_iter().chain([RELEASED_RUN.join("run.jsonl")]) {
         std::fs::copy(&path, copy.path().join(path.file_name().unwrap())).unwrap();
     }
     copy
@@ -93,7 +92,7 @@ fn convert_to_crlf(folder: &TempDir) {
 
 /// A run with the committed journal's header, as if measured on `checkout`, and one patch to a line of `mmq.cu`.
 fn run_measured_on(checkout: &TempDir, patch_name: &str) -> TempDir {
-    let (run, journal) = (scratch(), read(repository(RUN).join("run.jsonl")));
+    let (run, journal) = (scratch(), read(RELEASED_RUN.join("run.jsonl")));
     let mut first: serde_json::Value = serde_json::from_str(journal.lines().next().unwrap()).unwrap();
     first["header"]["sources"] = serde_json::to_value(Tree::open(Some(checkout.path())).unwrap().sources()).unwrap();
     std::fs::write(run.path().join("run.jsonl"), format!("{first}\n")).unwrap();
@@ -113,12 +112,12 @@ fn apply_with_size_limit(folder: &TempDir, flags: &str, ignore_signal: bool) -> 
     let script =
         format!(r#"{trap} ulimit -c 0; ulimit -f 450; exec "$0" apply "$1" --llama-cpp . --only moe,dispatch {flags}"#);
     let mut shell = Command::new("sh");
-    run(shell.args(["-c", &script, env!("CARGO_BIN_EXE_mmq-tune")]).arg(repository(RUN)).current_dir(folder))
+    run(shell.args(["-c", &script, env!("CARGO_BIN_EXE_mmq-tune")]).arg(RELEASED_RUN.clone()).current_dir(folder))
 }
 
 #[test]
 fn apply_does_what_git_does_in_any_order_once_and_revert_restores_every_byte() {
-    let (folder, by_git) = (bundled_checkout(), patched_by_git(repository(RUN)));
+    let (folder, by_git) = (bundled_checkout(), patched_by_git(RELEASED_RUN.clone()));
     let stock = contents(&folder);
     has(&apply(&folder, "--dry-run").ok().out, &["Would apply", "mmq-moe.cuh"]);
     assert!(contents(&folder) == stock);
@@ -323,7 +322,11 @@ fn commands_at_once_take_turns() {
     let (stock, lock) = (contents(&folder), File::open(folder.path().join(CUDA_DIR)).unwrap());
     lock.lock().unwrap();
     let mut children = ["--only moe", "--only dispatch", "--only moe"].map(|flags| {
-        apply_command(repository(RUN), &folder, flags).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap()
+        apply_command(RELEASED_RUN.clone(), &folder, flags)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
     });
     for child in &mut children {
         let said = BufReader::new(child.stderr.as_mut().unwrap()).lines().next();
@@ -349,7 +352,7 @@ fn the_next_command_recovers_from_a_kill() {
         for name in ["ggml-cuda.cu", "mmq-moe.cuh", "mmq.cu"] {
             std::fs::copy(kernel_file(&done, name), kernel_file(&folder, name)).unwrap();
         }
-        let run = if flags == "--revert" { "gone".into() } else { repository(RUN) };
+        let run = if flags == "--revert" { "gone".into() } else { RELEASED_RUN.clone() };
         apply_run(run, &folder, flags).ok();
         assert!(contents(&folder) == expected, "{flags}");
     }
@@ -404,7 +407,7 @@ fn a_symlink_stays_and_its_target_is_patched_with_its_mode() {
 
 #[test]
 fn a_crlf_checkout_takes_the_patches_and_keeps_its_line_ends() {
-    let (folder, expected) = (bundled_checkout(), patched_by_git(repository(RUN)));
+    let (folder, expected) = (bundled_checkout(), patched_by_git(RELEASED_RUN.clone()));
     let measured = Tree::open(Some(folder.path())).unwrap().sources();
     convert_to_crlf(&folder);
     convert_to_crlf(&expected);

@@ -11,6 +11,7 @@ mod merge;
 mod parsers;
 mod plan;
 mod replay;
+mod rules;
 mod support;
 #[cfg(feature = "hip")]
 mod toolchain;

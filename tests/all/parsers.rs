@@ -2,12 +2,12 @@
 
 use std::io::Cursor;
 
-use mmq_tune::domain::{Candidate, Moe, Point, Routing, Row, Setting, routing, stats};
+use mmq_tune::domain::{Activations, Candidate, Experts, Op, Point, Routing, Row, Setting, Shape, routing, stats};
 use mmq_tune::upstream::edit::Edited;
 use mmq_tune::upstream::lint;
 use mmq_tune::upstream::table::RowEdit;
 use mmq_tune::workload::gguf::Header;
-use mmq_tune::workload::shape::Shape;
+use mmq_tune::workload::shape::NamedShape;
 use mmq_tune::workload::{spec, ubatch};
 use proptest::prelude::*;
 
@@ -29,39 +29,45 @@ fn rows() -> impl Strategy<Value = Row> {
         |(fallback, j, warps, occupancy, i, stream_k)| Row {
             fallback,
             j: 8 * j,
-            setting: Setting { nthreads: 64 * warps, occupancy, i: 32 * i, stream_k },
+            setting: Setting { nthreads: 64 * warps, occupancy, i: 32 * i, stream_k: stream_k.into() },
         },
     )
 }
 
-fn moes() -> impl Strategy<Value = Moe> {
-    let routings =
-        prop::sample::select(vec![Routing::Uniform, Routing::Skewed, Routing::Sparse, Routing::Recorded(0xabc)]);
-    (1..=64u32, 1..=12u32, any::<bool>(), routings).prop_map(|(experts, used, shared, routing)| Moe {
-        experts,
-        used: used.min(experts),
-        shared,
-        routing,
-    })
+fn routings() -> impl Strategy<Value = Routing> {
+    prop::sample::select(vec![Routing::Uniform, Routing::Skewed, Routing::Sparse, Routing::Recorded(0xabc)])
+}
+
+fn experts() -> impl Strategy<Value = Experts> {
+    (1..=64u32, 1..=12u32, prop::sample::select(vec![Activations::Shared, Activations::PerExpert]))
+        .prop_map(|(count, used, activations)| Experts { count, used: used.min(count), activations })
+}
+
+fn ops() -> impl Strategy<Value = Op> {
+    let gated = |experts| Op::MulMatIdGlu(Experts { activations: Activations::Shared, ..experts });
+    prop_oneof![Just(Op::MulMat), Just(Op::MulMatGlu), experts().prop_map(Op::MulMatId), experts().prop_map(gated)]
 }
 
 proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn points_and_candidates_read_back_as_written(m in 1..99999u32, k in 1..99999u32, n in 1..9999u32, moe in prop::option::of(moes()), row in rows()) {
-        let point = Point { ty: "iq2_xxs".parse().unwrap(), m, k, n, moe };
+    fn points_and_candidates_read_back_as_written(m in 1..99999u32, k in 1..99999u32, n in 1..9999u32, op in ops(), routing in routings(), row in rows()) {
+        let point = Shape { ty: "iq2_xxs".parse().unwrap(), m, k, op }.at(n).with_routing(routing);
         prop_assert_eq!(point.to_string().parse::<Point>().unwrap(), point);
-        prop_assert_eq!(row.to_string().parse::<Candidate>().unwrap(), Candidate::Row(row));
-        let shape: Shape = format!("MUL_MAT( {} ):", point.parameters().split(' ').next().unwrap().replace(',', " , ").to_uppercase()).parse().unwrap();
-        prop_assert_eq!((shape.m, shape.k, shape.n, shape.moe), (m, k, Some(n), point.with_routing(Routing::Uniform).moe));
+        for candidate in [Candidate::Row(row), Candidate::fused(row)] {
+            prop_assert_eq!(candidate.to_string().parse::<Candidate>().unwrap(), candidate);
+        }
+        let parameters = point.parameters().split(' ').next().unwrap().replace(',', " , ").to_uppercase();
+        let shape: NamedShape = format!("{}( {parameters} ):", op.name()).parse().unwrap();
+        prop_assert_eq!((shape.m, shape.k, shape.n, shape.op), (m, k, Some(n), op));
     }
 
     #[test]
     fn any_text_is_read_or_refused_in_bounded_size(text in "[-+*=,\\[\\]() \"\\n0-9a-z_é]{0,30}", range in "[0-9]{1,6}-[0-9]{1,11}[+*][0-9]{1,6}") {
         for text in [&text, &range] {
             prop_assert!(ubatch::parse(text).unwrap_or_default().iter().all(|n| (1..=16384).contains(n)));
-            prop_assert!(text.parse::<Shape>().map_or(true, |shape| shape.m > 0 && shape.k > 0));
+            prop_assert!(text.parse::<NamedShape>().map_or(true, |shape| shape.m > 0 && shape.k > 0));
             prop_assert!(spec::parse(text, &["a"]).unwrap_or_default().iter().all(|flag| flag.starts_with("--a")));
         }
     }
@@ -77,18 +83,19 @@ proptest! {
     }
 
     #[test]
-    fn each_token_gets_distinct_experts(moe in moes(), n in 1..40u32) {
-        let ids = routing::draw(moe, n, 2, None);
-        prop_assert_eq!(ids.len() as u32, 2 * n * moe.used);
-        for token in ids.chunks(moe.used as usize) {
-            prop_assert!(token.iter().enumerate().all(|(slot, id)| (0..moe.experts as i32).contains(id) && !token[..slot].contains(id)));
+    fn each_token_gets_distinct_experts(experts in experts(), routing in routings(), n in 1..40u32) {
+        let ids = routing::draw(experts, routing, n, 2, None);
+        prop_assert_eq!(ids.len() as u32, 2 * n * experts.used);
+        for token in ids.chunks(experts.used as usize) {
+            prop_assert!(token.iter().enumerate().all(|(slot, id)| (0..experts.count as i32).contains(id) && !token[..slot].contains(id)));
         }
     }
 
     #[test]
-    fn an_interval_holds_its_estimate_and_moves_with_the_samples(gains in prop::collection::vec(-1.0..1.0f64, 4..32), shift in -1.0..1.0f64) {
+    fn an_interval_moves_and_widens_with_the_samples(gains in prop::collection::vec(-1.0..1.0f64, 4..32), shift in -1.0..1.0f64) {
         let (plain, shifted) = (stats::bootstrap(&gains), stats::bootstrap(&gains.iter().map(|gain| gain + shift).collect::<Vec<_>>()));
-        prop_assert!(plain.low <= plain.gain && plain.gain <= plain.high);
+        let spread = stats::bootstrap(&gains.iter().map(|gain| 3.0 * gain).collect::<Vec<_>>());
+        prop_assert!(plain.high > plain.low && (spread.high - spread.low - 3.0 * (plain.high - plain.low)).abs() < 1e-9);
         prop_assert!((shifted.low - plain.low - shift).abs() < 1e-9 && (shifted.high - plain.high - shift).abs() < 1e-9);
     }
 }
@@ -103,7 +110,8 @@ proptest! {
         edits in prop::collection::btree_map((any::<bool>(), 1..=16u32), prop::option::of(rows()), 1..12),
     ) {
         let (stock, ty) = (target(&TREE, arch), "q5_K".parse().unwrap());
-        let mut expected = stock.types[&ty].rows.clone();
+        let both = |target: &mmq_tune::upstream::Target, ty| [false, true].map(|fallback| target.stock(ty, fallback).clone());
+        let mut expected = both(&stock, ty);
         let edits: Vec<RowEdit> = edits.into_iter().map(|((fallback, j), row)| {
             let (rows, setting) = (&mut expected[usize::from(fallback)], row.map(|row| row.setting));
             _ = match setting { Some(setting) => rows.insert(8 * j, setting), None => rows.remove(&(8 * j)) };
@@ -112,8 +120,8 @@ proptest! {
         let mut source = Edited::new(&TREE);
         source.write(&format!("mmq-config-{}.cuh", stock.tables[0].name), stock.tables[0].render(&edits));
         let edited = target(&source.to_tree().unwrap(), arch);
-        prop_assert_eq!(&edited.types[&ty].rows, &expected);
-        prop_assert!(stock.types.iter().all(|(other, rows)| *other == ty || edited.types[other].rows == rows.rows));
+        prop_assert_eq!(both(&edited, ty), expected);
+        prop_assert!(stock.types.keys().all(|other| *other == ty || both(&edited, *other) == both(&stock, *other)));
     }
 
     #[test]

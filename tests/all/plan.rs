@@ -145,9 +145,11 @@ fn an_imatrix_adds_its_routing_to_the_models_with_as_many_experts() {
     tool_in(&folder, "plan --arch sm_90 --model gpt-oss-20b --imatrix i.gguf").fails(1, &["128 experts"]);
 
     let recorded = mmq_tune::workload::imatrix::read(&folder.path().join("i.gguf")).unwrap();
-    let moe = mmq_tune::domain::Moe { experts: 128, used: 1, shared: true, routing: recorded.routing() };
-    let to_busiest =
-        mmq_tune::domain::routing::draw(moe, 1000, 1, Some(&recorded)).iter().filter(|id| **id == 5).count();
+    let experts = mmq_tune::domain::Experts { count: 128, used: 1, activations: mmq_tune::domain::Activations::Shared };
+    let to_busiest = mmq_tune::domain::routing::draw(experts, recorded.routing(), 1000, 1, Some(&recorded))
+        .iter()
+        .filter(|id| **id == 5)
+        .count();
     assert!((850..925).contains(&to_busiest), "{to_busiest}");
 }
 

@@ -81,7 +81,7 @@ fn a_replay_goes_beside_a_measured_run_and_refuses_what_was_not_recorded() {
     let folder = scratch();
     let measured = folder.path().join("generated/sm_90");
     std::fs::create_dir_all(&measured).unwrap();
-    std::fs::copy(repository("generated/sm_90/run.jsonl"), measured.join("run.jsonl")).unwrap();
+    std::fs::copy(RELEASED_RUN.join("run.jsonl"), measured.join("run.jsonl")).unwrap();
     has(
         &tool_in(&folder, "sweep --replay --types q8_0 --model Llama-3-8B --ubatch 64,100").ok().out,
         &["generated/sm_90-replay"],

@@ -69,13 +69,15 @@ pub static CROSSOVERS: [Crossover; 8] = [
         bounds: &[
             Bound::at_least(Quantity::N, &[2048, 1536, 1280, 1024, 768, 640, 512, 448, 384, 320, 256, 192, 128, 64])
                 .threshold(),
+            // The weights are converted once for n tokens, and the output once for k weights, so a short k needs a larger n.
+            Bound::at_least(Quantity::KibiActivations, &[4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256]),
             Bound::at_least(Quantity::K, &[4096, 2048, 1024, 768]),
             Bound::at_least(Quantity::MebiWeights, &[8, 4, 2]),
             Bound::at_most(Quantity::M, &[32768]),
             Bound::at_most(Quantity::F32Precision, &[0]),
         ],
         extra_n: MANY_TOKENS,
-        most_rules: 4,
+        most_rules: 3,
     },
     Crossover {
         choice: Choice::ToMmvf,

@@ -28,12 +28,18 @@ const AFTER_J: Anchor = Anchor::in_function("mmq.cu", HOST, "GGML_ASSERT(J_best 
 const DENSE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_args args = {…};").nth(1, 2);
 const MOE_ARGUMENTS: Anchor = DENSE_ARGUMENTS.nth(2, 2);
 
-const NAMES: Names = Names { m: "nrows_x", n: "ncols", experts: "nchannels", sms: "nsm", ..Names::TYPE_ALONE };
-const ALWAYS_FUSE: &str = "
-if (ggml_cuda_mmq_get_fused_ncols(type, nrows_x, ncols, nchannels, /*nchannels_used =*/ 1, device) > 0) {
+const NAMES: Names = Names {
+    m: "nrows_x",
+    n: "ncols",
+    experts: "nchannels",
+    sms: "ggml_cuda_info().devices[device].nsm",
+    ..Names::TYPE_ALONE
+};
+const ALWAYS_FUSE: &str = "\
+if (ggml_cuda_mmq_get_fused_ncols(type, nrows_x, ncols, nchannels, /*nused =*/ 1, device) > 0) {
     return true;
 }";
-const TAKE_ROW: &str = "
+const TAKE_ROW: &str = "\
 const int64_t ncols_fused = !gate ? 0 : ids ?
     ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne12, ne02,      ids->ne[0], id) :
     ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne11, ne12*ne13, ne12*ne13,  id);

@@ -43,7 +43,7 @@ const NAMES: Names = Names {
     used: "ids->ne[0]",
     ..Names::TYPE_ALONE
 };
-const TAKE_WIDTH: &str = "if (ncols_moe > 0) {\n    ncols_opt = ncols_moe;\n}";
+const TAKE_WIDTH: &str = "ncols_opt = ncols_moe > 0 ? ncols_moe : ncols_opt;";
 const HAS_ROW: &str = "config_moe.type != GGML_TYPE_COUNT";
 
 pub fn width_anchors(dialect: Dialect) -> Vec<Anchor<'static>> {

@@ -330,7 +330,7 @@ fn usable_settings(rows: &RowSpace, judges: &[Judge], board: &Scoreboard) -> BTr
             .iter()
             .filter(|entry| entry.duty == Duty::Fit && entry.point.shape.fallback() == row.fallback);
         let gains = of_class.filter_map(|entry| match entry.outlook(entry.as_candidate(kernel)) {
-            Outlook::Gain(gain) | Outlook::Loss(gain) => Some(gain),
+            Outlook::Gain(gain) | Outlook::OnlyScreened(gain) | Outlook::Loss(gain) => Some(gain),
             Outlook::Untimed | Outlook::Unproven | Outlook::Unusable => None,
         });
         let gains = gains.collect_vec();

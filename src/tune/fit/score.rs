@@ -24,6 +24,8 @@ pub struct Entry<'a> {
     /// The weights of all entries add up to 1.
     pub weight: f64,
     pub duty: Duty,
+    /// Its figure is reported, and only confirmation samples give one.
+    is_reported: bool,
     stock_launch: Candidate,
     /// Of the candidates that have been tried here. A fit asks for them many thousand times.
     outlooks: Vec<(Candidate, Outlook)>,
@@ -60,6 +62,7 @@ impl Entry<'_> {
     pub fn accepts(&self, candidate: Candidate, outlook: Outlook) -> bool {
         match outlook {
             Outlook::Gain(_) | Outlook::Untimed => true,
+            Outlook::OnlyScreened(_) => !self.is_reported,
             Outlook::Unproven => !self.must_confirm(candidate),
             Outlook::Loss(_) | Outlook::Unusable => false,
         }
@@ -69,7 +72,7 @@ impl Entry<'_> {
     fn time(&self, candidate: Candidate, outlook: Outlook) -> f64 {
         let gain = match outlook {
             _ if self.weight == 0.0 => return 0.0,
-            Outlook::Gain(gain) | Outlook::Loss(gain) => gain,
+            Outlook::Gain(gain) | Outlook::OnlyScreened(gain) | Outlook::Loss(gain) => gain,
             Outlook::Untimed | Outlook::Unproven | Outlook::Unusable => 0.0,
         };
         let takes_over = matches!(candidate, Candidate::Blas(_)) && self.stock.kernel != Kernel::Blas;
@@ -174,6 +177,7 @@ fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part) -> Vec<Entry<'a>> {
             stock,
             weight,
             duty,
+            is_reported: problem.reported.contains(&point),
             stock_launch: judge.case.space.launch(&TypeTuning::STOCK, &point, stock),
             outlooks: tried.map(|candidate| (candidate, judge.outlook(Need { point, candidate }, stock))).collect(),
         });

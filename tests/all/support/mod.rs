@@ -1,5 +1,6 @@
 pub mod gguf;
 pub mod model_gpu;
+pub mod patches;
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -114,5 +115,20 @@ pub static REPLAYED: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = kept("replayed");
     _ = std::fs::remove_dir_all(&folder);
     run(command("sweep --replay --out").arg(&folder)).ok();
+    folder
+});
+
+/// A run folder as d09c09b wrote it, less the outputs that no command reads: 25 types on an H100 and ggml 0.26.
+pub static RELEASED_RUN: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = kept("released-run");
+    _ = std::fs::remove_dir_all(&folder);
+    std::fs::create_dir_all(&folder).unwrap();
+    for entry in std::fs::read_dir(repository("tests/fixtures/run-d09c09b")).unwrap() {
+        let (name, bytes) = entry.map(|entry| (entry.file_name(), std::fs::read(entry.path()).unwrap())).unwrap();
+        match name.to_str().unwrap().strip_suffix(".zst") {
+            Some(plain) => std::fs::write(folder.join(plain), zstd::decode_all(bytes.as_slice()).unwrap()).unwrap(),
+            None => std::fs::write(folder.join(name), bytes).unwrap(),
+        }
+    }
     folder
 });

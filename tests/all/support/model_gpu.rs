@@ -4,11 +4,13 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
-use mmq_tune::domain::{Audit, Batch, Candidate, Check, Fault, Kernel, Point, QuantType, Resources, Row, Stage};
-use mmq_tune::journal::{Job, Record};
+use mmq_tune::domain::{
+    Audit, Batch, Candidate, Check, Fault, Observation, Point, QuantType, Resources, Row, Stage, TypeTuning,
+};
+use mmq_tune::journal::Job;
+use mmq_tune::levers::{self, Space};
 use mmq_tune::sweep::Options;
-use mmq_tune::tune::{self, Bench, Decision, Evidence, Problem, Request};
-use mmq_tune::upstream::tuning::{TypeTuning, stock_row};
+use mmq_tune::tune::{self, Bench, Decision, Evidence, Problem, Request, Search};
 use mmq_tune::upstream::{Target, Tree};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -20,85 +22,98 @@ pub fn target(tree: &Tree, arch: &str) -> Target {
     Target::new(tree, arch, arch.nominal_limits()).unwrap()
 }
 
-/// The job that these flags of `sweep` ask for.
+/// The job that these flags of `sweep` ask for, with the levers that work on the tree.
+pub fn job_on(tree: &Tree, target: &Target, flags: &str) -> Job {
+    let command = Options::augment_args(clap::Command::new("sweep").no_binary_name(true));
+    let options = Options::from_arg_matches(&command.get_matches_from(flags.split_whitespace())).unwrap();
+    let job = options.with_spec().unwrap().job(tree, target, Vec::new()).unwrap();
+    Job { policy: levers::usable(tree, target, &job.policy).0, ..job }
+}
+
 pub fn job(target: &Target, flags: &str) -> Job {
-    let matches =
-        Options::augment_args(clap::Command::new("sweep").no_binary_name(true)).get_matches_from(flags.split(' '));
-    Options::from_arg_matches(&matches).unwrap().with_spec().unwrap().job(&TREE, target, Vec::new()).unwrap()
+    job_on(&TREE, target, flags)
 }
 
-/// What runs: an MMQ row, or another kernel.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Code {
-    Row(Row),
-    Kernel(Kernel),
-}
+/// The true time of what is launched, in microseconds; `None` for wrong output.
+pub type Time<'a> = &'a (dyn Fn(&Point, Candidate, Stage) -> Option<f64> + Sync);
 
+#[derive(Clone, Copy)]
 pub struct ModelGpu<'a> {
     pub target: &'a Target,
-    pub ty: QuantType,
-    /// The true time in microseconds; `None` for wrong output.
-    pub time: &'a dyn Fn(&Point, Code, Stage) -> Option<f64>,
+    pub time: Time<'a>,
     /// The standard deviation of a sample. Above zero there are drift and outliers too.
     pub noise: f64,
-    pub random: Pcg64Mcg,
-    pub registers: &'a dyn Fn(Row) -> Resources,
+    pub seed: u64,
+    pub registers: &'a (dyn Fn(Row) -> Resources + Sync),
     pub audit_fault: Option<&'a str>,
-    pub log: Vec<Record>,
+}
+
+/// One type's sweep.
+pub struct Swept {
+    pub decision: Decision,
+    pub log: Vec<Observation>,
     /// How much of the log there was when scouting ended.
-    pub scouted: Option<usize>,
+    pub scouted: usize,
 }
 
 impl<'a> ModelGpu<'a> {
-    pub fn new(target: &'a Target, time: &'a dyn Fn(&Point, Code, Stage) -> Option<f64>) -> ModelGpu<'a> {
+    pub fn new(target: &'a Target, time: Time<'a>) -> ModelGpu<'a> {
         let registers = &|_| Resources { registers: 60, spills: 0, code: None };
-        ModelGpu {
-            target,
-            ty: "q4_K".parse().unwrap(),
-            time,
-            noise: 0.0,
-            random: Pcg64Mcg::seed_from_u64(0),
-            registers,
-            audit_fault: None,
-            log: Vec::new(),
-            scouted: None,
+        ModelGpu { target, time, noise: 0.0, seed: 0, registers, audit_fault: None }
+    }
+
+    /// The decision for a job of one type.
+    pub fn sweep(self, job: &Job) -> Decision {
+        self.resume(job, &[]).remove(0).decision
+    }
+
+    /// Sweeps each type of the job, given what has been observed `earlier`.
+    pub fn resume(self, job: &Job, earlier: &[Observation]) -> Vec<Swept> {
+        let space = Space { target: self.target, policy: &job.policy };
+        let random = Pcg64Mcg::seed_from_u64(self.seed);
+        let bench = |&ty| ModelBench { gpu: self, space, ty, random: random.clone(), log: Vec::new(), scouted: 0 };
+        let mut benches: Vec<ModelBench> = job.workload.types.iter().map(bench).collect();
+        let mut searches = Vec::new();
+        for bench in &mut benches {
+            let problem = Problem::new(&job.workload, bench.ty);
+            let evidence = Evidence::new(earlier.iter().filter(|observation| observation.ty() == problem.ty));
+            searches.push(Search { space, problem, strategy: &job.strategy, evidence, bench });
         }
+        searches.iter_mut().for_each(|search| search.run().unwrap());
+        tune::settle(&mut searches).unwrap();
+        let decisions = tune::decide(&searches.iter().map(|search| vec![search.case()]).collect::<Vec<_>>());
+        let of_types = benches.into_iter().zip(decisions);
+        of_types.map(|(ModelBench { log, scouted, .. }, decision)| Swept { decision, log, scouted }).collect()
     }
+}
 
-    pub fn sweep(&mut self, job: &Job) -> Decision {
-        self.resume(job, &mut Evidence::default())
-    }
+struct ModelBench<'a> {
+    gpu: ModelGpu<'a>,
+    space: Space<'a>,
+    ty: QuantType,
+    random: Pcg64Mcg,
+    log: Vec<Observation>,
+    scouted: usize,
+}
 
-    pub fn resume(&mut self, job: &Job, evidence: &mut Evidence) -> Decision {
-        let problem = Problem::new(self.target, &job.workload, self.ty);
-        tune::search(&problem, &job.policy, &job.strategy, evidence, self).unwrap();
-        tune::decide(&problem, &job.policy, evidence)
-    }
-
+impl ModelBench<'_> {
     fn sample(&mut self, us: f64, drift: f64) -> u32 {
         let normal = (0..12).map(|_| self.random.random::<f64>()).sum::<f64>() - 6.0;
-        let outlier = if self.noise > 0.0 && self.random.random_bool(0.02) { 1.5 } else { 1.0 };
-        (1e3 * us * drift * outlier * (self.noise * normal).exp()) as u32
+        let outlier = if self.gpu.noise > 0.0 && self.random.random_bool(0.02) { 1.5 } else { 1.0 };
+        (1e3 * us * drift * outlier * (self.gpu.noise * normal).exp()) as u32
     }
 
-    fn batch(&mut self, Request { point, stage, direct, candidates }: &Request) -> Record {
-        let kernel = if point.n <= 8 { Kernel::Mmvq } else { Kernel::Mmq };
-        let stock = if point.n <= 8 { Code::Kernel(kernel) } else { Code::Row(stock_row(self.target, point).unwrap()) };
-        let mut batch = Batch { direct: *direct, ..Batch::new(*point, *stage, kernel) };
+    fn batch(&mut self, Request { point, stage, candidates }: &Request) -> Observation {
+        let pick = self.space.usual_pick(point);
+        let stock = self.space.launch(&TypeTuning::STOCK, point, pick);
+        let mut batch = Batch::new(*point, *stage, pick);
         let rounds = [0, 0, 3, 8][*stage as usize];
+        let phase = self.log.len() as f64;
         let drifts: Vec<f64> =
-            (0..rounds).map(|round| 1.0 + self.noise * (self.log.len() as f64 + 0.3 * round as f64).sin()).collect();
+            (0..rounds).map(|round| 1.0 + self.gpu.noise * (phase + 0.3 * f64::from(round)).sin()).collect();
         for &candidate in [Candidate::Stock].iter().chain(candidates) {
-            let code = match candidate {
-                Candidate::Stock | Candidate::Twin => stock,
-                Candidate::Row(row) => Code::Row(row),
-                Candidate::Kernel(other) if other == kernel => {
-                    batch.faults.insert(candidate, Fault::Unsupported);
-                    continue;
-                }
-                Candidate::Kernel(other) => Code::Kernel(other),
-            };
-            match (self.time)(point, code, *stage) {
+            let launch = if candidate.kernel().is_none() { stock } else { candidate };
+            match (self.gpu.time)(point, launch, *stage) {
                 Some(us) => {
                     batch.ns.insert(candidate, drifts.iter().map(|drift| self.sample(us, *drift)).collect());
                     batch.checks.insert(candidate, Check { nmse: 1e-5, scratch_bytes: 0 });
@@ -106,31 +121,32 @@ impl<'a> ModelGpu<'a> {
                 None => _ = batch.faults.insert(candidate, Fault::Failed("left values unwritten".into())),
             }
         }
-        self.logged(Record::Batch(batch))
+        self.logged(Observation::Batch(batch))
     }
 
-    fn logged(&mut self, record: Record) -> Record {
-        self.log.push(record.clone());
-        record
+    fn logged(&mut self, observation: Observation) -> Observation {
+        self.log.push(observation.clone());
+        observation
     }
 }
 
-impl Bench for ModelGpu<'_> {
-    fn build(&mut self, rows: &[Row]) -> Result<Vec<Record>> {
-        let rows = rows.iter().map(|row| (*row, (self.registers)(*row))).collect();
-        Ok(vec![self.logged(Record::Built { ty: self.ty, rows, failed: Default::default() })])
+impl Bench for ModelBench<'_> {
+    fn build(&mut self, kernels: &[Candidate]) -> Result<Vec<Observation>> {
+        let rows = kernels.iter().map(|kernel| (*kernel, (self.gpu.registers)(kernel.row().unwrap()))).collect();
+        Ok(vec![self.logged(Observation::Built { ty: self.ty, rows, failed: Default::default() })])
     }
 
     fn scouting_is_over(&mut self) {
-        self.scouted = Some(self.log.len());
+        self.scouted = self.log.len();
     }
 
-    fn measure(&mut self, requests: &[Request]) -> Result<Vec<Record>> {
+    fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>> {
         Ok(requests.iter().map(|request| self.batch(request)).collect())
     }
 
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Record>> {
-        let fault = self.audit_fault.filter(|_| tuning.changes_mmq()).map(str::to_owned);
-        Ok(vec![self.logged(Record::Audit(Audit { ty: self.ty, tuning: tuning.mmq_digest(), launches: 1, fault }))])
+    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
+        let fault = self.gpu.audit_fault.filter(|_| tuning.of_mmq() != TypeTuning::STOCK).map(str::to_owned);
+        let audit = Audit { ty: self.ty, tuning: tune::audit_key(tuning), launches: 1, fault };
+        Ok(vec![self.logged(Observation::Audit(audit))])
     }
 }

@@ -2,9 +2,11 @@
 
 mod amd;
 mod build;
+mod cuda;
 mod merge;
 mod patches;
 mod resilience;
+mod rust_table;
 mod support;
 mod trees;
 mod verify;

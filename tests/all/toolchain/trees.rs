@@ -1,22 +1,36 @@
 //! Reading trees of every age.
 
+use mmq_tune::domain::{Row, Width};
 use mmq_tune::upstream::dialect::Padding;
-use mmq_tune::upstream::tuning::Width;
+use mmq_tune::upstream::table::RowEdit;
 use mmq_tune::upstream::{Tree, arch};
 
 use super::support::*;
 use crate::support::model_gpu::target;
 
+/// Columns may be padded in another way.
+fn words(text: &str) -> Vec<String> {
+    text.lines().map(|line| line.split_whitespace().collect()).collect()
+}
+
 #[test]
-fn stock_tables_of_every_age_pass_and_are_written_back_byte_for_byte() {
+fn stock_tables_of_every_age_pass_and_a_row_that_is_set_to_itself_is_written_as_upstream_has_it() {
     has(&tool("check").ok().out, &["10 tables, 2277 rows, 0 faults"]);
-    for version in [OLD_TREE, "0.1.159", NEW_TREE] {
+    for version in [OLD_TREE, "0.1.159", NEW_TREE, NEWEST_TREE] {
         has(&run(command("check --llama-cpp").arg(tree(version))).ok().out, &[" 0 faults"]);
-        for table in Tree::open(Some(&tree(version))).unwrap().tables().unwrap().into_iter().map(Result::unwrap) {
-            assert_eq!(
-                table.render(&[]),
-                read(tree(version).join(CUDA_DIR).join(format!("mmq-config-{}.cuh", table.name)))
-            );
+        let sources = Tree::open(Some(&tree(version))).unwrap();
+        for arch in ["sm_61", "sm_90", "gfx942", "gfx1030", "gfx1100", "gfx1201"] {
+            let target = target(&sources, arch);
+            let mut edits = Vec::new();
+            for ((&ty, rows), fallback) in itertools::iproduct!(&target.types, [false, true]) {
+                let stock = target.stock(ty, fallback).iter().map(|(&j, &setting)| Row { fallback, j, setting });
+                edits.extend(stock.map(|row| RowEdit::set(ty, row, &rows.layout)));
+            }
+            let file = tree(version).join(CUDA_DIR).join(format!("mmq-config-{}.cuh", target.tables[0].name));
+            assert!(edits.len() > 100);
+            for (written, upstreams) in words(&target.tables[0].render(&edits)).into_iter().zip(words(&read(file))) {
+                assert_eq!(written, upstreams, "{version} {arch}");
+            }
         }
     }
 }
@@ -69,18 +83,6 @@ fn a_tree_from_before_the_tables_and_a_folder_that_is_no_tree_are_refused() {
     run(command("check --llama-cpp").arg(tree("0.1.153"))).fails(1, &["before llama.cpp had MMQ tables", "ggml 0.19"]);
     tool("sweep --llama-cpp .").fails(1, &["has no ggml/src/ggml-cuda"]);
     tool("plan --llama-cpp nowhere").fails(1, &["nowhere is not a folder"]);
-}
-
-#[test]
-fn dense_matrices_with_short_rows_keep_a_veto_where_another_kernel_takes_small_batches() {
-    let guards = |version: &str, arch: &str| -> Vec<String> {
-        let line = format!("plan --json --arch {arch} --types q4_K --model Llama-3-8B --llama-cpp");
-        let plan = run(command(&line).arg(tree(version))).json();
-        let dense = plan["guard_points"].as_array().unwrap().iter().filter(|point| point["op"] == "MUL_MAT");
-        dense.map(|point| format!("{} {} {}", point["m"], point["k"], point["J"])).collect()
-    };
-    assert_eq!(guards(NEWEST_TREE, "sm_90"), ["1024 1024 16", "1024 1024 24", "14336 1024 16", "14336 1024 24"]);
-    assert!(guards(NEWEST_TREE, "gfx1100").is_empty() && guards(NEW_TREE, "sm_90").is_empty());
 }
 
 /// The journal is a real one: Q4_K on an H100.

@@ -1,18 +1,12 @@
-// Runs a patched tree's host code with no GPU, and prints the row and the kernel that it picks for each shape read:
-//   type_id m k n experts used  ->  nthreads occupancy I J stream_k padding kernel
-// The test puts selector.cuh's launch_mul_mat_q in place of upstream's, and cuts the dispatch rule out into rule.inc.
+// Runs a patched tree's host code with no GPU, and prints what it picks for each operation read:
+//   type_id m k n experts used gated  ->  nthreads occupancy I J stream_k fused takes_mmq padding
+// The test puts selector.cuh's launch_mul_mat_q in place of upstream's.
 #include "common.cuh"
 
 #define cudaGetLastError() cudaSuccess
 #include "mmq.cu"
 
 #include "ggml-backend-impl.h"
-#include "mmf.cuh"
-#include "mmvf.cuh"
-
-#define ggml_cuda_should_use_mmf(...) true
-#define ggml_cuda_should_use_mmvf(...) true
-#include "rule.inc"
 
 static ggml_cuda_device_info device_info;
 
@@ -40,6 +34,30 @@ struct counting_pool : ggml_cuda_pool {
     void free(void *, size_t) override {}
 };
 
+// dispatch.patch passes the operation only if one of its rules needs it.
+template <typename... Operation>
+static bool takes_mmq(bool (*predicate)(ggml_type, int, int64_t, int64_t, Operation...), const ggml_tensor * dst,
+                      const int n, const int experts) {
+    return predicate(dst->src[0]->type, device_info.devices[0].cc, n, experts, Operation(dst)...);
+}
+
+// Returns whether gate and up fused.
+static bool launch(ggml_backend_cuda_context & context, ggml_tensor * dst, const int n, const bool gated) {
+    const ggml_tensor * weights = dst->src[0];
+#ifdef TREE_FUSES
+    if (gated && weights->ne[1] % 128 == 0 && ggml_cuda_mmq_fusion_supported(weights->type) &&
+        ggml_cuda_mmq_fusion_is_efficient(weights->type, GGML_PREC_Q8, weights->ne[1], n, weights->ne[2], 0)) {
+        ggml_cuda_mm_fusion_args_host fusion = {};
+        fusion.gate = weights;
+        fusion.glu_op = GGML_GLU_OP_SWIGLU;
+        ggml_cuda_mul_mat_q(context, weights, dst->src[1], dst->src[2], dst, &fusion);
+        return true;
+    }
+#endif
+    ggml_cuda_mul_mat_q(context, weights, dst->src[1], dst->src[2], dst);
+    return false;
+}
+
 int main(int, char ** argv) {
     device_info.devices[0].cc = atoi(argv[1]);
     device_info.devices[0].nsm = atoi(argv[2]);
@@ -49,8 +67,8 @@ int main(int, char ** argv) {
     context.pools[0][0].reset(pool);
     context.streams[0][0] = cudaStream_t(pool);
 
-    int type, m, k, n, experts, used;
-    while (scanf("%d %d %d %d %d %d", &type, &m, &k, &n, &experts, &used) == 6) {
+    int type, m, k, n, experts, used, gated;
+    while (scanf("%d %d %d %d %d %d %d", &type, &m, &k, &n, &experts, &used, &gated) == 7) {
         ggml_context * tensors = ggml_init({1 << 16, nullptr, true});
         ggml_tensor * weights = ggml_new_tensor_3d(tensors, ggml_type(type), k, m, std::max(experts, 1));
         ggml_tensor * dst = experts
@@ -58,10 +76,10 @@ int main(int, char ** argv) {
                                                   ggml_new_tensor_2d(tensors, GGML_TYPE_I32, used, n))
                                 : ggml_mul_mat(tensors, weights, ggml_new_tensor_2d(tensors, GGML_TYPE_F32, k, n));
         pool->largest = 0;
-        ggml_cuda_mul_mat_q(context, weights, dst->src[1], dst->src[2], dst);
+        const bool fused = launch(context, dst, n, gated);
         const size_t columns = size_t(n) * std::max(used, 1) * GGML_PAD(k, MATRIX_ROW_PADDING) / (4 * QK8_1);
-        printf("%zu %d\n", pool->largest / sizeof(block_q8_1_mmq) - columns,
-               ggml_cuda_mul_mat_tuned_kernel(dst, device_info.devices[0].cc));
+        printf("%d %d %zu\n", fused, takes_mmq(ggml_cuda_should_use_mmq, dst, n, experts),
+               pool->largest / sizeof(block_q8_1_mmq) - columns);
         ggml_free(tensors);
     }
 }

@@ -1,0 +1,164 @@
+//! The fitting of rules, on invented samples.
+
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
+use mmq_tune::domain::{
+    BlasType, Candidate, Choice, Family, Point, Routing, RowSet, RowTable, Stage, TypeTuning, Value, Width,
+};
+use mmq_tune::levers::Space;
+use proptest::prelude::*;
+
+use crate::decision::{TWO_MODELS, is_small, shared_rows, timed};
+use crate::support::model_gpu::{ModelGpu, TREE, job, target};
+
+const LLAMA: &str = "--model Llama-3-8B --ubatch 512";
+
+/// Tiles cost by their width, and the busiest expert of a skewed routing gets three times the mean.
+fn moe_time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
+    let Some(row) = launch.row() else { return Some(if point.n <= 8 { 1.0 } else { 1e4 }) };
+    let busiest = Width::Mean { percent: if point.routing == Some(Routing::Skewed) { 300 } else { 100 } }.of(point);
+    let setting = match (is_small(row), point.family()) {
+        (false, _) => 1.0,
+        (true, Family::Moe) => 0.7,
+        (true, Family::Dense) => 1.2,
+    };
+    Some(f64::from(busiest.div_ceil(row.j) * (row.j + 64)) * setting)
+}
+
+/// MMQ takes 100 µs, and BLAS as much at `break_even` tokens and less above.
+fn blas_time(break_even: impl Fn(&Point) -> f64 + Sync) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
+    move |point, launch, _| match launch {
+        Candidate::Blas(_) => Some(100.0 * break_even(point) / f64::from(point.n)),
+        Candidate::Kernel(_) => Some(1.0),
+        _ => Some(100.0),
+    }
+}
+
+fn blas_rule(tuning: &TypeTuning) -> Option<String> {
+    tuning.rules.get(&Choice::MmqToBlas).map(|rule| rule.describe_conditions())
+}
+
+#[test]
+fn the_moe_width_must_hold_under_skewed_routing_and_own_rows_come_only_with_their_lever() {
+    let target = target(&TREE, "sm_90");
+    let tuning = |levers: &str| {
+        ModelGpu::new(&target, &moe_time).sweep(&job(&target, &format!("{TWO_MODELS} --levers {levers}"))).tuning
+    };
+    let width_only = tuning("moe-width");
+    assert_eq!(width_only.rules[&Choice::MoeWidth].value, Value::Width(Width::Mean { percent: 300 }));
+    assert!(width_only.rows.is_empty());
+
+    let all = tuning("all");
+    let own = &all.rows[&RowSet { table: RowTable::Moe, fallback: false }];
+    assert!(shared_rows(&all).is_none() && own.values().all(|setting| setting.nthreads == 128 && !setting.splits_k()));
+    assert_eq!(all.rules[&Choice::MoeWidth].describe_conditions(), "always");
+}
+
+#[test]
+fn a_threshold_has_no_upper_end_and_takes_sizes_that_were_never_measured() {
+    let target = target(&TREE, "sm_90");
+    let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch"));
+    let tuning = ModelGpu::new(&target, &blas_time(|_| 300.0)).sweep(&job).tuning;
+    assert_eq!(blas_rule(&tuning).unwrap(), "n ≥ 384");
+    let (space, huge) =
+        (Space { target: &target, policy: &job.policy }, "q4_K 65536x65536 glu n16384".parse().unwrap());
+    assert!(matches!(space.launch(&tuning, &huge, space.usual_pick(&huge)), Candidate::Blas(_)));
+}
+
+#[test]
+fn blas_needs_its_margin_and_must_survive_outliers() {
+    let target = target(&TREE, "sm_90");
+    let rule = |flags: &str, overflows: bool| {
+        let sound = blas_time(|_| 240.0);
+        let time = |point: &Point, launch: Candidate, stage: Stage| {
+            let is_wrong = overflows && stage == Stage::Outliers && matches!(launch, Candidate::Blas(_));
+            sound(point, launch, stage).filter(|_| !is_wrong)
+        };
+        let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch --no-grid {flags}"));
+        blas_rule(&ModelGpu::new(&target, &time).sweep(&job).tuning)
+    };
+    assert_eq!(rule("--blas-margin 5", false).unwrap(), "n ≥ 256");
+    assert_eq!(rule("--blas-margin 10", false).unwrap(), "n ≥ 384");
+    assert_eq!(rule("--blas-margin 10", true), None);
+}
+
+#[test]
+fn a_loss_on_shapes_that_the_user_did_not_name_adds_a_condition() {
+    let target = target(&TREE, "sm_90");
+    let time = blas_time(|point| if point.shape.k < 768 { 1e5 } else { 300.0 });
+    let rule = |flags: &str| {
+        let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch {flags}"));
+        blas_rule(&ModelGpu::new(&target, &time).sweep(&job).tuning).unwrap()
+    };
+    assert_eq!(rule("--no-grid"), "n ≥ 384");
+    // Only the held-out part of the grid has so short a k.
+    assert_eq!(rule(""), "n ≥ 384, k ≥ 768");
+}
+
+#[test]
+fn types_share_a_rule_unless_one_of_their_own_pays() {
+    let target = target(&TREE, "sm_90");
+    let time = blas_time(|point| match point.shape.ty.name() {
+        "q4_K" => 300.0,
+        "q5_K" => 230.0,
+        _ => 1300.0,
+    });
+    let job = job(&target, "--types q4_K,q5_K,q8_0 --model Llama-3-8B --ubatch 512,2048 --levers dispatch --no-grid");
+    let rules = ModelGpu::new(&target, &time).resume(&job, &[]).into_iter().map(|one| blas_rule(&one.decision.tuning));
+    assert_eq!(rules.flatten().collect_vec(), ["n ≥ 384", "n ≥ 384", "n ≥ 2048"]);
+}
+
+#[test]
+fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
+    let target = target(&TREE, "sm_90");
+    let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch,blas-type,dequantize --no-grid"));
+    for factor in [0.8, 1.1] {
+        let plain = blas_time(|_| 200.0);
+        let time = |point: &Point, launch: Candidate, stage: Stage| {
+            let Candidate::Blas(blas) = launch else { return plain(point, launch, stage) };
+            let changes = i32::from(blas.compute == BlasType::Bf16) + i32::from(blas.dequantize_blocks == 4);
+            Some(plain(point, launch, stage)? * f64::powi(factor, changes))
+        };
+        let rules = ModelGpu::new(&target, &time).sweep(&job).tuning.rules;
+        assert_eq!(rules.contains_key(&Choice::BlasType), factor < 1.0);
+        assert_eq!(rules.get(&Choice::Dequantize).map(|rule| rule.value), (factor < 1.0).then_some(Value::Blocks(4)));
+    }
+}
+
+#[test]
+fn a_search_that_resumes_anywhere_repeats_no_sample_and_decides_the_same() {
+    let target = target(&TREE, "sm_90");
+    let (job, gpu) = (job(&target, TWO_MODELS), ModelGpu::new(&target, &moe_time));
+    let whole = gpu.resume(&job, &[]).remove(0);
+    for kept in (1..=6).map(|sixth| &whole.log[..whole.log.len() * sixth / 6]) {
+        let resumed = gpu.resume(&job, kept).remove(0);
+        assert_eq!(resumed.decision.tuning, whole.decision.tuning);
+        let before = BTreeSet::from_iter(timed(kept));
+        assert!(timed(&resumed.log).iter().all(|trial| trial.2 == Candidate::Stock || !before.contains(trial)));
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::parsers::seeded(12))]
+
+    /// Times are arbitrary but smooth in n: each shape, routing and row has a speed of its own.
+    #[test]
+    fn no_subset_of_the_patches_slows_a_point_past_the_limit(seed: u64, arch in prop::sample::select(vec!["sm_90", "gfx1100", "sm_61"])) {
+        let target = target(&TREE, arch);
+        let time = |point: &Point, launch: Candidate, stage| {
+            let luck = |words: String| f64::from(blake3::hash(format!("{seed} {words}").as_bytes()).as_bytes()[0]) / 255.0;
+            let Some(row) = launch.row() else { return moe_time(point, launch, stage) };
+            Some(moe_time(point, launch, stage)? * (0.7 + 0.5 * luck(row.to_string())) * (0.95 + 0.1 * luck(format!("{} {row}", point.with_n(1)))))
+        };
+        let job = job(&target, TWO_MODELS);
+        let (space, tuning) = (Space { target: &target, policy: &job.policy }, ModelGpu::new(&target, &time).sweep(&job).tuning);
+        for (point, patches) in job.workload.all_points().into_iter().cartesian_product(tuning.patches().into_iter().powerset().collect_vec()) {
+            let us = |tuning: &TypeTuning| time(&point, space.launch(tuning, &point, space.usual_pick(&point)), Stage::Confirm).unwrap();
+            prop_assert!(us(&TypeTuning::STOCK) / us(&tuning.only(&patches)) >= 0.9799, "{point} {patches:?}");
+        }
+        if let Some(rows) = shared_rows(&tuning) {
+            prop_assert_eq!(target.widens_padding_gap("q4_K".parse().unwrap(), false, rows), None);
+        }
+    }
+}

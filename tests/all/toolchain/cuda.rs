@@ -1,0 +1,54 @@
+//! Whole sweeps for sm_90 on ggml 1.0, where gate and up fuse: the real compiler, harness and worker, over a test
+//! runtime whose times are invented.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use super::support::*;
+use crate::support::patches::assert_is_small;
+
+/// The folder of the test runtime, which has the driver's name.
+static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = kept("test_cuda");
+    std::fs::create_dir_all(&folder).unwrap();
+    let mut compiler = Command::new("g++");
+    compiler.args(["-std=gnu++17", "-O1", "-shared", "-fPIC", "-static-libstdc++", "-Wl,--exclude-libs,ALL", "-I"]);
+    compiler.arg(toolchains().join("cuda-13/targets/x86_64-linux/include"));
+    compiler.arg(repository("tests/all/toolchain/support/test_cuda.cpp")).args(["-Wl,-soname,libcuda.so", "-o"]);
+    run(compiler.arg(folder.join("libcuda.so"))).ok();
+    folder
+});
+
+pub fn on_test_cuda(folder: impl AsRef<Path>, line: &str) -> Command {
+    let mut command = command(line);
+    command.current_dir(&folder).env("LD_PRELOAD", RUNTIME.join("libcuda.so")).env("TMPDIR", folder.as_ref());
+    command.env_remove("CUDA_VISIBLE_DEVICES");
+    command
+}
+
+#[test]
+fn gate_and_up_are_one_point_and_every_lever_for_them_ends_in_a_small_patch() {
+    let folder = checkout(NEWEST_TREE);
+    let shapes = "--shape m=3072,k=2048,glu=1 --shape m=768,k=2048,n_mats=32,n_used=4,glu=1 --ubatch 32,512";
+    let levers = "--levers fused,dispatch,blas-type,dequantize --setting nthreads=128,I=64 --no-grid";
+    run(&mut on_test_cuda(&folder, &format!("sweep --llama-cpp . --types q4_K {shapes} {levers} --out out"))).ok();
+
+    let out = folder.path().join("out");
+    let rows = csv_rows(out.join("results.csv"));
+    let tuned = |op: &str, n: &str| rows.iter().find(|row| row["op"] == op && row["n"] == n).unwrap();
+    for row in [tuned("MUL_MAT_GLU", "32"), tuned("MUL_MAT_ID_GLU", "32"), tuned("MUL_MAT_ID_GLU", "512")] {
+        assert!(
+            row["tuned_fused"] == "true" && row["tuned_row"].starts_with("t128") && row["verdict"] == "faster",
+            "{row:?}"
+        );
+    }
+    assert_eq!(tuned("MUL_MAT_GLU", "512")["tuned_blas"], "blas-bf16-x8");
+    // The audit has built the patched MMQ, and held what it launches against the rules.
+    has(&read(out.join("report.md")), &["launches through upstream's selector matched"]);
+    for name in ["fused.patch", "dispatch.patch", "dequantize.patch"] {
+        assert_is_small(name, &read(out.join(name)));
+    }
+    tool_in(&folder, "apply out --llama-cpp .").ok();
+    tool_in(&folder, "check --llama-cpp .").ok();
+}
