@@ -58,12 +58,11 @@ impl ModelTime {
 
 impl TypeFindings {
     pub fn new(space: Space, problem: Problem, evidence: Evidence, decision: Decision) -> TypeFindings {
-        let (case, of_models) =
-            (Case { space, problem: &problem, evidence: &evidence }, problem.workload.reported_points());
+        let case = Case { space, problem: &problem, evidence: &evidence };
         let known = evidence.points.keys().filter(|point| problem.shapes.contains(&point.shape));
         let all = known.filter_map(|point| results::at(&case, &decision.tuning, *point));
         let (results, mut probes): (Vec<PointResult>, Vec<PointResult>) =
-            all.partition(|result| of_models.contains(&result.point));
+            all.partition(|result| problem.reported.contains(&result.point));
         probes.retain(|result| !result.unchanged());
         TypeFindings {
             results: results.into_iter().map(|result| (result.point, result)).collect(),

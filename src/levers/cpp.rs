@@ -56,7 +56,7 @@ pub struct Site<'a> {
     /// What must hold before any rule is looked at: the GPU, and perhaps the kind of operation.
     pub guard: String,
     pub names: Names,
-    /// Only MMQ's types come here, so a rule that all of them have need not list them.
+    /// Only MMQ's types come here, so a rule that most of them have lists the others.
     pub only_mmq_types: bool,
     /// The statement that a rule runs.
     pub statement: &'a dyn Fn(&Rule) -> String,
@@ -80,10 +80,12 @@ impl Site<'_> {
         tests.extend(
             rule.when.iter().filter(|_| self.names.sees_operation()).map(|condition| self.names.test(*condition)),
         );
-        let has_all = self.only_mmq_types && types.len() == patcher.target.types.len();
-        let alternatives =
-            types.iter().filter(|_| !has_all).map(|ty| format!("{} == {}", self.names.ty, ty.enumerator()));
-        let alternatives = alternatives.collect_vec();
+        let mut alternatives = types.iter().map(|ty| format!("{} == {}", self.names.ty, ty.enumerator())).collect_vec();
+        let others = patcher.target.types.keys().filter(|ty| !types.contains(ty)).collect_vec();
+        if self.only_mmq_types && 2 * others.len() < types.len() {
+            alternatives.clear();
+            tests.extend(others.iter().map(|ty| format!("{} != {}", self.names.ty, ty.enumerator())));
+        }
 
         // Each piece ends in the operator that joins it to the next.
         let mut pieces = tests.iter().map(|test| format!("{test} &&")).collect_vec();

@@ -96,6 +96,7 @@ pub struct Evidence {
     pub bore_outliers: Vec<Candidate>,
     pub points: BTreeMap<Point, AtPoint>,
     audits: HashMap<String, Audit>,
+    screening_noise: OnceLock<f64>,
 }
 
 impl Evidence {
@@ -106,6 +107,7 @@ impl Evidence {
     }
 
     pub fn add<'a>(&mut self, observations: impl IntoIterator<Item = &'a Observation>) {
+        self.screening_noise.take();
         for observation in observations {
             match observation {
                 Observation::Built { rows, failed, .. } => {
@@ -203,6 +205,16 @@ impl Evidence {
 
     /// The standard deviation of one screening sample, from the gaps between a trial's first two.
     pub fn screening_noise(&self) -> f64 {
+        *self.screening_noise.get_or_init(|| self.noise_from_gaps())
+    }
+
+    /// What screening alone says, with the interval that its noise gives.
+    pub fn screened_estimate(&self, point: &Point, candidate: Candidate) -> Option<Estimate> {
+        let Screened { median, samples, .. } = self.screened(point, candidate)?;
+        Some(Estimate::normal(median, self.screening_noise() / (samples as f64).sqrt(), samples))
+    }
+
+    fn noise_from_gaps(&self) -> f64 {
         /// The median gap between two normal samples, in standard deviations.
         const MEDIAN_GAP: f64 = 0.954;
         let trials = self.points.values().flat_map(|at| at.trials.values());

@@ -1,4 +1,4 @@
-//! What a tuning does at each point, by the confirmation samples alone.
+//! What a tuning does at each point, by the confirmation samples.
 
 use super::{Case, Evidence};
 use crate::domain::stats::{self, Estimate, Term};
@@ -36,10 +36,13 @@ impl PointResult {
     }
 }
 
-/// `None` if the point, or what `tuning` runs there, has no confirmation samples.
-pub fn at(Case { space, evidence, .. }: &Case, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
+/// `None` if the point, or what `tuning` runs there, has no confirmation samples. Where a journal has none for a
+/// model's point and can get none, screening stands in, and the report says so.
+pub fn at(Case { space, problem, evidence }: &Case, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
     let (stock, us) = (evidence.pick(&point)?, evidence.points.get(&point)?.stock_ns()? / 1e3);
-    let estimate = evidence.confirmed(&point, space.candidate(tuning, &point, stock))?;
+    let candidate = space.candidate(tuning, &point, stock);
+    let screened = || evidence.screened_estimate(&point, candidate).filter(|_| problem.reported.contains(&point));
+    let estimate = evidence.confirmed(&point, candidate).or_else(screened)?;
     let base = Side { launch: space.launch(&TypeTuning::STOCK, &point, stock), us };
     let tuned = Side { launch: space.launch(tuning, &point, stock), us: us * (-estimate.gain).exp() };
     Some(PointResult { point, base, tuned, estimate })

@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
+
 use crate::support::*;
 
 type Change = fn(String) -> String;
@@ -41,14 +43,51 @@ fn a_merged_and_verified_journal_of_format_1_opens_whole() {
     let (folder, plain) = (fixture(|_| merged.clone()), results(fixture(|text| text)));
     tool_in(&folder, "emit . --out copy").ok();
     assert_eq!(read(folder.path().join("copy/results-2.csv")), plain);
-    assert_eq!(read(folder.path().join("copy/run.jsonl")), merged);
+    let migrated = read(folder.path().join("copy/run.jsonl"));
+    assert!(migrated.starts_with("{\"header\":{\"format\":2") && migrated.lines().count() == merged.lines().count());
+    assert_eq!(results(folder.path().join("copy")), plain);
     has(&read(folder.path().join("copy/report.md")), &["## Per card", "`verify` ran on others"]);
+}
+
+#[test]
+fn a_null_tests_records_never_count_for_a_real_sweep_in_the_same_journal() {
+    let real = read(repository("tests/fixtures/journal-v1.jsonl"));
+    let (header, sweep) = real.split_once('\n').unwrap();
+    // Under the names of the same rows, it has found that they are wrong.
+    let null_test = sweep.replace("\"null_test\":false", "\"null_test\":true");
+    let null_test = null_test.replace("\"ns\":{", "\"faults\":{\"t256o1i128j16s\":{\"failed\":\"wrong\"}},\"ns\":{");
+    let expected = results(fixture(|text| text));
+    has(&expected, &["t256o1i128j16s"]);
+    assert_eq!(results(fixture(|_| format!("{header}\n{null_test}{sweep}"))), expected);
+    assert_eq!(results(fixture(|_| format!("{header}\n{sweep}{null_test}"))), expected);
+    let alone = fixture(|_| format!("{header}\n{null_test}"));
+    tool_in(&alone, "sweep --replay . --out copy").fails(1, &["null test"]);
+}
+
+#[test]
+fn the_released_run_of_all_types_still_gives_its_gains_in_small_patches() {
+    let folder = scratch();
+    run(command("emit --out").arg(folder.path()).arg(&*RELEASED_RUN)).ok();
+    for name in ["table.patch", "moe.patch", "dispatch.patch"] {
+        patches::assert_is_small(name, &read(folder.path().join(name)));
+    }
+    let rows = csv_rows(folder.path().join("results.csv"));
+    let by_type = rows.iter().into_group_map_by(|row| &row["type"]);
+    assert_eq!(by_type.len(), 25);
+    for (ty, rows) in by_type {
+        let best = |op: &str| {
+            let of_op = rows.iter().filter(|row| row["op"] == op);
+            of_op.map(|row| row["speedup"].parse::<f64>().unwrap()).fold(0.0, f64::max)
+        };
+        assert!(best("MUL_MAT_ID") > 2.0, "{ty}");
+        assert!(best("MUL_MAT") > 1.5 || ["f16", "bf16", "f32"].contains(&&**ty), "{ty}");
+    }
 }
 
 #[test]
 fn a_journal_that_cannot_be_used_is_refused_and_the_outputs_stay() {
     let cases: [(Change, &str); 5] = [
-        (|text| text.replacen("\"format\":1", "\"format\":2", 1), "version 2"),
+        (|text| text.replacen("\"format\":1", "\"format\":3", 1), "version 3"),
         (|text| text.replacen("\"stage\"", "stage", 1), "is damaged"),
         (|_| String::new(), "empty"),
         (

@@ -127,6 +127,11 @@ fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
 }
 
 #[test]
+fn the_longest_patches_that_a_sweep_of_all_types_can_write_are_small() {
+    crate::support::patches::assert_the_longest_are_small(&TREE);
+}
+
+#[test]
 fn a_search_that_resumes_anywhere_repeats_no_sample_and_decides_the_same() {
     let target = target(&TREE, "sm_90");
     let (job, gpu) = (job(&target, TWO_MODELS), ModelGpu::new(&target, &moe_time));

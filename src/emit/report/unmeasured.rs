@@ -47,6 +47,18 @@ fn fused_launches(findings: &Findings) -> Option<String> {
     ))
 }
 
+/// A journal that was searched for other rules may have only screened a point that today's rules change.
+fn only_screened(findings: &Findings) -> Option<String> {
+    let count = |of_type: &TypeFindings| {
+        let changed = of_type.results.values().filter(|result| !result.unchanged());
+        changed.filter(|result| of_type.evidence.confirmed(&result.point, result.tuned.launch).is_none()).count()
+    };
+    let points: usize = findings.types.iter().map(count).sum();
+    (points > 0).then(|| {
+        format!("Fresh samples at {points} changed points. Their figures come from screening, which shows a clear gain there.")
+    })
+}
+
 pub fn not_measured(findings: &Findings) -> String {
     let workload = &findings.job.workload;
     let tokens = match (findings.verified().is_empty(), findings.run.verifications.is_empty()) {
@@ -58,6 +70,7 @@ pub fn not_measured(findings: &Findings) -> String {
     lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
     lines.extend(fused_launches(findings));
+    lines.extend(only_screened(findings));
     let unfinished = findings.unfinished().iter().join(", ");
     lines.extend(
         (!unfinished.is_empty())

@@ -52,12 +52,13 @@ const BLAS_TO_MMQ: Crossover = Crossover {
 /// In the order in which they apply to a point.
 pub static CROSSOVERS: [Crossover; 8] = [
     MMVQ_TO_MMQ,
-    Crossover { choice: Choice::MoeMmvqToMmq, family: Family::Moe, ..MMVQ_TO_MMQ },
+    Crossover { choice: Choice::MoeMmvqToMmq, family: Family::Moe, most_rules: 1, ..MMVQ_TO_MMQ },
     BLAS_TO_MMQ,
     Crossover {
         choice: Choice::MoeBlasToMmq,
         family: Family::Moe,
         bounds: &[UP_TO_MANY_TOKENS, Bound::at_least(Quantity::Experts, &[64, 32, 16])],
+        most_rules: 1,
         ..BLAS_TO_MMQ
     },
     Crossover {
@@ -87,7 +88,7 @@ pub static CROSSOVERS: [Crossover; 8] = [
         max_n: MMVQ_MAX_N,
         bounds: &[Bound::at_most(Quantity::N, FEW_TOKENS).threshold(), FEW_ROWS],
         extra_n: FEW_TOKENS,
-        most_rules: 2,
+        most_rules: 1,
     },
     // Up to n = 8, ggml 1.0 gives MMVF what MMF declines.
     Crossover {
@@ -98,7 +99,7 @@ pub static CROSSOVERS: [Crossover; 8] = [
         max_n: 2 * MMVQ_MAX_N,
         bounds: &[Bound::at_least(Quantity::N, &[16, 12, 9]).threshold(), FEW_ROWS],
         extra_n: &[9, 12, 16],
-        most_rules: 2,
+        most_rules: 1,
     },
     Crossover {
         choice: Choice::MoeBlasToMmf,

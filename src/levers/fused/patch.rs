@@ -15,7 +15,7 @@ const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
 const IS_EFFICIENT: &str = "ggml_cuda_mmq_fusion_is_efficient";
 const PLACES: Places = Places {
     header: Anchor::in_file("mmq.cu", "#include \"mmid.cuh\""),
-    table: Anchor::in_file("mmq.cuh", "#include \"mmq-config-pascal-older.cuh\""),
+    table: Anchor::in_file("mmq.cuh", "#include \"mmq-config-rdna2.cuh\""),
     host_lookup: Anchor::in_function("mmq.cuh", GET_CONFIG, "if (blackwell_mma_available(cc)) {"),
     device_lookup: Anchor::in_device_function("mmq.cuh", GET_CONFIG, "#ifdef BLACKWELL_MMA_AVAILABLE"),
 };

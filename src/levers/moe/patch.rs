@@ -105,7 +105,7 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
         }
         return Ok(());
     }
-    source.insert_before(BEFORE_PADDING, &lookup)?;
+    source.insert_before(BEFORE_PADDING, lookup.trim_end())?;
     pass_width_to_the_switch(dialect, source)
 }
 
@@ -117,7 +117,7 @@ fn pass_width_to_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()>
         source.replace(WIDTH_IN_SWITCH, "args.ncols_opt")?;
         source.replace(DENSE_ARGUMENTS, "ne1, ne1};")?;
         source.replace(MOE_ARGUMENTS, "ne12, ncols_opt};")?;
-        source.insert_after(LAST_STRIDE, "\nint64_t ncols_opt = ne12;")?;
+        source.insert_after(LAST_STRIDE, "int64_t ncols_opt = ne12;")?;
     }
     let last_setter = if source.has(CONDITIONAL_WIDTH) { CONDITIONAL_WIDTH } else { FIRST_MOE_WIDTH };
     source.insert_after(last_setter, TAKE_WIDTH)

@@ -24,7 +24,7 @@ pub struct Entry<'a> {
     /// The weights of all entries add up to 1.
     pub weight: f64,
     pub duty: Duty,
-    /// Its figure is reported, and only confirmation samples give one.
+    /// It is a point of the user's models.
     is_reported: bool,
     stock_launch: Candidate,
     /// Of the candidates that have been tried here. A fit asks for them many thousand times.
@@ -55,14 +55,19 @@ impl Entry<'_> {
     }
 
     pub fn must_confirm(&self, candidate: Candidate) -> bool {
-        self.duty != Duty::Veto || candidate.kernel().is_some_and(|kernel| kernel != self.stock.kernel)
+        self.duty != Duty::Veto || self.is_other_kernel(candidate)
+    }
+
+    fn is_other_kernel(&self, candidate: Candidate) -> bool {
+        candidate.kernel().is_some_and(|kernel| kernel != self.stock.kernel)
     }
 
     /// Whether `candidate` may run here, once it has been confirmed.
     pub fn accepts(&self, candidate: Candidate, outlook: Outlook) -> bool {
         match outlook {
             Outlook::Gain(_) | Outlook::Untimed => true,
-            Outlook::OnlyScreened(_) => !self.is_reported,
+            // A row was picked from many by its screening on the models' points, which so flatters it. A kernel was not.
+            Outlook::OnlyScreened(_) => !self.is_reported || self.is_other_kernel(candidate),
             Outlook::Unproven => !self.must_confirm(candidate),
             Outlook::Loss(_) | Outlook::Unusable => false,
         }

@@ -1,7 +1,7 @@
 //! Tunings that use every edit that a patch can make, and the size of a patch.
 
-use mmq_tune::domain::{Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, Tuning};
-use mmq_tune::levers::{self, Part, Space};
+use mmq_tune::domain::{Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, TableScope, Tuning};
+use mmq_tune::levers::{self, Part, Patcher, Space};
 use mmq_tune::upstream::{Target, Tree, legal};
 
 /// Gives `types` every rule and table that the tree's levers offer: as many different rules as a part may have,
@@ -51,4 +51,17 @@ pub fn assert_is_small(name: &str, patch: &str) {
     let lines = patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++") && !is_row(line)).count();
     let files = patch.matches("diff --git").count();
     assert!(lines <= 100 && files <= 6, "{name} adds {lines} lines to {files} files:\n{patch}");
+}
+
+/// The patches that a sweep of all types writes if every lever takes as many rules as it may.
+pub fn assert_the_longest_are_small(tree: &Tree) {
+    for arch in ["sm_90", "gfx1100"] {
+        let target = super::model_gpu::target(tree, arch);
+        let types: Vec<QuantType> = target.types.keys().copied().chain(QuantType::floats()).collect();
+        let tuning = everything(tree, &target, &types);
+        let patcher = Patcher { tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
+        for (patch, text) in patcher.files().unwrap() {
+            assert_is_small(&format!("{patch}.patch for {arch}"), &text);
+        }
+    }
 }

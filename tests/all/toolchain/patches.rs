@@ -5,17 +5,17 @@ use std::path::Path;
 use std::process::Command;
 
 use itertools::{Itertools, iproduct};
-use mmq_tune::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
+use mmq_tune::domain::{LeverName, Patch, Policy, TableScope, Tuning};
 use mmq_tune::levers::{self, Patcher};
 use mmq_tune::upstream::Tree;
 
 use super::support::*;
 use crate::decision::shared_rows;
 use crate::support::model_gpu::target;
-use crate::support::patches::{assert_is_small, everything};
+use crate::support::patches::{assert_the_longest_are_small, everything};
 
 fn tuning_for(tree: &Tree, arch: &str) -> Tuning {
-    everything(tree, &target(tree, arch), &["q4_0", "f16"].map(|name| name.parse().unwrap()))
+    everything(tree, &target(tree, arch), &["q4_K", "f16"].map(|name| name.parse().unwrap()))
 }
 
 fn patches_for(checkout: &Path, arch: &str) -> BTreeMap<Patch, String> {
@@ -54,7 +54,7 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         assert_eq!(stock.sources(), Tree::open(Some(&tree(version))).unwrap().sources());
 
         apply_text(folder.path(), &patches[&Patch::Table], &[]);
-        let (tuned, ty) = (Tree::open(Some(folder.path())).unwrap(), "q4_0".parse().unwrap());
+        let (tuned, ty) = (Tree::open(Some(folder.path())).unwrap(), "q4_K".parse().unwrap());
         for other in ["sm_60", "sm_89", "sm_100", "gfx900", "gfx90a", "gfx1030", "gfx1151", arch] {
             assert_eq!(
                 target(&stock, other).stock(ty, false) != target(&tuned, other).stock(ty, false),
@@ -72,16 +72,9 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
 }
 
 #[test]
-fn the_longest_patches_that_a_sweep_of_all_types_can_write_are_small() {
-    for (version, arch) in iproduct!([OLD_TREE, NEW_TREE, NEWEST_TREE], ["sm_90", "gfx1100"]) {
-        let tree = Tree::open(Some(&tree(version))).unwrap();
-        let target = target(&tree, arch);
-        let types = target.types.keys().copied().chain(QuantType::floats()).collect_vec();
-        let tuning = everything(&tree, &target, &types);
-        let patcher = Patcher { tree: &tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
-        for (patch, text) in patcher.files().unwrap() {
-            assert_is_small(&format!("{patch}.patch for {arch} on {version}"), &text);
-        }
+fn the_longest_patches_are_small_on_older_and_newer_trees_too() {
+    for version in [OLD_TREE, NEWEST_TREE] {
+        assert_the_longest_are_small(&Tree::open(Some(&tree(version))).unwrap());
     }
 }
 
@@ -131,7 +124,7 @@ fn the_patched_trees_compile_for_hip() {
     let folder = patched(NEW_TREE, "gfx942");
     compile_in_tree(folder.path(), &["gfx942", "gfx1100"], &PATCHED_UNITS[..2]);
     compile_in_tree(folder.path(), &["gfx942"], &PATCHED_UNITS[2..]);
-    compile_in_tree(folder.path(), &["gfx942"], &["template-instances/mmq-instance-q4_0.cu"]);
+    compile_in_tree(folder.path(), &["gfx942"], &["template-instances/mmq-instance-q4_k.cu"]);
     compile_in_tree(patched(OLD_TREE, "gfx1100").path(), &["gfx1100"], &PATCHED_UNITS[..3]);
     compile_in_tree(patched(NEW_TREE, "sm_90").path(), &["gfx1030"], &PATCHED_UNITS[..2]);
 }
@@ -149,7 +142,7 @@ fn a_table_that_falls_back_compiles_inside_the_tree() {
             .count(),
         1
     );
-    compile_in_tree(folder.path(), &["sm_90"], &["template-instances/mmq-instance-q4_0.cu"]);
+    compile_in_tree(folder.path(), &["sm_90"], &["template-instances/mmq-instance-q4_k.cu"]);
 }
 
 #[test]

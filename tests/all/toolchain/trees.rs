@@ -85,6 +85,18 @@ fn a_tree_from_before_the_tables_and_a_folder_that_is_no_tree_are_refused() {
     tool("plan --llama-cpp nowhere").fails(1, &["nowhere is not a folder"]);
 }
 
+#[test]
+fn dense_matrices_with_short_rows_keep_a_veto_where_another_kernel_takes_small_batches() {
+    let guards = |version: &str, arch: &str| -> Vec<String> {
+        let line = format!("plan --json --arch {arch} --types q4_K --model Llama-3-8B --llama-cpp");
+        let plan = run(command(&line).arg(tree(version))).json();
+        let dense = plan["guard_points"].as_array().unwrap().iter().filter(|point| point["op"] == "MUL_MAT");
+        dense.map(|point| format!("{} {} {}", point["m"], point["k"], point["J"])).collect()
+    };
+    assert_eq!(guards(NEWEST_TREE, "sm_90"), ["1024 1024 16", "1024 1024 24", "14336 1024 16", "14336 1024 24"]);
+    assert!(guards(NEWEST_TREE, "gfx1100").is_empty() && guards(NEW_TREE, "sm_90").is_empty());
+}
+
 /// The journal is a real one: Q4_K on an H100.
 #[test]
 fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row() {
@@ -95,7 +107,7 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
     has(&tool_in(&folder, "emit run --llama-cpp .").ok().out, &["table.patch, moe.patch, dispatch.patch"]);
     has(
         &read(folder.path().join("run/report.md")),
-        &["The speed of fused launches of q4_K", "but 0.95x | `type_a=q4_K,m=512,n=16,k=1024`", "675 launches"],
+        &["The speed of fused launches of q4_K", "but 0.95x | `MUL_MAT(type_a=q4_K,m=512,n=16,k=1024)`"],
     );
     assert!(csv_rows(folder.path().join("run/results.csv")).iter().any(|row| row["base_kernel"] == "mmq-few"));
     tool_in(&folder, "apply run --llama-cpp .").ok();
