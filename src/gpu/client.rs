@@ -80,13 +80,14 @@ impl Client {
 
     fn start(&self) -> Result<Process> {
         let log = tempfile::tempfile()?;
-        let mut child = environment::command(&std::env::current_exe()?, None, &self.library_dirs)?
-            .arg("worker")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(log.try_clone()?)
-            .spawn()
-            .context("cannot start the worker")?;
+        let mut child =
+            environment::command(&std::env::current_exe()?, &self.setup.visibility, None, &self.library_dirs)?
+                .arg("worker")
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(log.try_clone()?)
+                .spawn()
+                .context("cannot start the worker")?;
         let (tasks, output) = child.stdin.take().zip(child.stdout.take()).context("the worker has no pipes")?;
         let (sender, replies) = channel();
         std::thread::spawn(move || {

@@ -4,10 +4,10 @@ use anyhow::{Context, Result, bail, ensure};
 use cudarc::driver::result::{self, DriverError, device, event, graph, stream};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::Device;
 use super::devices::BuildProbe;
 use super::runtime::{Handle, Runtime};
-use crate::upstream::Limits;
+use super::{Device, Visibility};
+use crate::upstream::{Limits, Vendor};
 
 /// Exists only once the driver is loaded and initialized.
 pub struct Cuda(());
@@ -54,6 +54,7 @@ fn describe(ordinal: i32) -> Result<Device> {
     );
     Ok(Device {
         ordinal: ordinal as u32,
+        visibility: Visibility::only(Vendor::Nvidia, ordinal as u32),
         name: device::get_name(handle)?,
         arch_name: format!("sm_{major}{minor}"),
         pci: format!("{domain:04x}:{bus:02x}:{slot:02x}.0"),
@@ -77,8 +78,8 @@ impl Runtime for Cuda {
             .collect()
     }
 
-    fn select(&self, ordinal: u32) -> Result<()> {
-        let handle = device::get(ordinal as i32)?;
+    fn select(&self, ordinal: i32) -> Result<()> {
+        let handle = device::get(ordinal)?;
         Ok(unsafe { result::ctx::set_current(result::primary_ctx::retain(handle)?) }?)
     }
 

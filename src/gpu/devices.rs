@@ -6,9 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::sensors::Sensors;
-use super::{runtime, sysfs};
+use super::{Visibility, runtime, sysfs};
 use crate::domain::Reading;
 use crate::upstream::{Arch, Limits, Vendor};
+
+/// Every GPU that ggml supports has this much for a block, and MMQ does not run with less.
+const LEAST_SHARED_BYTES: u32 = 48 << 10;
 
 /// Builds `kernels/hip_probe.cpp` in a folder and returns the library, through which AMD devices are described.
 pub type BuildProbe = fn(&Path) -> Result<PathBuf>;
@@ -17,6 +20,7 @@ pub type BuildProbe = fn(&Path) -> Result<PathBuf>;
 pub struct Device {
     /// As the runtime counts, after `CUDA_VISIBLE_DEVICES` or `HIP_VISIBLE_DEVICES`.
     pub ordinal: u32,
+    pub visibility: Visibility,
     pub name: String,
     /// As the runtime spells it: `gfx90a:sramecc+:xnack-`.
     pub arch_name: String,
@@ -30,7 +34,7 @@ pub struct Device {
 
 impl Device {
     pub fn arch(&self) -> Result<Arch> {
-        self.arch_name.parse().ok().with_context(|| format!("mmq-tune does not know {self}; a newer release may"))
+        self.arch_name.parse().with_context(|| format!("cannot tell the architecture of {self}"))
     }
 
     pub fn reading(&self) -> Option<Reading> {
@@ -46,6 +50,27 @@ impl Device {
     pub fn overridden_from(&self) -> Option<String> {
         std::env::var_os("HSA_OVERRIDE_GFX_VERSION")?;
         sysfs::silicon_arch(&self.pci).filter(|silicon| !self.arch_name.starts_with(silicon))
+    }
+
+    /// Fails if what the runtime says of it cannot be what its kernels should be tuned for.
+    pub fn check(&self) -> Result<()> {
+        let reported = self.arch()?;
+        if let Some(silicon) = self.overridden_from() {
+            ensure!(
+                silicon.parse::<Arch>().is_ok_and(|silicon| silicon.generation() == reported.generation()),
+                "HSA_OVERRIDE_GFX_VERSION makes this {silicon} pass for a {reported}, which has other tables, so its \
+                 results would be filed under the wrong one; unset it, or set it within the same generation"
+            );
+        }
+        ensure!(
+            self.limits.shared_per_block >= LEAST_SHARED_BYTES,
+            "{self} reports too little shared memory: {} B a block, where MMQ needs {LEAST_SHARED_BYTES} and a {reported} \
+             has {}; some drivers get this wrong, so try another release than {}",
+            self.limits.shared_per_block,
+            reported.nominal_limits().shared_per_block,
+            self.driver
+        );
+        Ok(())
     }
 }
 
@@ -116,14 +141,7 @@ pub fn choose(arch: Option<Arch>, ordinals: &[u32], probe: BuildProbe) -> Result
                 "{arch} is wanted, but {device} is not one; pick another with --device, or sweep with no --arch (found {present})"
             );
         }
-        let reported = device.arch()?;
-        if let Some(silicon) = device.overridden_from() {
-            ensure!(
-                silicon.parse::<Arch>().is_ok_and(|silicon| silicon.generation() == reported.generation()),
-                "HSA_OVERRIDE_GFX_VERSION makes this {silicon} pass for a {reported}, which has other tables, so its \
-                 results would be filed under the wrong one; unset it, or set it within the same generation"
-            );
-        }
+        device.check()?;
     }
     ensure!(
         chosen.iter().map(|device| (&device.name, device.limits)).all_equal(),

@@ -11,6 +11,7 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 use super::abi::{self, Choice, Comparison, Fusion};
 use super::protocol::{Arm, Launch, Setup, Task};
 use super::runtime::Handle;
+use super::visibility::ONLY_DEVICE;
 use crate::domain::{Activations, Blas, BlasType, Candidate, Family, Kernel, Op, Row, Setting, Shape};
 
 pub struct Harness {
@@ -53,7 +54,7 @@ impl Harness {
                 compare: *library.get("mt_compare")?,
                 libraries: HashMap::new(),
             };
-            (harness, init(setup.ordinal as i32, setup.cache_bytes, setup.memory_limit, samples.as_ptr()))
+            (harness, init(ONLY_DEVICE, setup.cache_bytes, setup.memory_limit, samples.as_ptr()))
         };
         ensure!(
             !stream.is_null(),

@@ -6,10 +6,14 @@ use std::ptr::null_mut;
 use anyhow::{Context, Result, bail, ensure};
 use hip_runtime_sys::{self as sys, hipError_t};
 
-use super::Device;
 use super::devices::BuildProbe;
 use super::runtime::{Handle, Runtime};
-use crate::upstream::{Arch, Limits};
+use super::{Device, Visibility};
+use crate::upstream::{Arch, Limits, Vendor};
+
+/// `hipEventDisableSystemFence`, which is newer than the bindings. Any other event writes the caches back and
+/// invalidates them, which costs time and takes the activations out of L2.
+const TIMING_ONLY_EVENT: u32 = 0x2000_0000;
 
 pub struct Hip;
 
@@ -49,6 +53,7 @@ fn describe(probe: &libloading::Library, ordinal: i32, driver: &str) -> Result<D
     let infinity_cache = arch_name.parse().map_or(0, Arch::infinity_cache_bytes);
     Ok(Device {
         ordinal: ordinal as u32,
+        visibility: Visibility::only(Vendor::Amd, ordinal as u32),
         name: text(&found.name),
         arch_name,
         pci: text(&found.pci),
@@ -86,8 +91,8 @@ impl Runtime for Hip {
         (0..count).map(|ordinal| describe(&probe, ordinal, &driver)).collect()
     }
 
-    fn select(&self, ordinal: u32) -> Result<()> {
-        check("hipSetDevice", unsafe { sys::hipSetDevice(ordinal as i32) })
+    fn select(&self, ordinal: i32) -> Result<()> {
+        check("hipSetDevice", unsafe { sys::hipSetDevice(ordinal) })
     }
 
     fn synchronize(&self, stream: Handle) -> Result<()> {
@@ -96,7 +101,8 @@ impl Runtime for Hip {
 
     fn create_event(&self) -> Result<Handle> {
         let mut event = null_mut();
-        check("hipEventCreate", unsafe { sys::hipEventCreate(&mut event) }).map(|()| Handle(event.cast()))
+        check("hipEventCreateWithFlags", unsafe { sys::hipEventCreateWithFlags(&mut event, TIMING_ONLY_EVENT) })?;
+        Ok(Handle(event.cast()))
     }
 
     fn record(&self, event: Handle, stream: Handle) -> Result<()> {

@@ -15,6 +15,8 @@ mod rig;
 mod runtime;
 mod sensors;
 mod sysfs;
+mod visibility;
 pub mod worker;
 
 pub use devices::Device;
+pub use visibility::{ONLY_DEVICE, Visibility};

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::Visibility;
 use crate::domain::{Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
 use crate::upstream::Vendor;
 
@@ -11,7 +12,7 @@ use crate::upstream::Vendor;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub runtime: Vendor,
-    pub ordinal: u32,
+    pub visibility: Visibility,
     pub pci: String,
     pub cache_bytes: u64,
     pub memory_limit: u64,

@@ -17,7 +17,7 @@ pub struct Handle(pub(super) *mut c_void);
 pub trait Runtime {
     fn devices(&self, build_probe: BuildProbe) -> Result<Vec<Device>>;
     /// Makes the device's primary context, which ggml uses too, current on this thread.
-    fn select(&self, ordinal: u32) -> Result<()>;
+    fn select(&self, ordinal: i32) -> Result<()>;
     fn synchronize(&self, stream: Handle) -> Result<()>;
     fn create_event(&self) -> Result<Handle>;
     fn record(&self, event: Handle, stream: Handle) -> Result<()>;

@@ -10,6 +10,21 @@ use crate::domain::Reading;
 /// This close to its critical temperature, in thousandths of a degree, a Radeon is about to throttle.
 const THERMAL_MARGIN: u64 = 3000;
 
+/// hwmon's names for the edge, the junction and the memory. An APU has only the first, and an MI300 lacks it.
+const RADEON_SENSORS: [&str; 3] = ["temp1", "temp2", "temp3"];
+
+/// In thousandths of a degree.
+struct Temperature {
+    now: u64,
+    critical: Option<u64>,
+}
+
+impl Temperature {
+    fn is_near_its_limit(self) -> bool {
+        self.critical.is_some_and(|critical| self.now + THERMAL_MARGIN >= critical)
+    }
+}
+
 pub struct Sensors {
     pci: String,
     nvml: Option<Nvml>,
@@ -28,6 +43,17 @@ impl Sensors {
         self.nvml.as_ref()?.device_by_pci_bus_id(self.pci.as_str()).ok()
     }
 
+    fn radeon_temperatures(&self) -> impl Iterator<Item = Temperature> {
+        RADEON_SENSORS.into_iter().filter_map(|sensor| {
+            Some(Temperature {
+                now: sysfs::hwmon(&self.pci, &format!("{sensor}_input"))?,
+                // A limit that the driver does not know reads as 0.
+                critical: sysfs::hwmon(&self.pci, &format!("{sensor}_crit")).filter(|limit| *limit > 0),
+            })
+        })
+    }
+
+    /// The clock, and the temperature of the hottest sensor.
     pub fn read(&self) -> Option<Reading> {
         Some(match self.nvidia() {
             Some(device) => Reading {
@@ -36,7 +62,7 @@ impl Sensors {
             },
             None => Reading {
                 mhz: (sysfs::hwmon(&self.pci, "freq1_input")? / 1_000_000) as u32,
-                celsius: (sysfs::hwmon(&self.pci, "temp1_input")? / 1000) as u32,
+                celsius: (self.radeon_temperatures().map(|temperature| temperature.now).max()? / 1000) as u32,
             },
         })
     }
@@ -44,8 +70,7 @@ impl Sensors {
     /// The power cap is not a disturbance: a card under load runs at it.
     pub fn disturbance(&self) -> Option<&'static str> {
         let Some(device) = self.nvidia() else {
-            let (now, critical) = (sysfs::hwmon(&self.pci, "temp1_input")?, sysfs::hwmon(&self.pci, "temp1_crit")?);
-            return (now + THERMAL_MARGIN >= critical).then_some("the GPU was throttling");
+            return self.radeon_temperatures().any(Temperature::is_near_its_limit).then_some("the GPU was throttling");
         };
         let slowdowns =
             ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;

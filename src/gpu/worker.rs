@@ -11,6 +11,7 @@ use super::harness::{Harness, Loaded};
 use super::protocol::{ArmResult, Launch, Outcome, Reply, Setup, Task};
 use super::rig::{Issue, Rig};
 use super::runtime::{self, Stream};
+use super::visibility::ONLY_DEVICE;
 use crate::domain::{BlasType, Candidate, Kernel, Point, Shape, routing};
 
 /// No single value may be off by more than this many times the RMS error that the NMSE limit allows.
@@ -42,7 +43,7 @@ pub fn serve() -> Result<()> {
     let setup: Setup = serde_json::from_str(&lines.next().context("no setup was sent")??)?;
     let start = || -> Result<(Harness, Rig)> {
         let runtime = runtime::open(setup.runtime)?;
-        runtime.select(setup.ordinal)?;
+        runtime.select(ONLY_DEVICE)?;
         let (harness, stream) = Harness::open(&setup)?;
         Ok((harness, Rig::new(Stream::new(runtime, stream), &setup.pci)))
     };

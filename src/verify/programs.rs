@@ -10,7 +10,7 @@ use serde::Deserialize;
 
 use super::cmake::{DRIVER, LLAMA_BENCH};
 use crate::children;
-use crate::gpu::environment;
+use crate::gpu::{ONLY_DEVICE, Visibility, environment};
 use crate::upstream::TypeInfo;
 use crate::workload::matrices;
 
@@ -19,7 +19,7 @@ pub struct Programs {
     pub side: &'static str,
     pub folder: PathBuf,
     pub library_dirs: Vec<PathBuf>,
-    pub device: u32,
+    pub gpu: Visibility,
     pub llama_bench: bool,
 }
 
@@ -41,7 +41,8 @@ struct Line {
 impl Programs {
     fn run<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Vec<u8>> {
         // This side's libraries come first, whichever other llama.cpp the user has.
-        let mut command = environment::command(&self.folder.join(program), Some(&self.folder), &self.library_dirs)?;
+        let mut command =
+            environment::command(&self.folder.join(program), &self.gpu, Some(&self.folder), &self.library_dirs)?;
         command.args(arguments).current_dir(&self.folder);
         let output = command.output().with_context(|| format!("cannot run the {} {program}", self.side))?;
         let log = String::from_utf8_lossy(&output.stderr);
@@ -58,7 +59,7 @@ impl Programs {
 
     fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
         let jobs = jobs.iter().map(|job| format!("{}:{}", job.ubatch.unwrap_or(0), job.tokens).into());
-        let start = [verb.into(), model.as_os_str().to_owned(), self.device.to_string().into()];
+        let start = [verb.into(), model.as_os_str().to_owned(), ONLY_DEVICE.to_string().into()];
         self.run(DRIVER, start.into_iter().chain(jobs))
     }
 
@@ -100,7 +101,7 @@ impl Programs {
                 Some(_) => format!("-p {tokens} -n 0 -b {tokens} -ub {ubatches}"),
                 None => format!("-p 0 -n {tokens}"),
             };
-            let flags = format!("{test} -r {repetitions} -o jsonl -ngl 999 -sm none -mg {} -m", self.device);
+            let flags = format!("{test} -r {repetitions} -o jsonl -ngl 999 -sm none -mg {ONLY_DEVICE} -m");
             output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([model.as_os_str()]))?);
         }
         Ok(output)

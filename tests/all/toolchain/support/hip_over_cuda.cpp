@@ -24,7 +24,8 @@ cudaError_t hipStreamSynchronize(cudaStream_t stream) {
     return cudaStreamSynchronize(stream);
 }
 
-cudaError_t hipEventCreate(cudaEvent_t * event) {
+// CUDA has no counterpart of the flag.
+cudaError_t hipEventCreateWithFlags(cudaEvent_t * event, unsigned) {
     return cudaEventCreate(event);
 }
 
