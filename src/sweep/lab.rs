@@ -109,7 +109,7 @@ impl Lab<'_> {
         let types = self.job.own_types().into_iter().flat_map(|ty| self.tree.type_info(ty));
         Setup {
             runtime: crate::gpu::devices::runtime_of(self.space.target.arch),
-            ordinal: device.ordinal,
+            visibility: device.visibility.clone(),
             pci: device.pci.clone(),
             cache_bytes: device.limits.cache_bytes,
             memory_limit: device.memory_limit().min(self.options.max_memory.map_or(u64::MAX, |size| size.as_u64())),

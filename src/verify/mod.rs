@@ -83,7 +83,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
             side,
             folder: workshop.build(side, sources)?,
             library_dirs: compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
-            device: device.ordinal,
+            gpu: device.visibility.clone(),
             llama_bench: sources.has_llama_bench(),
         })
     };
