@@ -7,6 +7,8 @@ use anyhow::{Context, Result};
 
 #[path = "src/upstream/files.rs"]
 mod files;
+#[path = "build/rpath.rs"]
+mod rpath;
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=Cargo.lock");
@@ -23,20 +25,9 @@ fn main() -> Result<()> {
     pack(&root, is_needed_for_libllama, &out.join("llama.tar.zst"))?;
     std::fs::copy(root.join("LICENSE"), out.join("llama-cpp-license.txt"))?;
     if std::env::var_os("CARGO_FEATURE_HIP").is_some() {
-        find_rocm_at_run_time();
+        rpath::print_for_cargo();
     }
     Ok(())
-}
-
-/// ROCm's installers do not always tell the loader about its libraries.
-fn find_rocm_at_run_time() {
-    let named = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(|name| {
-        println!("cargo::rerun-if-env-changed={name}");
-        std::env::var(name).ok()
-    });
-    for root in named.chain(["/opt/rocm".to_owned()]) {
-        println!("cargo::rustc-link-arg=-Wl,-rpath,{root}/lib");
-    }
 }
 
 /// What CMake needs to build libllama for the CPU, CUDA and HIP.

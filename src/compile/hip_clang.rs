@@ -84,8 +84,14 @@ impl HipClang {
         dirs.chain(strings(&["-shared", "-lamdhip64", "-Wl,-z,lazy,-Bsymbolic,-s"])).collect()
     }
 
+    /// Puts this ROCm's headers before those of a distribution's, as llama.cpp's CMake files do.
     fn include_flag(&self) -> Vec<String> {
-        vec!["-idirafter".into(), self.root.join("include").display().to_string()]
+        let headers = self.root.join("include");
+        // The compiler has this folder already, and the C++ library needs it to come after its own.
+        if headers.canonicalize().is_ok_and(|real| real == Path::new("/usr/include")) {
+            return Vec::new();
+        }
+        vec!["-isystem".into(), headers.display().to_string()]
     }
 
     /// Builds `kernels/hip_probe.cpp` in `folder`.
