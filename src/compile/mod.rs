@@ -2,6 +2,7 @@
 
 mod cache;
 mod code_object;
+mod device_table;
 mod harness;
 mod hip_clang;
 mod nvcc;
@@ -28,6 +29,7 @@ use crate::upstream::edit::Edited;
 use crate::upstream::{Arch, Target, Tree, Vendor};
 use cache::Cache;
 
+pub use device_table::check_device_table;
 use hip_clang::HipClang;
 pub use rows::BuiltRow;
 pub use table::TableSources;
@@ -158,6 +160,7 @@ impl<'a> Builder<'a> {
     ) -> Result<Builder<'a>> {
         compiler.supports(target.arch)?;
         let tree = instrumented.tree;
+        check_device_table(compiler, tree, target)?;
         let source = overlay::for_harness(instrumented, target).with_context(|| {
             format!("mmq-tune's harness does not fit {}; try a newer mmq-tune or an older tree", tree.name())
         })?;

@@ -1,9 +1,7 @@
 //! GPU architectures: their names, generations and hardware limits.
 
 use std::fmt;
-use std::str::FromStr;
 
-use anyhow::{Error, Result, anyhow};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
@@ -56,6 +54,7 @@ const fn gfx(number: u32, generation: &'static str, registers: u32, infinity_cac
     Arch { vendor: Vendor::Amd, infinity_cache_mib, ..sm(number, generation, shared, shared, registers) }
 }
 
+/// The architectures whose hardware we know; [`Arch::new`] also takes others.
 /// Where the cards of one architecture differ in Infinity Cache, the largest is listed.
 pub const ALL: &[Arch] = &[
     sm(60, "pascal-older", 48, 64, 2048),
@@ -86,6 +85,7 @@ pub const ALL: &[Arch] = &[
     gfx(0x1010, "rdna1", 1024, 0),
     gfx(0x1011, "rdna1", 1024, 0),
     gfx(0x1012, "rdna1", 1024, 0),
+    gfx(0x1013, "rdna1", 1024, 0),
     gfx(0x1030, "rdna2", 1024, 128),
     gfx(0x1031, "rdna2", 1024, 96),
     gfx(0x1032, "rdna2", 1024, 32),
@@ -93,6 +93,7 @@ pub const ALL: &[Arch] = &[
     gfx(0x1034, "rdna2", 1024, 16),
     gfx(0x1035, "rdna2", 1024, 0),
     gfx(0x1036, "rdna2", 1024, 0),
+    gfx(0x1037, "rdna2", 1024, 0),
     gfx(0x1100, "rdna3", 1536, 96),
     gfx(0x1101, "rdna3", 1536, 64),
     gfx(0x1102, "rdna3", 1024, 32),
@@ -101,11 +102,38 @@ pub const ALL: &[Arch] = &[
     gfx(0x1151, "rdna3-5", 1536, 32),
     gfx(0x1152, "rdna3-5", 1024, 0),
     gfx(0x1153, "rdna3-5", 1024, 0),
+    gfx(0x1170, "rdna4-m", 1024, 0),
+    gfx(0x1171, "rdna4-m", 1024, 0),
     gfx(0x1200, "rdna4", 1536, 32),
     gfx(0x1201, "rdna4", 1536, 64),
 ];
 
 impl Arch {
+    /// One that is not in [`ALL`] gets the limits of the nearest that is, and the largest cache of any.
+    /// Which table it reads is for the tree's code to say, as for all others.
+    pub(super) fn new(vendor: Vendor, number: u32) -> Arch {
+        let of_vendor = || ALL.iter().copied().filter(|arch| arch.vendor == vendor);
+        let nearest = of_vendor().min_by_key(|arch| arch.number.abs_diff(number)).unwrap_or(ALL[0]);
+        if nearest.number == number {
+            return nearest;
+        }
+        let infinity_cache_mib = of_vendor().map(|arch| arch.infinity_cache_mib).max().unwrap_or(0);
+        let unlisted = Arch { number, infinity_cache_mib, ..nearest };
+        // Where names that differ only in their last digit have been one generation, a new one joins it.
+        // Any other is a generation of its own, so that its patches reach no other GPU.
+        let series = of_vendor().filter(|arch| arch.series() == unlisted.series()).collect_vec();
+        let generation = match series.iter().map(|arch| arch.generation).all_equal_value() {
+            Ok(generation) if series.len() > 1 => generation,
+            _ => unlisted.to_string().replace('_', "").leak(),
+        };
+        Arch { generation, ..unlisted }
+    }
+
+    /// Its number without the last digit.
+    fn series(self) -> u32 {
+        self.number / if self.vendor == Vendor::Amd { 16 } else { 10 }
+    }
+
     pub fn vendor(self) -> Vendor {
         self.vendor
     }
@@ -124,6 +152,15 @@ impl Arch {
 
     pub fn warp_size(self) -> u32 {
         if self.vendor == Vendor::Amd && self.number < 0x1000 { 64 } else { 32 }
+    }
+
+    /// [`Limits::sms`] as the vendor's data sheets count. On RDNA, HIP and so ggml count pairs of CUs.
+    pub fn describe_sms(self, sms: u32) -> String {
+        match (self.vendor, self.number) {
+            (Vendor::Nvidia, _) => format!("{sms} SMs"),
+            (Vendor::Amd, 0x1000..0x1250) => format!("{} CUs", 2 * u64::from(sms)),
+            (Vendor::Amd, _) => format!("{sms} CUs"),
+        }
     }
 
     pub fn infinity_cache_bytes(self) -> u64 {
@@ -161,7 +198,8 @@ impl Arch {
 
     /// The architectures of this one's generation, itself included.
     pub fn siblings(self) -> impl Iterator<Item = Arch> {
-        ALL.iter().copied().filter(move |other| other.generation == self.generation)
+        let listed = ALL.iter().copied().filter(move |other| other.generation == self.generation);
+        listed.chain((!ALL.contains(&self)).then_some(self))
     }
 
     /// A C++ test of `cc` that holds on this generation alone.
@@ -233,19 +271,5 @@ impl fmt::Display for Arch {
             Vendor::Nvidia => f.pad(&format!("sm_{}", self.number)),
             Vendor::Amd => f.pad(&format!("gfx{:x}", self.number)),
         }
-    }
-}
-
-impl FromStr for Arch {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Arch> {
-        let lower = text.trim().to_lowercase();
-        let mut name = lower.split(':').next().unwrap_or_default().replace(['_', '-'], "");
-        if name.starts_with("sm") && name.ends_with(['a', 'f']) {
-            name.pop();
-        }
-        let found = ALL.iter().find(|arch| arch.to_string().replace('_', "") == name);
-        found.copied().ok_or_else(|| anyhow!(crate::names::unknown("arch", text, ALL.iter().map(Arch::to_string))))
     }
 }

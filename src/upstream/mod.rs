@@ -2,6 +2,7 @@
 
 mod anchor;
 pub mod arch;
+mod arch_name;
 pub mod bundled;
 pub mod checkout;
 mod cpp;
