@@ -26,7 +26,7 @@ pub struct Card {
 impl Card {
     /// What tells one kind of card from another.
     pub fn title(&self) -> String {
-        format!("{} ({}, {} SMs)", self.name, self.arch, self.limits.sms)
+        format!("{} ({}, {})", self.name, self.arch, self.arch.describe_sms(self.limits.sms))
     }
 }
 

@@ -20,6 +20,10 @@ const BLACKWELL_FALLBACK: &str = "ggml_cuda_mmq_get_config_ampere";
 /// The places where the host and the device look the serving table up.
 fn lookups(target: &Target) -> [Anchor<'_>; 2] {
     let serving = &target.tables[0].function;
+    // RDNA 4m borrows the table of RDNA 3.5, whose own lookup follows.
+    if target.arch.generation() == "rdna4-m" && target.tables[0].name == "rdna3-5" {
+        return [HOST_LOOKUP, DEVICE_LOOKUP].map(|anchor| anchor.nth(1, 2).about(serving));
+    }
     let matches = if serving == BLACKWELL_FALLBACK && target.dialect.has_precision { 2 } else { 1 };
     [HOST_LOOKUP, DEVICE_LOOKUP].map(|anchor| anchor.nth(matches, matches).about(serving))
 }
