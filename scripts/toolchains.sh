@@ -41,10 +41,10 @@ nvml() {
     mkdir "$1"
 }
 
-# A folder laid out as ROCm is: Debian's headers beside conda-forge's compiler and runtime.
-rocm() {
-    local apt=$1/apt mirror
-    mkdir -p "$apt/lists/partial" "$1/llvm/bin"
+# debian DIR SUITES PACKAGE...: unpacks the packages into DIR/files, each from the first of the suites that has it.
+debian() {
+    local apt=$1 mirror suite
+    mkdir -p "$apt/lists/partial"
     # shellcheck disable=SC2016 # apt-get expands the field, not the shell
     mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m1 '/debian/$') || mirror=
     mirror=${DEBIAN_MIRROR:-$mirror}
@@ -52,17 +52,31 @@ rocm() {
         echo "apt knows no Debian mirror: set DEBIAN_MIRROR to one"
         exit 1
     }
-    # Only headers come from this suite, whose signing key an older system lacks.
-    echo "deb [trusted=yes] $mirror forky main" >"$apt/sources.list"
+    # Nothing from these suites is run. An older system lacks their signing keys.
+    for suite in $2; do echo "deb [trusted=yes] $mirror $suite main"; done >"$apt/sources.list"
     local options=(-qq -o "Dir::Etc::sourcelist=$apt/sources.list" -o Dir::Etc::sourceparts=-
         -o "Dir::State::lists=$apt/lists" -o "Dir::Cache=$apt/cache" -o "APT::Sandbox::User=$(id -un)")
     apt-get "${options[@]}" update
-    (cd "$apt" && apt-get "${options[@]}" download libamdhip64-dev libhipblas-dev libhipblas-common-dev)
+    (cd "$apt" && apt-get "${options[@]}" -t "${2%% *}" download "${@:3}")
     for deb in "$apt"/*.deb; do dpkg-deb -x "$deb" "$apt/files"; done
-    mv "$apt"/files/usr/{include,share} "$1/"
-    rm -rf "$apt"
+}
+
+# rocm DIR CLANG SUITES [DEVICE_LIBS]: a folder laid out as ROCm is, with Debian's headers and conda-forge's compiler.
+# The runtime is always conda-forge's HIP 6, since Debian's builds do not load on an older system.
+rocm() {
+    debian "$1/apt" "$3" libamdhip64-dev libhipblas-dev libhipblas-common-dev "${@:4}"
+    mv "$1"/apt/files/usr/{include,share} "$1/"
+    [ $# -lt 4 ] || mv "$1"/apt/files/usr/lib/llvm-*/lib/clang/*/amdgcn "$1/"
+    rm -rf "$1/apt"
+    mkdir -p "$1/llvm/bin"
     ln -s "$root/clang/lib" "$1/lib"
-    ln -s "$root/clang/bin/clang++-19" "$1/llvm/bin/clang++"
+    ln -s "$root/$2" "$1/llvm/bin/clang++"
+}
+
+# The offload bundler is in clang-tools, whose dependencies ask for another release of clang 22.
+clang_22() {
+    conda "$1" clang-22=22.1.5 lld=22.1.6
+    micromamba install -q -y -p "$1" -c conda-forge --no-deps clang-tools=22.1.0
 }
 
 # The llama.cpp tree inside one release of llama-cpp-sys-2.
@@ -87,7 +101,9 @@ once cuda-12 cuda 12.9 libcublas-dev
 once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
 once tools conda shellcheck cmake ninja
 once llama-cpu conda 'llama.cpp=9222=cpu*'
-once rocm rocm
+once rocm rocm clang/bin/clang++-19 forky
+once clang-22 clang_22
+once rocm-7 rocm clang-22/bin/clang++-22 'experimental sid' rocm-device-libs-22
 for version in 0.1.153 0.1.155 0.1.159 0.1.161; do
     once "llama.cpp-$version" tree "$version"
 done
