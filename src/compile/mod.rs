@@ -8,6 +8,7 @@ mod hip_clang;
 mod nvcc;
 mod overlay;
 mod rows;
+mod self_test;
 mod table;
 
 use std::collections::BTreeMap;
@@ -32,6 +33,7 @@ use cache::Cache;
 pub use device_table::check_device_table;
 use hip_clang::HipClang;
 pub use rows::BuiltRow;
+pub use self_test::build_self_test;
 pub use table::TableSources;
 
 /// What tells one `mul_mat_q` in a module from the others.

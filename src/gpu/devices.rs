@@ -91,6 +91,11 @@ pub fn list(vendor: Vendor, probe: BuildProbe) -> Result<Vec<Device>> {
     runtime::open(vendor)?.devices(probe)
 }
 
+/// Whether or not HIP can see it.
+pub fn kernel_runs_an_amd_gpu() -> bool {
+    sysfs::has_amd_gpu()
+}
+
 /// The runtime that times `arch`'s kernels: its vendor's. `MMQ_TUNE_RUNTIME=hip` picks HIP for any, which lets
 /// `scripts/hip-over-cuda.sh` run the HIP back end on an NVIDIA card.
 pub fn runtime_of(arch: Arch) -> Vendor {
@@ -108,7 +113,7 @@ fn candidates(arch: Option<Arch>, probe: BuildProbe) -> Result<Vec<Device>> {
         (Ok(others), Some(arch)) => {
             Err(error.context(format!("{arch} is wanted, but this machine has {}", others.iter().join("; "))))
         }
-        (Err(amd), None) if sysfs::has_amd_gpu() => Err(amd),
+        (Err(amd), None) if kernel_runs_an_amd_gpu() => Err(amd),
         (Err(_), _) => Err(error.context("no GPU to measure on")),
     })
 }

@@ -30,7 +30,7 @@ pub struct Harness {
 pub struct Loaded<'a>(&'a Harness);
 
 /// Binding is lazy because upstream's code names operations that we do not build.
-fn open(path: &Path, visibility: i32) -> Result<&'static Library> {
+pub fn open(path: &Path, visibility: i32) -> Result<&'static Library> {
     // SAFETY: we built this library, and its initializers only register its kernels.
     let library = unsafe { Library::open(Some(path), RTLD_LAZY | visibility) };
     Ok(Box::leak(Box::new(library.with_context(|| format!("cannot load {}", path.display()))?)))

@@ -10,9 +10,11 @@ mod harness;
 #[cfg(feature = "hip")]
 mod hip;
 pub mod lock;
+mod process;
 pub mod protocol;
 mod rig;
 mod runtime;
+mod self_test;
 mod sensors;
 mod sysfs;
 mod visibility;

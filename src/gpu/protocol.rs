@@ -10,6 +10,21 @@ use crate::upstream::Vendor;
 
 /// The first line to a worker.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Purpose {
+    /// Tasks follow.
+    Measure(Setup),
+    /// The worker is ready once the test has passed, and then ends.
+    SelfTest(SelfTest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SelfTest {
+    pub runtime: Vendor,
+    /// Built from `kernels/self_test.cu`.
+    pub library: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Setup {
     pub runtime: Vendor,
     pub visibility: Visibility,

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::abi::{Choice, Comparison};
 use super::harness::{Harness, Loaded};
-use super::protocol::{ArmResult, Launch, Outcome, Reply, Setup, Task};
+use super::protocol::{ArmResult, Launch, Outcome, Purpose, Reply, Setup, Task};
 use super::rig::{Issue, Rig};
 use super::runtime::{self, Stream};
 use super::visibility::ONLY_DEVICE;
@@ -40,14 +40,21 @@ pub fn serve() -> Result<()> {
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) })?;
 
     let mut lines = std::io::stdin().lock().lines();
-    let setup: Setup = serde_json::from_str(&lines.next().context("no setup was sent")??)?;
+    let cannot_start = |error: &anyhow::Error| _ = send(&replies, &Reply::CannotStart(format!("{error:#}")));
+    let setup = match serde_json::from_str(&lines.next().context("no purpose was sent")??)? {
+        Purpose::Measure(setup) => setup,
+        Purpose::SelfTest(test) => {
+            super::self_test::run(&test).inspect_err(cannot_start)?;
+            return send(&replies, &Reply::Ready);
+        }
+    };
     let start = || -> Result<(Harness, Rig)> {
         let runtime = runtime::open(setup.runtime)?;
         runtime.select(ONLY_DEVICE)?;
         let (harness, stream) = Harness::open(&setup)?;
         Ok((harness, Rig::new(Stream::new(runtime, stream), &setup.pci)))
     };
-    let (harness, rig) = start().inspect_err(|error| _ = send(&replies, &Reply::CannotStart(format!("{error:#}"))))?;
+    let (harness, rig) = start().inspect_err(cannot_start)?;
     let mut worker = Worker { setup, harness, rig, replies, weights: None };
     send(&worker.replies, &Reply::Ready)?;
     for line in lines {
