@@ -108,10 +108,13 @@ hipError_t __hipPopCallConfiguration(dim3 * grid, dim3 * block, size_t * shared,
     return hipSuccess;
 }
 
-hipError_t hipLaunchKernel(const void * function, dim3 grid, dim3 block, void ** args, size_t, hipStream_t) {
+hipError_t hipLaunchKernel(const void * function, dim3 grid, dim3 block, void ** args, size_t shared, hipStream_t) {
     const auto found = kernel_names().find(function);
     if (found == kernel_names().end()) {
         return last_error = hipErrorInvalidDeviceFunction;
+    }
+    if (shared > 64 << 10 || block.x * block.y * block.z > 1024 || grid.x * grid.y * grid.z == 0) {
+        return last_error = hipErrorInvalidConfiguration;
     }
     spend(run({found->second, grid, block, args}));
     return hipSuccess;
@@ -124,6 +127,11 @@ hipError_t hipGetDeviceCount(int * count) {
 
 hipError_t hipGetDeviceProperties(hipDeviceProp_t * p, int ordinal) {
     *p = properties(visible_devices().at(ordinal));
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetPCIBusId(char * id, int length, int ordinal) {
+    snprintf(id, length, "0000:%02x:00.0", properties(visible_devices().at(ordinal)).pciBusID);
     return hipSuccess;
 }
 
