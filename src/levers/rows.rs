@@ -170,7 +170,7 @@ impl<'a> RowSpace<'a> {
     pub fn may_hold(&self, kernel: Candidate) -> bool {
         let Some(row) = kernel.row().filter(|row| self.kernel(row.j, row.setting) == kernel) else { return false };
         let (target, is_shared) = (self.space.target, self.set.table == RowTable::Shared);
-        let in_family = is_shared && self.space.policy.scope == TableScope::Family;
+        let in_family = is_shared && (self.space.policy.scope == TableScope::Family || target.owns_table());
         (self.widths.contains(&row.j) || (is_shared && self.stock_setting(row.j).is_some()))
             && self.launches_as_is(row.setting)
             && target.fits(self.ty, row.j, row.setting)
