@@ -73,6 +73,11 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
         memset(parts, 0, grid.x * sizeof(mt_comparison));
         parts[0].squared_error = 1.0;
         parts[0].squared_reference = 1e5;
+    } else if (is("mt_add_squares")) {
+        for (uint32_t i = 0; i < block.x; ++i) {
+            (*(uint32_t **)arguments[0])[block.x - 1 - i] += i * i;
+        }
+        the_gpu().spend(2.0);
     } else if (is("9mul_mat_qI")) {
         the_gpu().spend(mmq_us(launched.name, block, arguments));
     } else {
