@@ -1,6 +1,7 @@
 //! The end-to-end tests, as one binary. All but those in `toolchain` need only Rust and git.
 
 mod apply;
+mod archs;
 mod cache;
 mod check;
 mod compare;

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use super::support::*;
 
-pub const SMALL: &str = "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out";
+pub const SMALL: &str = "sweep --types q4_K --levers table --no-grid --shape m=256,n=32,k=512 --out out";
 
 /// The test runtime, once the harness is in the cache.
 static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
@@ -28,7 +28,7 @@ static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
         .arg("-o")
         .arg(&library))
     .ok();
-    tool("build --arch gfx1100 --harness --types q4_K --levers table --shape m=256,n=32,k=512").ok();
+    tool("build --arch gfx1100 --harness --types q4_K --levers table --no-grid --shape m=256,n=32,k=512").ok();
     library
 });
 
@@ -54,7 +54,7 @@ pub fn sweep(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]
 #[test]
 fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
     let folder = scratch();
-    let line = "sweep --arch gfx1100 --types q4_K --model Qwen3-30B-A3B --ubatch 16,64,512";
+    let line = "sweep --arch gfx1100 --types q4_K --model Qwen3-30B-A3B --ubatch 16,64,512 --no-grid";
     has(&run(&mut on_test_gpu(&folder, line, &[])).ok().out, &["Test runtime", "mmq-config-rdna3.cuh"]);
     let out = folder.path().join("generated/gfx1100");
     let rows = csv_rows(out.join("results.csv"));
@@ -78,13 +78,13 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
 
 /// The test runtime calls a launch wrong if its tiles were cut for another J.
 #[test]
-fn a_tree_that_picks_j_on_the_host_is_swept_with_every_lever() {
+fn a_tree_that_picks_j_on_the_host_is_swept_with_every_lever_and_rocm_7() {
     let folder = checkout(NEWEST_TREE);
     let shapes = "--shape m=256,k=512 --shape m=256,k=512,n_mats=32,n_used=4 --ubatch 32,128";
-    let line = format!("sweep --llama-cpp . --types q8_0 {shapes} --setting nthreads=64,I=32 --out out");
-    run(&mut on_test_gpu(&folder, &line, &[])).ok();
+    let line = format!("sweep --llama-cpp . --types q8_0 {shapes} --setting nthreads=64,I=32 --no-grid --out out");
+    run(on_test_gpu(&folder, &line, &[]).env("ROCM_PATH", toolchains().join("rocm-7"))).ok();
     let report = read(folder.path().join("out/report.md"));
-    has(&report, &["ggml 1.0.0", "### Changed rows", "launches through upstream's selector matched"]);
+    has(&report, &["ggml 1.0.0", "HIP 7.", "### Changed rows", "launches through upstream's selector matched"]);
     assert!(!report.contains("unwritten") && !report.contains("Left out"), "{report}");
     let rows = csv_rows(folder.path().join("out/results.csv"));
     assert!(rows.len() == 6 && rows.iter().all(|row| row["verdict"] == "faster"), "{rows:?}");
@@ -108,24 +108,13 @@ fn stock_under_two_names_changes_nothing_and_is_not_compiled_again() {
     );
 }
 
+/// The test runtime gives stock 2 µs to quantize and 5.98 µs to multiply, and an event that flushes the caches 50 µs.
 #[test]
-fn a_candidate_that_is_wrong_crashes_or_hangs_costs_only_itself() {
-    for (fault, words) in
-        [("TEST_HIP_WRONG", "unwritten"), ("TEST_HIP_CRASH", "crashed: ROCm error"), ("TEST_HIP_HANG", "hung for 3 s")]
-    {
-        let folder = scratch();
-        has(
-            &sweep(&folder, "--timeout 3s --setting nthreads=64,I=32 --setting nthreads=256,I=128", &[(fault, "64")])
-                .ok()
-                .out,
-            &["Nothing changes"],
-        );
-        has(&read(folder.path().join("out/report.md")), &["J = 32: 64 threads", words]);
-        let journal = read(folder.path().join("out/run.jsonl"));
-        assert!(journal.lines().any(|line| is_screening(line) && line.contains("t256o1i128j32")));
-        assert!(!journal.lines().any(|line| is_screening(line) && line.contains("t64o1i32j32")));
-    }
-    sweep(scratch(), "", &[("TEST_HIP_WRONG", "128")]).fails(1, &["the unchanged q4_K table left"]);
+fn the_time_of_an_operation_is_that_of_its_kernels_alone() {
+    let folder = scratch();
+    sweep(&folder, "", &[]).ok();
+    let us: f64 = csv_rows(folder.path().join("out/results.csv"))[0]["base_us"].parse().unwrap();
+    assert!((us - 7.98).abs() < 0.08, "{us}");
 }
 
 #[test]
@@ -138,47 +127,4 @@ fn a_point_that_does_not_fit_the_memory_is_skipped_and_named() {
     has(&read(folder.path().join("out/report.md")), &["m=65536", "too little GPU memory"]);
     assert_eq!(csv_rows(folder.path().join("out/results.csv")).len(), 1);
     sweep(scratch(), "--max-memory 1MB", &[]).fails(1, &["too little GPU memory"]);
-}
-
-#[test]
-fn the_discrete_gpu_is_taken_and_a_wrong_arch_is_refused() {
-    let two = ("TEST_HIP_DEVICES", "gfx1036i,gfx1100");
-    has(&sweep(scratch(), "--null-test", &[two]).ok().err, &["device 1: Test runtime gfx1100"]);
-    has(
-        &sweep(scratch(), "--null-test", &[two, ("HIP_VISIBLE_DEVICES", "1")]).ok().err,
-        &["device 0: Test runtime gfx1100"],
-    );
-    sweep(scratch(), "--arch gfx1151", &[two]).fails(1, &["gfx1151 is wanted", "gfx1036, integrated", "gfx1100"]);
-    sweep(scratch(), "--arch gfx1100 --device 0", &[two]).fails(1, &["gfx1100 is wanted, but device 0"]);
-    sweep(scratch(), "--device 0,1", &[two]).fails(1, &["the chosen devices differ"]);
-    sweep(scratch(), "--device 7", &[two]).fails(1, &["no device 7"]);
-    sweep(scratch(), "--arch sm_90", &[two]).fails(1, &["sm_90 is wanted, but this machine has"]);
-}
-
-#[test]
-fn an_override_across_generations_is_refused_and_sysfs_gives_clocks_and_throttling() {
-    let folder = scratch();
-    let write = |path: &str, text: &str| {
-        let path = folder.path().join("sys").join(path);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, text).unwrap();
-    };
-    let silicon = |version: u32| {
-        write(
-            "class/kfd/kfd/topology/nodes/1/properties",
-            &format!("gfx_target_version {version}\nlocation_id 256\ndomain 0\n"),
-        )
-    };
-    for (name, value) in [("freq1_input", "2400000000\n"), ("temp1_input", "99000\n"), ("temp1_crit", "100000\n")] {
-        write(&format!("bus/pci/devices/0000:01:00.0/hwmon/hwmon3/{name}"), value);
-    }
-    let environment = [("HSA_OVERRIDE_GFX_VERSION", "11.0.0"), ("MMQ_TUNE_SYSFS", "sys")];
-    silicon(110501);
-    sweep(&folder, "", &environment).fails(1, &["HSA_OVERRIDE_GFX_VERSION makes this gfx1151 pass for a gfx1100"]);
-    silicon(110002);
-    sweep(&folder, "--null-test", &environment).ok();
-    has(
-        &read(folder.path().join("out/report.md")),
-        &["a gfx1102 under HSA", "2400 to 2400 MHz, at up to 99 °C", "the GPU was throttling"],
-    );
 }

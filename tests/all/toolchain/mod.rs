@@ -3,10 +3,15 @@
 mod amd;
 mod build;
 mod cuda;
+mod devices;
+mod doctor;
 mod merge;
 mod patches;
+mod rejections;
 mod resilience;
+mod rocm;
 mod rust_table;
+mod scope;
 mod support;
 mod trees;
 mod verify;

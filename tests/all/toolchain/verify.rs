@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::amd::on_test_gpu;
+use super::amd::{on_test_gpu, sweep};
 use super::support::*;
 
 const SHORT: &str =
@@ -15,7 +15,7 @@ const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
 /// A folder with a run that has a table.patch, and a tree to build.
 fn bench(llama_bench: bool) -> TempDir {
     let folder = scratch();
-    run(&mut on_test_gpu(&folder, "sweep --types q4_K --levers table --shape m=256,n=32,k=512 --out out", &[])).ok();
+    sweep(&folder, "", &[]).ok();
     let root = folder.path().join("llama é");
     std::fs::rename(checkout(NEW_TREE).keep(), &root).unwrap();
     run(Command::new("cp")
@@ -57,6 +57,11 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
     );
     assert!(text.find("## Tokens per second").unwrap() < text.find("## Matmul speedup").unwrap());
     assert!(!text.contains("Warning") && folder.path().join("out/tokens.svg").exists());
+
+    // Both programs see the Radeon alone, since llama.cpp would not count the integrated GPU before it.
+    let desktop = [("TEST_HIP_DEVICES", "gfx1100,gfx1036i,gfx1100"), ("CUDA_VISIBLE_DEVICES", "1,2")];
+    verify(&folder, SMALL_MODEL, &[&desktop[..], &[("TEST_SPEED", "1500")]].concat()).ok();
+    has(&read(folder.path().join("arguments")), &["HIP_VISIBLE_DEVICES=2 ", "-mg 0 "]);
 
     // A checkout that has the patches already gives the same two builds.
     tool_in(&folder, "apply out --llama-cpp 'llama é'").ok();

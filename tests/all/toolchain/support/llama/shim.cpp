@@ -9,6 +9,12 @@ bool llama_supports_gpu_offload() {
 }
 
 llama_model * llama_model_load_from_file(const char * path, llama_model_params params) {
+    // The test runtime is preloaded. On a second GPU, llama.cpp's kernels would not load, or its numbers would differ.
+    int visible = 0;
+    ((int (*)(int *))dlsym(RTLD_DEFAULT, "hipGetDeviceCount"))(&visible);
+    if (visible != 1 || params.main_gpu != 0) {
+        return nullptr;
+    }
     params.split_mode = LLAMA_SPLIT_MODE_LAYER; // the only one that needs no GPU
     return ((decltype(&llama_model_load_from_file))dlsym(RTLD_NEXT, "llama_model_load_from_file"))(path, params);
 }
