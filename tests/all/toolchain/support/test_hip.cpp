@@ -258,6 +258,10 @@ hipblasStatus_t hipblasSetStream(hipblasHandle_t, hipStream_t) {
     return HIPBLAS_STATUS_SUCCESS;
 }
 
+hipblasStatus_t hipblasSetWorkspace(hipblasHandle_t, void *, size_t) {
+    return HIPBLAS_STATUS_SUCCESS;
+}
+
 // hipBLAS's releases spell this function's name and its last arguments differently; the first are the same in all.
 hipblasStatus_t test_gemm(hipblasHandle_t, int, int, int m, int n, int k) __asm__("hipblasGemmEx");
 hipblasStatus_t test_gemm(hipblasHandle_t, int, int, int m, int n, int k) {

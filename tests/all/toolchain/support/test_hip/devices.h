@@ -14,9 +14,6 @@
 #include <string>
 #include <vector>
 
-// HIP's count: on RDNA, of pairs of CUs.
-constexpr unsigned PROCESSORS = 48;
-
 struct device {
     int index; // in TEST_HIP_DEVICES
     std::string arch;
@@ -81,7 +78,7 @@ static hipDeviceProp_t properties(const device & d) {
     p.pciBusID = d.index + 1;
     p.totalGlobalMem = size_t(24) << 30;
     p.l2CacheSize = 6 << 20;
-    p.multiProcessorCount = PROCESSORS;
+    p.multiProcessorCount = 48; // on RDNA, pairs of CUs
     p.sharedMemPerBlock = atoi(variable("TEST_HIP_SHARED") ?: "65536");
     p.warpSize = d.arch[3] == '1' ? 32 : 64;
     return p;

@@ -71,7 +71,8 @@ static double mmq_us(const launch & kernel) {
     const int sizes = is_told ? 12 : 7;
     const double k_blocks = kernel.argument<uint3>(sizes).z, experts = kernel.argument<uint3>(sizes + 7).z;
     const double m = kernel.argument<int>(sizes + 1), columns = kernel.argument<int>(sizes + 2);
-    const bool stream_k = kernel.grid.x * kernel.grid.y * kernel.grid.z == PROCESSORS;
+    // Without stream-k, the grid has a block for each tile of rows. On RDNA3, that is half as many rows as threads.
+    const bool stream_k = kernel.grid.x != std::ceil(m / (kernel.threads() / 2));
     double tiles = experts * std::ceil(columns / experts / J);
     if (is_told) {
         const bool is_dense = !kernel.argument<void *>(3);
