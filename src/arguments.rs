@@ -1,12 +1,32 @@
 //! Parsers for the values of flags that several commands share.
 
-use anyhow::{Context, Result, anyhow, bail};
+use std::any::TypeId;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use itertools::Itertools;
 use strum::VariantArray;
 
 use crate::domain::Setting;
-use crate::names;
 use crate::workload::ubatch;
+use crate::{files, names};
+
+/// No flag has a use for more, and each item may stand for many values.
+const MAX_ITEMS: usize = 1024;
+
+/// `command` and its subcommands, with `~` as the home folder in every argument that is a path.
+pub fn with_home_in_paths(command: clap::Command) -> clap::Command {
+    let expand = |argument: clap::Arg| {
+        if argument.get_value_parser().type_id() == TypeId::of::<PathBuf>() {
+            argument.value_parser(PathBufValueParser::new().try_map(|path| files::expand_home(&path)))
+        } else {
+            argument
+        }
+    };
+    command.mut_args(expand).mut_subcommands(with_home_in_paths)
+}
 
 /// The values of one argument that lists several.
 #[derive(Clone, Debug)]
@@ -17,9 +37,10 @@ pub fn flatten<T: Clone>(lists: &[List<T>]) -> Vec<T> {
 }
 
 pub fn list<T>(text: &str, item: impl Fn(&str) -> Result<Vec<T>>) -> Result<List<T>> {
-    let items: Vec<T> =
-        text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).map(item).flatten_ok().try_collect()?;
-    if items.is_empty() { bail!("the list is empty") } else { Ok(List(items)) }
+    let items = text.split([',', ';']).map(str::trim).filter(|item| !item.is_empty()).collect_vec();
+    ensure!(!items.is_empty(), "the list is empty");
+    ensure!(items.len() <= MAX_ITEMS, "{} items are past the limit of {MAX_ITEMS} in a list; name fewer", items.len());
+    Ok(List(items.into_iter().map(item).flatten_ok().try_collect()?))
 }
 
 pub fn words(text: &str) -> Result<List<String>> {
@@ -27,7 +48,8 @@ pub fn words(text: &str) -> Result<List<String>> {
 }
 
 pub fn ubatches(text: &str) -> Result<List<u32>> {
-    list(text, ubatch::parse)
+    let sizes: BTreeSet<u32> = list(text, ubatch::parse)?.0.into_iter().collect();
+    Ok(List(sizes.into_iter().take(ubatch::ENOUGH_TO_REFUSE).collect()))
 }
 
 pub fn devices(text: &str) -> Result<List<u32>> {

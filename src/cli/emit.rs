@@ -5,10 +5,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 
+use crate::domain::Policy;
 use crate::emit;
-use crate::journal::{Run, file};
+use crate::journal::{Journal, Run, file};
 use crate::sweep::conclude;
 use crate::sweep::policy::PolicyOptions;
+use crate::upstream::Tree;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -24,25 +26,48 @@ pub struct Arguments {
     policy: PolicyOptions,
 }
 
-pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let run = Run::open(&arguments.run)?;
-    let beside = arguments.run.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
-    let own_folder = if arguments.run.is_dir() { &arguments.run } else { beside };
-    let tree = conclude::measured_tree(&run, arguments.llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
-    let out = arguments.out.as_deref().unwrap_or(own_folder);
-    let held = file::in_folder(out);
-    if held.exists() && held.canonicalize()? != file::in_folder(&arguments.run).canonicalize().unwrap_or_default() {
-        let held = Run::open(out)?;
-        ensure!(
-            held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one)),
-            "{} holds another run; choose another folder with --out",
-            out.display()
-        );
-    }
-    let written = conclude::write(&run, &tree, &arguments.policy.over(&run.job()?.policy), out)?;
-    if !held.exists() || out.canonicalize()? != own_folder.canonicalize()? {
-        run.save(out)?;
-    }
-    super::say(written.summary)?;
+pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Result<ExitCode> {
+    let beside = source.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+    let (own_folder, journal) =
+        if source.is_dir() { (source.as_path(), file::in_folder(&source)) } else { (beside, source.clone()) };
+    let out = out.as_deref().unwrap_or(own_folder);
+    let is_in_place = file::has_journal(out) && is_same_file(&journal, &file::in_folder(out));
+    let _lock = is_in_place.then(|| Journal::lock_outputs(out)).transpose()?;
+
+    let run = Run::open(&source)?;
+    emit::check_folder(out)?;
+    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
+    let policy = policy.over(&run.job()?.policy);
+    let summary = if is_in_place {
+        conclude::write(&run, &tree, &policy, out)?.summary
+    } else {
+        let (journal, held) = lock_for(&run, &tree, out)?;
+        let has_nothing_more =
+            |held: Run| held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one));
+        ensure!(held.is_none_or(has_nothing_more), "{} holds another run; choose another folder with --out", out.display());
+        write_with_journal(&run, &tree, &policy, out, &journal)?
+    };
+    super::say(summary)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// Locks the folder that is to hold `run`, and returns the run that it holds now.
+pub(super) fn lock_for(run: &Run, tree: &Tree, out: &Path) -> Result<(Journal, Option<Run>)> {
+    // What cannot be decided leaves no folder behind.
+    conclude::targets(run, tree)?;
+    conclude::done_types(run)?;
+    Journal::lock(out)
+}
+
+/// Makes `out` the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
+pub(super) fn write_with_journal(run: &Run, tree: &Tree, policy: &Policy, out: &Path, journal: &Journal) -> Result<String> {
+    let targets = conclude::targets(run, tree)?;
+    let findings = conclude::findings(run, tree, &targets, policy)?;
+    let outputs = emit::Outputs::new(&findings, out)?;
+    journal.replace(run)?;
+    Ok(emit::summary(&findings, out, &outputs.write()?))
 }

@@ -6,8 +6,9 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use super::emit::{lock_for, write_with_journal};
 use crate::journal::merge::{Named, merge};
-use crate::journal::{Journal, Run};
+use crate::journal::Run;
 use crate::sweep::conclude;
 use crate::sweep::policy::PolicyOptions;
 
@@ -27,16 +28,13 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<ExitCode> {
+    crate::emit::check_folder(&out)?;
     let runs: Vec<Named> =
         runs.iter().map(|path| Run::open(path).map(|run| (path.display().to_string(), run))).try_collect()?;
     let mut run = merge(runs)?;
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &Default::default())?;
     let policy = policy.over(&run.job()?.policy);
-    // What cannot be decided leaves no folder behind.
-    conclude::targets(&run, &tree)?;
-    conclude::done_types(&run)?;
-
-    let (_lock, earlier) = Journal::lock(&out)?;
+    let (journal, earlier) = lock_for(&run, &tree, &out)?;
     if let Some(earlier) = earlier {
         ensure!(
             earlier.header.replay || earlier.is_within(&run),
@@ -46,7 +44,6 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
         let kept = earlier.verifications.into_iter().filter(|kept| !run.verifications.contains(kept)).collect_vec();
         run.verifications.splice(..0, kept);
     }
-    run.save(&out)?;
-    super::say(conclude::write(&run, &tree, &policy, &out)?.summary)?;
+    super::say(write_with_journal(&run, &tree, &policy, &out, &journal)?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -17,7 +17,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::sweep::Options;
 use crate::upstream::Arch;
@@ -68,7 +68,7 @@ enum Command {
         after_help = "Example:\n  mmq-tune verify generated/sm_90 --model model.gguf --model Qwen3-30B-A3B --layers 24"
     )]
     Verify(crate::verify::Options),
-    /// Print the speedup table of two llama-bench or test-backend-ops outputs
+    /// Print the speedup table of two llama-bench, llama-batched-bench or test-backend-ops outputs
     #[command(after_help = "Example:\n  mmq-tune compare master.md patched.md --fail-below 0.98")]
     Compare(compare::Arguments),
     /// Show the GPUs, compilers and sources found, and how to get what is missing
@@ -90,7 +90,8 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let matches = crate::arguments::with_home_in_paths(Cli::command()).get_matches();
+    let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
         Command::Sweep(options) => sweep::run(options),
         Command::Plan(arguments) => plan::run(arguments),
         Command::Build(arguments) => build::run(arguments),

@@ -26,18 +26,18 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
-    let full = options.clone().with_spec()?;
-    let (tree, target, mut job) = if full.replay.is_some() {
+    let options = options.with_spec()?;
+    let (tree, target, mut job) = if options.replay.is_some() {
         let (_, tree, target, job) = replayed::prepare(&options, Vec::new())?;
         (tree, target, job)
     } else {
-        let tree = Tree::open(full.llama_cpp.as_deref())?;
-        let arch = super::arch_of(&full).or_else(|_| {
+        let tree = Tree::open(options.llama_cpp.as_deref())?;
+        let arch = super::arch_of(&options).or_else(|_| {
             crate::note("no GPU found, so this is the plan for sm_90; --arch names another");
             "sm_90".parse()
         })?;
         let target = Target::new(&tree, arch, arch.nominal_limits())?;
-        let job = full.job(&tree, &target, Vec::new())?;
+        let job = options.job(&tree, &target, Vec::new())?;
         (tree, target, job)
     };
     // A shard's plan is of its own types.
@@ -46,7 +46,7 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
     job.workload.notes.extend(left_out.iter().map(ToString::to_string));
     let plans = own.iter().map(|ty| plan::of_type(Space { target: &target, policy: &policy }, &job, *ty)).collect_vec();
-    let cores = full.jobs();
+    let cores = options.jobs();
     if json {
         job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));
         say(as_json(&target, &job, &plans, cores))?;

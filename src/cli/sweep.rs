@@ -7,10 +7,10 @@ use anyhow::Result;
 use crate::sweep::{Options, measured, replayed};
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let full = options.clone().with_spec()?;
+    let options = options.with_spec()?;
     let arguments = super::arguments();
     let written =
-        if full.replay.is_some() { replayed::sweep(options, arguments) } else { measured::sweep(options, arguments) }?;
+        if options.replay.is_some() { replayed::sweep(options, arguments) } else { measured::sweep(options, arguments) }?;
     super::say(written.summary)?;
     Ok(if written.interrupted { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

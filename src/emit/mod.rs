@@ -3,6 +3,7 @@
 mod csv;
 mod findings;
 pub mod markdown;
+mod ownership;
 mod plots;
 mod report;
 mod rust_table;
@@ -10,55 +11,97 @@ mod summary;
 pub mod tokens;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use serde::Serialize;
 use strum::VariantArray;
 
 use crate::domain::{Patch, Policy};
 use crate::files;
 use crate::levers::tuned_table;
-use crate::upstream::table::file_name;
+use ownership::Found;
 
 pub use findings::{Findings, TypeFindings};
+pub use ownership::check_folder;
 pub use summary::summary;
 
 /// The policy that a folder's outputs were decided under, which `emit` can set apart from the journal's.
 const POLICY: &str = "policy.json";
+const REPORT: &str = "report.md";
+const RUST_TABLE: &str = "mmq_config.rs";
 
-/// Writes every output into `folder`, removes those of an earlier decision, and returns the names.
-/// All are written beside their places first, so that a full disk leaves the earlier ones as they were.
-pub fn write(findings: &Findings, folder: &Path) -> Result<Vec<String>> {
-    let Findings { target, asked, .. } = findings;
-    let mut outputs = vec![
-        tuned_table(&findings.patcher()),
-        ("mmq_config.rs".into(), rust_table::render(findings)),
-        ("report.md".into(), report::render(findings)),
-        (POLICY.into(), serde_json::to_string_pretty(asked)? + "\n"),
-    ];
-    for (index, card) in findings.cards().enumerate() {
-        outputs.push((csv::file_name("results", index), csv::render(card.results())?));
-        outputs.push((csv::file_name("probes", index), csv::render(card.probes())?));
-    }
-    outputs.extend(plots::render(findings)?);
-    outputs.extend(findings.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));
+/// Our largest patches have some tens of KiB.
+const MAX_FILE_MIB: u64 = 16;
 
-    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let staged: Vec<_> =
-        outputs.iter().map(|(name, text)| files::stage(&folder.join(name), text.as_bytes())).collect::<Result<_>>()?;
-    for (file, (name, _)) in staged.into_iter().zip(&outputs) {
-        file.persist(folder.join(name)).with_context(|| format!("cannot write {}", folder.join(name).display()))?;
-    }
-    let names: Vec<String> = outputs.into_iter().map(|(name, _)| name).collect();
-    let optional = [file_name(&target.tables[0].name), file_name(target.arch.generation()), plots::TOKENS.into()];
-    for stale in
-        Patch::VARIANTS.iter().map(|patch| patch.file_name()).chain(optional).filter(|name| !names.contains(name))
-    {
-        if folder.join(&stale).exists() {
-            std::fs::remove_file(folder.join(&stale)).with_context(|| format!("cannot remove the outdated {stale}"))?;
+/// The content of [`POLICY`].
+#[derive(Serialize)]
+struct Decided<'a> {
+    #[serde(flatten)]
+    policy: &'a Policy,
+    /// The outputs of this decision, which the next one may replace or remove.
+    files: Vec<&'a str>,
+}
+
+/// A run's outputs, ready for a folder in which no file of the user's is in their way.
+pub struct Outputs {
+    folder: PathBuf,
+    /// Each one's name and text.
+    files: Vec<(String, String)>,
+    found: Found,
+}
+
+impl Outputs {
+    pub fn new(findings: &Findings, folder: &Path) -> Result<Outputs> {
+        let mut files = vec![
+            tuned_table(&findings.patcher()),
+            (RUST_TABLE.into(), rust_table::render(findings)),
+            (REPORT.into(), report::render(findings)),
+        ];
+        for (index, card) in findings.cards().enumerate() {
+            files.push((csv::file_name("results", index), csv::render(card.results())?));
+            files.push((csv::file_name("probes", index), csv::render(card.probes())?));
         }
+        files.extend(plots::render(findings)?);
+        files.extend(findings.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));
+        let names = std::iter::once(POLICY).chain(files.iter().map(|(name, _)| name.as_str())).collect();
+        let decided = serde_json::to_string_pretty(&Decided { policy: &findings.asked, files: names })?;
+        // It is written first, so that a kill leaves no file of ours that it does not list.
+        files.insert(0, (POLICY.into(), decided + "\n"));
+
+        let found = Found::in_folder(folder)?;
+        let in_the_way = files.iter().filter_map(|(name, _)| found.users.get(name)).cloned().collect();
+        ownership::refuse(folder, &in_the_way)?;
+        Ok(Outputs { folder: folder.to_owned(), files, found })
     }
-    Ok(names)
+
+    /// Writes them, removes those of an earlier decision, and returns the names.
+    /// All are written beside their places first, so that a full disk leaves the earlier ones as they were.
+    pub fn write(self) -> Result<Vec<String>> {
+        let Outputs { folder, files, found } = self;
+        std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
+        let staged: Vec<_> =
+            files.iter().map(|(name, text)| files::stage(&folder.join(name), text.as_bytes())).collect::<Result<_>>()?;
+        let names: Vec<String> = files.into_iter().map(|(name, _)| name).collect();
+        for stale in found.ours.iter().filter(|name| !names.contains(name)) {
+            std::fs::remove_file(folder.join(stale)).with_context(|| format!("cannot remove the outdated {stale}"))?;
+        }
+        for (file, name) in staged.into_iter().zip(&names) {
+            file.persist(folder.join(name)).with_context(|| format!("cannot write {}", folder.join(name).display()))?;
+        }
+        for patch in Patch::VARIANTS.iter().filter_map(|patch| found.users.get(&patch.file_name())) {
+            crate::note(&format!(
+                "warning: {} is not this run's, and stays; move it away, or `apply` and `verify` will take it for the run's",
+                folder.join(patch).display()
+            ));
+        }
+        Ok(names)
+    }
+}
+
+/// Writes every output into `folder`, and returns the names.
+pub fn write(findings: &Findings, folder: &Path) -> Result<Vec<String>> {
+    Outputs::new(findings, folder)?.write()
 }
 
 /// The patch files of an output folder.
@@ -79,12 +122,11 @@ pub fn read_policy(folder: &Path) -> Result<Option<Policy>> {
     let path = folder.join(POLICY);
     let parse = || {
         serde_json::from_str(&read(&path)?)
-            .with_context(|| format!("{} is damaged; `mmq-tune emit` writes it again", path.display()))
+            .with_context(|| format!("{} is damaged; delete it, and `mmq-tune emit` writes it again", path.display()))
     };
     path.exists().then(parse).transpose()
 }
 
 fn read(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    files::read_text(path, MAX_FILE_MIB).with_context(|| format!("cannot read {}", path.display()))
 }

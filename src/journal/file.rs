@@ -1,12 +1,12 @@
-//! The journal's file in a run's folder, and appending to it.
+//! The journal's file in a run's folder: finding it, locking it, and appending to it.
 
 use std::fs::{File, TryLockError};
-use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::io::{Read, Write};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 
 use super::{Record, Run};
 use crate::files;
@@ -23,34 +23,90 @@ pub fn in_folder(folder: &Path) -> PathBuf {
     if !has_plain && compressed.exists() { compressed } else { plain }
 }
 
-/// A journal open for appending. It locks its folder against other sweeps.
+/// Whether a run has been written to `folder`. An empty journal is only a lock.
+pub fn has_journal(folder: &Path) -> bool {
+    in_folder(folder).metadata().is_ok_and(|file| file.len() > 0)
+}
+
+/// The text of a journal, which ends in an error once it is longer than a journal can be.
+pub(super) struct Text {
+    input: std::io::Take<Box<dyn Read>>,
+    max_bytes: u64,
+}
+
+impl Text {
+    const MAX_BYTES: u64 = 512 << 20;
+    /// Samples are noise, and compress about 7 times. Only the start of a journal, with no samples yet, does far better.
+    const MAX_COMPRESSION: u64 = 100;
+    const ANY_COMPRESSION_UP_TO: u64 = 16 << 20;
+
+    /// `file` is open at `path`, whose name says if it is compressed.
+    pub(super) fn of(path: &Path, file: File) -> Result<Text> {
+        let stored = file.metadata()?.len();
+        ensure!(stored <= Text::MAX_BYTES, Text::too_long(Text::MAX_BYTES));
+        let (input, max_bytes): (Box<dyn Read>, u64) = if path.extension().is_some_and(|end| end == "zst") {
+            let max_bytes = (stored * Text::MAX_COMPRESSION).clamp(Text::ANY_COMPRESSION_UP_TO, Text::MAX_BYTES);
+            (Box::new(zstd::Decoder::new(file)?), max_bytes)
+        } else {
+            (Box::new(file), Text::MAX_BYTES)
+        };
+        Ok(Text { input: input.take(max_bytes + 1), max_bytes })
+    }
+
+    fn too_long(max_bytes: u64) -> String {
+        let remedy = if max_bytes < Text::MAX_BYTES {
+            " for a compressed file of its size; if it really is a journal, unpack it with `zstd -d`"
+        } else {
+            "; pass the journal of a sweep, or sweep fewer points"
+        };
+        format!("its text is larger than the limit of {} MiB{remedy}", max_bytes >> 20)
+    }
+}
+
+impl Read for Text {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        let count = self.input.read(buffer)?;
+        if self.input.limit() == 0 { Err(std::io::Error::other(Text::too_long(self.max_bytes))) } else { Ok(count) }
+    }
+}
+
+/// A journal open for appending. It locks its folder against other commands that write there.
 pub struct Journal {
     path: PathBuf,
     file: Mutex<File>,
 }
 
 impl Journal {
+    /// Takes the folder's lock alone, for a command that writes only outputs. The journal may be read-only.
+    pub fn lock_outputs(folder: &Path) -> Result<Journal> {
+        let path = folder.join(FILE_NAME);
+        Journal::take(folder, open_to_append(folder).or_else(|error| File::open(path).map_err(|_| error))?)
+    }
+
+    fn take(folder: &Path, file: File) -> Result<Journal> {
+        let path = folder.join(FILE_NAME);
+        let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
+        // The last holder may have replaced or removed the file since we opened it.
+        let inode = file.metadata()?.ino();
+        ensure!(
+            !is_held && path.metadata().is_ok_and(|now| now.ino() == inode),
+            "another mmq-tune is writing to {}; wait for it, or choose another folder with --out",
+            folder.display()
+        );
+        Ok(Journal { path, file: Mutex::new(file) })
+    }
+
     /// Opens or creates the folder's journal, and returns what it holds. Nothing is written yet.
     pub fn lock(folder: &Path) -> Result<(Journal, Option<Run>)> {
-        let path = folder.join(FILE_NAME);
-        let open = || {
-            std::fs::create_dir_all(folder)
-                .and_then(|()| File::options().read(true).append(true).create(true).open(&path))
-        };
-        let file =
-            open().with_context(|| format!("cannot write {}; choose another folder with --out", path.display()))?;
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            bail!(
-                "another mmq-tune is writing to {}; wait for it, or choose another folder with --out",
-                folder.display()
-            );
-        }
-        let run = if in_folder(folder) == path {
-            Run::read(&file).with_context(|| format!("cannot resume from {}", path.display()))?
+        let journal = Journal::take(folder, open_to_append(folder)?)?;
+        let path = &journal.path;
+        let run = if in_folder(folder) == *path {
+            let file = lock(&journal.file).try_clone()?;
+            Text::of(path, file).and_then(Run::read).with_context(|| format!("cannot resume from {}", path.display()))?
         } else {
             Some(Run::open(folder)?)
         };
-        Ok((Journal { path, file: Mutex::new(file) }, run))
+        Ok((journal, run))
     }
 
     /// Cuts the file back to `kept`, which [`Journal::lock`] returned, or to nothing.
@@ -87,4 +143,20 @@ impl Journal {
             format!("cannot write {}; free some space and run the same command to resume", self.path.display())
         })
     }
+}
+
+/// A file that was only a lock is not left behind.
+impl Drop for Journal {
+    fn drop(&mut self) {
+        if self.path.symlink_metadata().is_ok_and(|file| file.is_file() && file.len() == 0) {
+            _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+fn open_to_append(folder: &Path) -> Result<File> {
+    let path = folder.join(FILE_NAME);
+    std::fs::create_dir_all(folder)
+        .and_then(|()| File::options().read(true).append(true).create(true).open(&path))
+        .with_context(|| format!("cannot write {}; choose another folder with --out", path.display()))
 }

@@ -9,9 +9,11 @@ use clap::{Args, FromArgMatches};
 use itertools::Itertools;
 
 use super::policy::PolicyOptions;
-use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, words};
+use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, with_home_in_paths, words};
 use crate::domain::{LeverName, Policy, Setting, Strategy};
+use crate::files::expand_home;
 use crate::journal::{Header, Job, Run, Shard};
+use crate::names;
 use crate::upstream::{Arch, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::NamedShape;
@@ -97,17 +99,27 @@ pub struct Options {
 
     #[command(flatten)]
     policy: PolicyOptions,
+
+    /// Whether the flags themselves say what to tune for. [`Options::with_spec`] sets it.
+    #[arg(skip)]
+    pub names_workload: bool,
 }
 
 impl Options {
     /// These options, with what they leave out taken from their spec and then from the default preset.
-    pub fn with_spec(self) -> Result<Options> {
+    /// A command calls this once, because its spec may be a pipe.
+    pub fn with_spec(mut self) -> Result<Options> {
+        self.names_workload = self.spec.is_some()
+            || self.no_grid
+            || self.imatrix.is_some()
+            || !(self.model.is_empty() && self.shape.is_empty() && self.ubatch.is_empty() && self.guard.is_empty());
         let spec = self.spec.as_deref().map(Options::read_spec).transpose()?.unwrap_or_default();
         Ok(self.or(spec).or(Options::read_spec("default")?))
     }
 
     fn read_spec(name: &str) -> Result<Options> {
         let command = Options::augment_args(clap::Command::new("spec").no_binary_name(true).disable_help_flag(true));
+        let command = with_home_in_paths(command);
         let keys = command.get_arguments().filter_map(clap::Arg::get_long).filter(|key| *key != "spec").collect_vec();
         let spec = spec::read(name, &keys)?;
         let parsed =
@@ -115,7 +127,7 @@ impl Options {
         let first_line = |error: clap::Error| {
             error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").replace("'--", "'")
         };
-        let mut options = parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", first_line(error)))?;
+        let mut options = parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", names::shorten(&first_line(error))))?;
 
         let paths = [&mut options.llama_cpp, &mut options.out, &mut options.imatrix, &mut options.cache];
         paths
@@ -126,7 +138,7 @@ impl Options {
             .for_each(|path| *path = spec.folder.join(&path));
         let is_file = |model: &&mut String| catalog::find(model).is_none() && model.to_lowercase().ends_with(".gguf");
         for model in options.model.iter_mut().chain(&mut options.guard).filter(is_file) {
-            *model = spec.folder.join(&model).display().to_string();
+            *model = spec.folder.join(expand_home(Path::new(model))?).display().to_string();
         }
         Ok(options)
     }
@@ -167,14 +179,6 @@ impl Options {
 
     pub fn devices(&self) -> Vec<u32> {
         flatten(&self.device)
-    }
-
-    /// Whether the flags themselves say what to tune for.
-    pub fn names_workload(&self) -> bool {
-        self.spec.is_some()
-            || self.no_grid
-            || self.imatrix.is_some()
-            || !(self.model.is_empty() && self.shape.is_empty() && self.ubatch.is_empty() && self.guard.is_empty())
     }
 
     /// The types that were named, as opposed to all there are.

@@ -1,6 +1,6 @@
 //! A sweep whose samples come from a recording: the real search, decision and output, with no GPU.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
@@ -12,7 +12,7 @@ use crate::domain::{Candidate, Observation, QuantType, TypeTuning};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::{self, Bench, Evidence, Problem, Request, Search};
-use crate::upstream::{Target, Tree};
+use crate::upstream::{Arch, Target, Tree};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
@@ -58,41 +58,50 @@ fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> 
 
 /// The recording that `options` name, with its tree and target, and what they ask of it.
 pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, Target, Job)> {
-    let full = options.clone().with_spec()?;
-    let recording = full.replay.clone().flatten().map_or_else(recording::bundled, |path| Run::open(&path))?;
+    let recording = options.replay.clone().flatten().map_or_else(recording::bundled, |path| Run::open(&path))?;
     ensure!(!recording.is_null_test(), "the recording is a null test, whose rows are stock under other names");
     let card = &recording.header.card;
-    if let Some(arch) = full.arch.filter(|arch| *arch != card.arch) {
+    if let Some(arch) = options.arch.filter(|arch| *arch != card.arch) {
         bail!(
             "--arch is {arch}, but the recording is of an {} ({}); leave --arch out, or pass a run of that GPU to --replay",
             card.arch,
             card.name
         );
     }
-    let tree = conclude::measured_tree(&recording, full.llama_cpp.as_deref(), &Default::default())?;
+    let tree = conclude::measured_tree(&recording, options.llama_cpp.as_deref(), &Default::default())?;
     let target = Target::new(&tree, card.arch, card.limits)?;
-    let mut job = full.job(&tree, &target, arguments)?;
+    let mut job = options.job(&tree, &target, arguments)?;
 
     let recorded = recording.by_type.keys().join(", ");
     let (present, absent): (Vec<QuantType>, Vec<QuantType>) =
         job.workload.types.iter().partition(|ty| recording.by_type.contains_key(ty));
     ensure!(
-        !present.is_empty() && (absent.is_empty() || full.named_types().is_none()),
+        !present.is_empty() && (absent.is_empty() || options.named_types().is_none()),
         "the recording has no {}; choose --types among {recorded}",
         absent.iter().join(", ")
     );
-    if !options.names_workload() {
+    if !options.names_workload {
         job.workload = recording.job()?.workload.clone();
     }
     job.workload.keep_types(&present);
     Ok((recording, tree, target, job))
 }
 
+/// By default, a replay goes beside a measured run.
+fn out_dir(options: &Options, arch: Arch) -> PathBuf {
+    let mut out = options.out_dir(arch);
+    if options.out.is_none() && file::has_journal(&out) && !Run::open(&out).is_ok_and(|run| run.header.replay) {
+        out.as_mut_os_string().push("-replay");
+    }
+    out
+}
+
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
     let (recording, tree, target, job) = prepare(&options, arguments)?;
-    let options = options.with_spec()?;
     ensure!(options.confirm.is_empty(), "--confirm measures, which a replay cannot; leave one of the two out");
     ensure!(!job.strategy.null_test, "--null-test measures, which a replay cannot; leave one of the two out");
+    let out = out_dir(&options, target.arch);
+    crate::emit::check_folder(&out)?;
     let policy = levers::usable(&tree, &target, &job.policy).0;
     let observations = search(&recording, Space { target: &target, policy: &policy }, &job)?;
     ensure!(
@@ -101,14 +110,6 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         "the recording has none of these points; leave out --model, --shape and --ubatch to replay its own"
     );
 
-    let is_measured = |folder: &Path| {
-        file::in_folder(folder).metadata().is_ok_and(|file| file.len() > 0)
-            && !Run::open(folder).is_ok_and(|run| run.header.replay)
-    };
-    let mut out = options.out_dir(target.arch);
-    if options.out.is_none() && is_measured(&out) {
-        out.as_mut_os_string().push("-replay");
-    }
     let (journal, earlier) = Journal::lock(&out)?;
     ensure!(
         earlier.is_none_or(|run| run.header.replay),

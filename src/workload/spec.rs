@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use toml::Value;
 
-use crate::names;
+use crate::{files, names};
 
 pub const PRESETS: [(&str, &str); 4] = [
     ("default", include_str!("../../sweeps/default.toml")),
@@ -17,7 +17,8 @@ pub const PRESETS: [(&str, &str); 4] = [
 /// The version that a spec without a `version` key has.
 const VERSION: &str = "1";
 
-const MAX_BYTES: u64 = 1 << 20;
+const MAX_MIB: u64 = 1;
+const MAX_VALUES: usize = 4096;
 
 pub struct Spec {
     /// As on a command line: `--types=q4_K`.
@@ -31,16 +32,18 @@ pub fn read(name: &str, keys: &[&str]) -> Result<Spec> {
     if let Some((_, text)) = PRESETS.iter().find(|(preset, _)| preset.eq_ignore_ascii_case(name)) {
         return Ok(Spec { flags: parse(text, keys)?, folder: PathBuf::new() });
     }
-    let path = Path::new(name);
+    let path = &files::expand_home(Path::new(name))?;
     if !path.exists() && path.extension().is_none() {
         bail!(names::unknown("preset", name, PRESETS.map(|(preset, _)| preset)).or("pass the path of a TOML file"));
     }
-    let read = || {
-        ensure!(path.metadata()?.len() <= MAX_BYTES, "it is larger than {MAX_BYTES} bytes, so it is no spec");
-        parse(&std::fs::read_to_string(path)?, keys)
-    };
-    let flags = read().with_context(|| format!("cannot read the spec {name}"))?;
-    Ok(Spec { flags, folder: path.parent().unwrap_or(Path::new("")).to_owned() })
+    let flags = files::read_text(path, MAX_MIB).and_then(|text| parse(&text, keys));
+    Ok(Spec { flags: flags.with_context(|| format!("cannot read the spec {name}"))?, folder: folder_of(path) })
+}
+
+/// A spec from a pipe or from standard input lies in no folder, so its paths start from the current one.
+fn folder_of(path: &Path) -> PathBuf {
+    let is_stream = !path.is_file() || ["/dev/stdin", "/dev/fd", "/proc"].iter().any(|place| path.starts_with(place));
+    path.parent().filter(|_| !is_stream).unwrap_or(Path::new("")).to_owned()
 }
 
 pub fn parse(text: &str, keys: &[&str]) -> Result<Vec<String>> {
@@ -63,6 +66,10 @@ pub fn parse(text: &str, keys: &[&str]) -> Result<Vec<String>> {
         let key = keys.iter().find(means).with_context(|| names::unknown("key", &written, keys).to_string())?;
         let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
         ensure!(!items.is_empty(), "`{written}` is an empty list; give it a value or remove it");
+        ensure!(
+            flags.len() + items.len() <= MAX_VALUES,
+            "with `{written}` it is past the limit of {MAX_VALUES} values; name fewer"
+        );
         for item in items {
             match item {
                 Value::Boolean(false) => {}

@@ -8,13 +8,15 @@ use crate::domain::MAX_TOKENS;
 /// More than this many sizes would take hours to sweep.
 const MAX_UBATCHES: usize = 256;
 
+/// A list that is cut to this many sizes is still refused by [`distinct`], so no more are ever kept in memory.
+pub const ENOUGH_TO_REFUSE: usize = MAX_UBATCHES + 1;
+
 /// Each size once, in order.
 pub fn distinct(sizes: &[u32]) -> Result<Vec<u32>> {
     let sizes = sizes.iter().copied().sorted().dedup().collect_vec();
     ensure!(
         sizes.len() <= MAX_UBATCHES,
-        "{} ubatch sizes are past the limit of {MAX_UBATCHES}; name fewer",
-        sizes.len()
+        "the ubatch sizes are past the limit of {MAX_UBATCHES} different ones; name fewer"
     );
     Ok(sizes)
 }
@@ -33,5 +35,5 @@ pub fn parse(text: &str) -> Result<Vec<u32>> {
     ensure!(first <= last, "the range `{text}` runs backwards");
     ensure!(!multiply || step > 1, "the range `{text}` never advances; multiply by 2 or more");
     let next = |n: &u32| Some(if multiply { n * step } else { n + step }).filter(|next| *next <= last);
-    Ok(std::iter::successors(Some(first), next).collect())
+    Ok(std::iter::successors(Some(first), next).take(ENOUGH_TO_REFUSE).collect())
 }
