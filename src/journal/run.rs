@@ -41,8 +41,7 @@ impl Run {
         let path = if path.is_dir() { file::in_folder(path) } else { path.to_owned() };
         let file = File::open(&path)
             .with_context(|| format!("cannot open {}; pass the output folder of a sweep", path.display()))?;
-        let compressed = path.extension().is_some_and(|extension| extension == "zst");
-        let run = if compressed { Run::read(zstd::Decoder::new(file)?) } else { Run::read(file) };
+        let run = file::Text::of(&path, file).and_then(Run::read);
         run.and_then(|run| run.context("it is empty; run the sweep again"))
             .with_context(|| format!("cannot read {}", path.display()))
     }

@@ -36,7 +36,6 @@ fn types_per_gpu(options: &Options) -> usize {
 /// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
-    let options = options.with_spec()?;
     let stop = Stop::new(options.budget);
     let tree = Tree::open(options.llama_cpp.as_deref())?;
     // The user's input is checked first, so that a mistake in it shows on any machine.
@@ -47,6 +46,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let (device, arch) = (&devices[0], devices[0].arch()?);
     let target = Target::new(&tree, arch, device.limits)?;
     let job = options.job(&tree, &target, arguments)?;
+    crate::emit::check_folder(&options.out_dir(arch))?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
     let builder = Builder::new(
