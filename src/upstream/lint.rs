@@ -19,6 +19,8 @@ pub struct Lint {
     pub rows: usize,
     /// Each reads `file:line: reason`, with the file's path from the tree's root.
     pub faults: Vec<String>,
+    /// What could not be checked, and why.
+    pub unchecked: Vec<String>,
 }
 
 struct Linter<'a> {
@@ -31,35 +33,43 @@ struct Linter<'a> {
 
 pub fn lint(tree: &Tree) -> Result<Lint> {
     let folder = format!("{}{}", tree.prefix, cuda_path(""));
-    let (tables, unreadable): (Vec<Table>, Vec<_>) = tree.tables()?.into_iter().partition_result();
+    let resolver = Resolver::new(tree)?;
+    let tables = resolver.tables.clone();
+    let unreadable = resolver.unreadable.iter().map(|error| format!("{error:#}")).collect_vec();
     let mut lint = Lint {
         tables: tables.len() + unreadable.len(),
         rows: tables.iter().map(|table| table.entries.len()).sum(),
-        faults: unreadable.iter().map(|error| format!("{folder}{error:#}")).collect(),
+        faults: Vec::new(),
+        unchecked: unreadable.iter().map(|error| format!("{folder}{error}; could not check this table")).collect(),
     };
     let pairs_share_limit = Edited::new(tree).has(FALLBACK_LIMIT);
-    let mut linter =
-        Linter { tree, resolver: Resolver::new(tree, tables.clone())?, pairs_share_limit, faults: BTreeSet::new() };
+    let mut linter = Linter { tree, resolver, pairs_share_limit, faults: BTreeSet::new() };
     tables.iter().for_each(|table| linter.keys_and_layouts(table));
 
     // Architectures that share tables, warp size and the kind of core share every rule.
     let mut seen = BTreeSet::new();
+    let mut unresolved: BTreeMap<String, Vec<Arch>> = BTreeMap::new();
     for arch in arch::ALL {
         let chain = match linter.resolver.chain(*arch) {
-            Ok(chain) => chain.into_iter().cloned().collect_vec(),
-            Err(_) if !unreadable.is_empty() => continue,
-            Err(error) => return Err(error),
+            Ok(chain) => chain,
+            Err(error) => {
+                unresolved.entry(format!("{error:#}")).or_default().push(*arch);
+                continue;
+            }
         };
         let matrix_cores = linter.resolver.matrix_cores(*arch)?;
-        if seen.insert((chain[0].name.clone(), arch.warp_size(), matrix_cores)) {
-            linter.chain(*arch, matrix_cores, &chain.iter().collect_vec(), true);
+        if seen.insert((chain[0].function.clone(), arch.warp_size(), matrix_cores)) {
+            linter.chain(*arch, matrix_cores, &chain, true);
         }
         for own in ["moe", "fused"].map(|table| format!("{}-{table}", arch.generation())) {
             tables
                 .iter()
                 .filter(|table| table.name == own)
-                .for_each(|table| linter.chain(*arch, matrix_cores, &[table], false));
+                .for_each(|table| linter.chain(*arch, matrix_cores, std::slice::from_ref(table), false));
         }
+    }
+    for (reason, archs) in unresolved.iter().filter(|(reason, _)| !unreadable.contains(reason)) {
+        lint.unchecked.push(format!("{reason}; could not check the rows of {}", archs.iter().join(", ")));
     }
     let lines =
         linter.faults.iter().map(|(table, line, reason)| format!("{folder}{}:{line}: {reason}", file_name(table)));
@@ -129,7 +139,7 @@ impl Linter<'_> {
     }
 
     /// Checks the rows that `arch` sees. A `complete` chain must serve every MMQ type.
-    fn chain(&mut self, arch: Arch, matrix_cores: bool, chain: &[&Table], complete: bool) {
+    fn chain(&mut self, arch: Arch, matrix_cores: bool, chain: &[Table], complete: bool) {
         let host = self.tree.cuda_file("mmq.cuh").unwrap_or_default();
         for ty in self.tree.types.iter().map(|info| info.ty) {
             let enumerator = ty.enumerator();
@@ -147,11 +157,11 @@ impl Linter<'_> {
         }
     }
 
-    fn sizes(&mut self, arch: Arch, matrix_cores: bool, chain: &[&Table], ty: QuantType, required: bool) {
+    fn sizes(&mut self, arch: Arch, matrix_cores: bool, chain: &[Table], ty: QuantType, required: bool) {
         let enumerator = ty.enumerator();
-        let mut of_type = chain.iter().flat_map(|table| table.entries.iter().map(move |entry| (*table, entry)));
+        let mut of_type = chain.iter().flat_map(|table| table.entries.iter().map(move |entry| (table, entry)));
         let (table, line) =
-            of_type.find(|(_, entry)| entry.enumerator == enumerator).map_or((chain[0], 1), |(t, e)| (t, e.line));
+            of_type.find(|(_, entry)| entry.enumerator == enumerator).map_or((&chain[0], 1), |(t, e)| (t, e.line));
         let rows = match self.resolver.type_rows(chain, ty, matrix_cores) {
             Ok(Some(rows)) => rows,
             Ok(None) if required => {
@@ -176,7 +186,7 @@ impl Linter<'_> {
         for (j, setting) in &rows.plain {
             let Some(twin) = rows.fallback.get(j) else { continue };
             let (own, other) = (rows.shared_bytes(*j, *setting), rows.shared_bytes(*j, *twin));
-            let place = |table: &&Table| {
+            let place = |table: &Table| {
                 table.entry(&enumerator, *j, false).or(table.entry(&enumerator, *j, true)).map(|entry| entry.line)
             };
             if let Some((table, line)) =

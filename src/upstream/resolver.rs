@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 use super::cpp::{Program, Value};
 use super::dialect::Dialect;
-use super::table::Table;
+use super::table::{self, Table};
 use super::target::TypeRows;
 use super::{Arch, Limits, Target, Tree, Vendor, arch};
 use crate::domain::{MAX_J, QuantType, Rows, Width};
@@ -18,32 +19,71 @@ pub const HAS_BF16: &str = "bf16_mma_hardware_available";
 pub struct Resolver<'a> {
     tree: &'a Tree,
     pub(super) program: Program,
+    /// The main table of each file that can be read.
     pub tables: Vec<Table>,
+    /// What is wrong with each of the others.
+    pub unreadable: Vec<anyhow::Error>,
 }
 
 impl<'a> Resolver<'a> {
-    pub fn new(tree: &'a Tree, tables: Vec<Table>) -> Result<Resolver<'a>> {
-        Ok(Resolver { tree, program: tree.program()?, tables })
+    pub fn new(tree: &'a Tree) -> Result<Resolver<'a>> {
+        let (tables, unreadable) = tree.tables()?.into_iter().partition_result();
+        Ok(Resolver { tree, program: tree.program()?, tables, unreadable })
     }
 
-    /// The table that the tree's host code picks for `arch`, then those behind it.
-    pub fn chain(&self, arch: Arch) -> Result<Vec<&Table>> {
+    /// The function of the table that the tree's host code picks for `arch`.
+    fn first_function(&self, arch: Arch) -> Result<String> {
         let name = |text: &str| Value::Name(text.to_owned());
         let arguments =
             [name("GGML_TYPE_Q4_0"), Value::Int(8), Value::Int(0), Value::Int(arch.cc()), name("GGML_PREC_Q8")];
-        let Value::Name(function) = self.program.call("ggml_cuda_mmq_get_config", &arguments)? else {
-            bail!("`ggml_cuda_mmq_get_config` in mmq.cuh names no table for {arch}");
-        };
-        let (mut chain, mut next) = (Vec::new(), Some(&function));
+        match self.program.call("ggml_cuda_mmq_get_config", &arguments)? {
+            Value::Name(function) => Ok(function),
+            _ => bail!("`ggml_cuda_mmq_get_config` in mmq.cuh names no table for {arch}"),
+        }
+    }
+
+    /// The name and text of the file that defines `function`.
+    fn file_of(&self, function: &str) -> Option<(&'a str, &'a str)> {
+        let tree = self.tree;
+        let mut files = tree.table_names().filter_map(|name| Some((name, tree.cuda_file(&table::file_name(name)).ok()?)));
+        files.find(|(_, text)| text.contains(function) && table::defined_functions(text).iter().any(|own| own == function))
+    }
+
+    fn table(&self, function: &str) -> Result<Table> {
+        if let Some(table) = self.tables.iter().find(|table| table.function == function) {
+            return Ok(table.clone());
+        }
+        let (name, text) = self.file_of(function).with_context(|| format!("no mmq-config-*.cuh defines `{function}`"))?;
+        Table::parse_function(name, text, function, &self.program)
+    }
+
+    /// The table that `arch` uses, then those behind it.
+    pub fn chain(&self, arch: Arch) -> Result<Vec<Table>> {
+        let (mut chain, mut next) = (Vec::<Table>::new(), Some(self.first_function(arch)?));
         while let Some(function) = next {
-            let table = self.tables.iter().find(|table| table.function == *function);
-            let table =
-                table.with_context(|| format!("no mmq-config-*.cuh defines `{function}`, which {arch} uses"))?;
-            ensure!(chain.len() < self.tables.len(), "the table {} falls back to itself", table.name);
+            ensure!(chain.iter().all(|table| table.function != function), "`{function}` falls back to itself");
+            let table = self.table(&function)?;
+            next = table.falls_back_to.clone();
             chain.push(table);
-            next = table.falls_back_to.as_ref();
         }
         Ok(chain)
+    }
+
+    /// Whether an edit to `table`, which serves `own`, may reach `other`. Code that we cannot read is taken to use
+    /// every table that it names, or could name.
+    fn may_share(&self, table: &Table, own: Arch, other: Arch) -> bool {
+        if let Ok(chain) = self.chain(other) {
+            return chain.iter().any(|used| used.name == table.name);
+        }
+        let Ok(first) = self.first_function(other) else { return other.vendor() == own.vendor() };
+        let (mut files, mut functions) = (BTreeSet::new(), vec![first]);
+        while let Some(function) = functions.pop() {
+            let Some((name, text)) = self.file_of(&function) else { continue };
+            if files.insert(name) {
+                functions.extend(table::mentioned_functions(text).into_iter().unique());
+            }
+        }
+        files.contains(table.name.as_str())
     }
 
     pub fn matrix_cores(&self, arch: Arch) -> Result<bool> {
@@ -54,7 +94,7 @@ impl<'a> Resolver<'a> {
         let chain = self.chain(arch)?;
         let mut shared_with = Vec::new();
         for other in arch::ALL.iter().filter(|other| other.generation() != arch.generation()) {
-            if self.chain(*other)?.iter().any(|table| table.name == chain[0].name) {
+            if self.may_share(&chain[0], arch, *other) {
                 shared_with.push((*other, self.matrix_cores(*other)?));
             }
         }
@@ -76,7 +116,7 @@ impl<'a> Resolver<'a> {
         Ok(Target {
             arch,
             limits,
-            tables: chain.into_iter().cloned().collect(),
+            tables: chain,
             shared_with,
             types,
             matrix_cores,
@@ -88,7 +128,7 @@ impl<'a> Resolver<'a> {
     }
 
     /// The rows that count for `ty`: the first entry of each key along the chain.
-    pub(super) fn type_rows(&self, chain: &[&Table], ty: QuantType, matrix_cores: bool) -> Result<Option<TypeRows>> {
+    pub(super) fn type_rows(&self, chain: &[Table], ty: QuantType, matrix_cores: bool) -> Result<Option<TypeRows>> {
         let enumerator = ty.enumerator();
         let mut first = BTreeMap::new();
         for entry in chain.iter().flat_map(|table| &table.entries).filter(|entry| entry.enumerator == enumerator) {

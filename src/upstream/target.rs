@@ -63,7 +63,7 @@ impl Target {
                 tree.name()
             );
         }
-        let resolve = || Resolver::new(tree, tree.tables()?.into_iter().collect::<Result<_>>()?)?.target(arch, limits);
+        let resolve = || Resolver::new(tree)?.target(arch, limits);
         resolve().with_context(|| format!("cannot read the MMQ tables of {}", tree.name()))
     }
 

@@ -13,6 +13,9 @@ use crate::domain::QuantType;
 /// The folder of the GPU kernels, below ggml's root.
 pub const CUDA_DIR: &str = "src/ggml-cuda";
 
+/// Upstream's largest source is under 1 MiB.
+pub(super) const MAX_SOURCE_MIB: u64 = 16;
+
 pub struct Tree {
     /// The folder that the user named; `None` for the bundled sources.
     pub root: Option<PathBuf>,
@@ -25,6 +28,20 @@ pub struct Tree {
 
 pub fn cuda_path(name: &str) -> String {
     format!("{CUDA_DIR}/{name}")
+}
+
+/// The name of the table at `path`, below ggml's root, if that is a table's file.
+fn table_name(path: &str) -> Option<&str> {
+    path.strip_prefix(CUDA_DIR)?.strip_prefix("/mmq-config-")?.strip_suffix(".cuh")
+}
+
+/// A table that is not UTF-8 is refused when it is parsed, so that it stops only the GPUs that use it.
+fn read_source(path: &Path, name: &str) -> Result<String> {
+    let bytes = crate::files::read_bytes(path, MAX_SOURCE_MIB)?;
+    if table_name(name).is_some() {
+        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+    }
+    String::from_utf8(bytes).context("it is not UTF-8; save it as UTF-8")
 }
 
 impl Tree {
@@ -44,8 +61,7 @@ impl Tree {
             files::list(&ggml, files::is_kernel_source).with_context(|| format!("cannot list {}", ggml.display()))?
         {
             let path = ggml.join(&name);
-            let text =
-                std::fs::read_to_string(&path).with_context(|| format!("cannot read {} as UTF-8", path.display()))?;
+            let text = read_source(&path, &name).with_context(|| format!("cannot read {}", path.display()))?;
             texts.insert(name, text);
         }
         Tree::new(Some(root.to_owned()), prefix, texts)
@@ -83,8 +99,7 @@ impl Tree {
     }
 
     pub fn table_names(&self) -> impl Iterator<Item = &str> {
-        let prefix = cuda_path("mmq-config-");
-        self.files.keys().filter_map(move |path| path.strip_prefix(&prefix)?.strip_suffix(".cuh"))
+        self.files.keys().filter_map(|path| table_name(path))
     }
 
     /// Every table, or what is wrong with it.

@@ -1,11 +1,12 @@
 //! Runs parsed statements.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use super::parse::{Expression, Statement};
-use super::{MAX_DEPTH, Program, TABLE_FUNCTION};
+use super::{Program, TABLE_FUNCTION};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
@@ -34,21 +35,42 @@ enum Flow {
 struct Frame<'a> {
     program: &'a Program,
     variables: HashMap<String, Value>,
-    depth: usize,
+    effort: &'a Effort,
 }
 
-pub(super) fn call(program: &Program, name: &str, arguments: &[Value], depth: usize) -> Result<Value> {
-    ensure!(depth < MAX_DEPTH, "`{name}` calls itself without end");
+/// What one evaluation has taken so far. It stops code that would overflow the stack or never end.
+#[derive(Default)]
+pub(super) struct Effort {
+    steps: Cell<usize>,
+    depth: Cell<usize>,
+}
+
+impl Effort {
+    const MAX_STEPS: usize = 100_000;
+    const MAX_DEPTH: usize = 400;
+
+    fn step<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.steps.update(|steps| steps + 1);
+        ensure!(self.steps.get() <= Effort::MAX_STEPS, "the code is past the limit of {} steps", Effort::MAX_STEPS);
+        ensure!(self.depth.get() < Effort::MAX_DEPTH, "the code is past the limit of {} levels", Effort::MAX_DEPTH);
+        self.depth.update(|depth| depth + 1);
+        let result = work();
+        self.depth.update(|depth| depth - 1);
+        result
+    }
+}
+
+pub(super) fn call(program: &Program, name: &str, arguments: &[Value], effort: &Effort) -> Result<Value> {
     match (name, arguments) {
         _ if name.starts_with(TABLE_FUNCTION) => Ok(Value::Name(name.to_owned())),
         // We always compile for the device's own architecture.
-        ("ggml_cuda_highest_compiled_arch" | "int64_t", [value]) => Ok(value.clone()),
+        ("ggml_cuda_highest_compiled_arch" | "int" | "int64_t", [value]) => Ok(value.clone()),
         ("std::min", [a, b]) => Ok(Value::Int(a.int()?.min(b.int()?))),
         ("std::max", [a, b]) => Ok(Value::Int(a.int()?.max(b.int()?))),
         _ => {
             let function = program.function(name)?;
             let variables = function.parameters.iter().cloned().zip(arguments.iter().cloned()).collect();
-            run(program, &function.body, variables, depth + 1).with_context(|| format!("in `{name}`"))
+            run(program, &function.body, variables, effort).with_context(|| format!("in `{name}`"))
         }
     }
 }
@@ -57,9 +79,9 @@ pub(super) fn run(
     program: &Program,
     body: &Statement,
     variables: HashMap<String, Value>,
-    depth: usize,
+    effort: &Effort,
 ) -> Result<Value> {
-    match (Frame { program, variables, depth }).statement(body)? {
+    match (Frame { program, variables, effort }).statement(body)? {
         Flow::Return(value) => Ok(value),
         _ => bail!("no value is returned"),
     }
@@ -77,6 +99,10 @@ impl Frame<'_> {
     }
 
     fn statement(&mut self, statement: &Statement) -> Result<Flow> {
+        self.effort.step(|| self.execute(statement))
+    }
+
+    fn execute(&mut self, statement: &Statement) -> Result<Flow> {
         Ok(match statement {
             Statement::Block(statements) => self.block(statements)?,
             Statement::If(test, then, _) if self.holds(test)? => self.statement(then)?,
@@ -117,6 +143,10 @@ impl Frame<'_> {
     }
 
     fn value(&self, expression: &Expression) -> Result<Value> {
+        self.effort.step(|| self.evaluate(expression))
+    }
+
+    fn evaluate(&self, expression: &Expression) -> Result<Value> {
         Ok(match expression {
             Expression::Number(value) => Value::Int(*value),
             Expression::Name(name) => match self.variables.get(name) {
@@ -129,7 +159,7 @@ impl Frame<'_> {
             Expression::Choice(parts) => self.value(&parts[if self.holds(&parts[0])? { 1 } else { 2 }])?,
             Expression::Call(name, arguments) => {
                 let arguments: Vec<Value> = arguments.iter().map(|item| self.value(item)).collect::<Result<_>>()?;
-                call(self.program, name, &arguments, self.depth)?
+                call(self.program, name, &arguments, self.effort)?
             }
             Expression::List(items) => {
                 Value::List(items.iter().map(|item| self.value(item)?.int()).collect::<Result<_>>()?)
@@ -154,6 +184,8 @@ impl Frame<'_> {
             "*" => a.checked_mul(b),
             "/" => a.checked_div(b),
             "%" => a.checked_rem(b),
+            "<<" => u32::try_from(b).ok().and_then(|bits| a.checked_shl(bits)),
+            ">>" => u32::try_from(b).ok().and_then(|bits| a.checked_shr(bits)),
             "==" => Some(i64::from(a == b)),
             "!=" => Some(i64::from(a != b)),
             "<" => Some(i64::from(a < b)),

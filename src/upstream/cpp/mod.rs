@@ -3,6 +3,7 @@
 //! Running the tree's own logic keeps us right on trees of any age, with no compiler. The subset
 //! is integer expressions, macros, `if`, `switch` and `return`; anything else is an error.
 
+mod conditions;
 mod eval;
 mod parse;
 
@@ -14,8 +15,10 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 
+use eval::Effort;
 use parse::{Parser, Statement};
 
+pub use conditions::Preprocessed;
 pub use eval::Value;
 
 /// The prefix of the functions that hold a table; calling one gives its name.
@@ -23,6 +26,8 @@ pub const TABLE_FUNCTION: &str = "ggml_cuda_mmq_get_config_";
 
 /// Deeper nesting than upstream's code has by far; it stops a macro or function that calls itself.
 const MAX_DEPTH: usize = 64;
+/// The tokens of one function or expression, with all that its macros stand for.
+const MAX_TOKENS: usize = 20_000;
 
 /// Compiles one of our own patterns.
 pub fn regex(pattern: &str) -> Regex {
@@ -35,11 +40,17 @@ pub fn blank_comments(text: &str) -> String {
         LazyLock::new(|| regex(r#""(?:[^"\\\n]|\\.)*"|//[^\n]*|(?s:/\*.*?\*/)|\x{feff}"#));
     let blank = |found: &regex::Captures| match &found[0] {
         string if string.starts_with('"') => string.to_owned(),
-        comment => comment.bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' }).collect(),
+        comment => spaces(comment),
     };
     COMMENT.replace_all(text, blank).into_owned()
 }
 
+/// As many bytes and lines as `text`.
+fn spaces(text: &str) -> String {
+    text.bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' }).collect()
+}
+
+#[derive(Clone)]
 struct Macro {
     parameters: Option<Vec<String>>,
     body: String,
@@ -51,8 +62,9 @@ struct Function {
 }
 
 /// The macros and functions of some source files.
+#[derive(Clone)]
 pub struct Program {
-    text: String,
+    text: Rc<str>,
     macros: HashMap<String, Macro>,
     functions: RefCell<HashMap<String, Rc<Function>>>,
 }
@@ -67,24 +79,34 @@ impl Program {
             let parameters = found.get(2).map(|list| list.as_str().split(',').map(|p| p.trim().to_owned()).collect());
             macros.entry(found[1].to_owned()).or_insert(Macro { parameters, body: found[3].to_owned() });
         }
-        Program { text, macros, functions: RefCell::default() }
+        Program { text: text.into(), macros, functions: RefCell::default() }
     }
 
     /// Calls the first function named `name`. Arguments past its parameters are dropped.
     pub fn call(&self, name: &str, arguments: &[Value]) -> Result<Value> {
-        eval::call(self, name, arguments, 0)
+        eval::call(self, name, arguments, &Effort::default())
     }
 
     /// The value of a constant expression.
     pub fn number(&self, expression: &str) -> Result<u32> {
-        let value = self.run(&format!("return {expression};"), &[])?;
-        u32::try_from(value.int()?).with_context(|| format!("`{expression}` is out of range"))
+        let value = match parse::integer(expression) {
+            Some(literal) => literal,
+            None => self.run(&format!("return {expression};"), &[])?.int()?,
+        };
+        u32::try_from(value).with_context(|| format!("{value} is out of range"))
+    }
+
+    fn mentions(&self, name: &str) -> bool {
+        let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
+        self.text.match_indices(name).any(|(at, _)| {
+            !self.text[..at].ends_with(is_word) && !self.text[at + name.len()..].starts_with(is_word)
+        })
     }
 
     /// Runs statements that end in a `return`.
     pub fn run(&self, statements: &str, variables: &[(&str, i64)]) -> Result<Value> {
         let variables = variables.iter().map(|(name, value)| ((*name).to_owned(), Value::Int(*value))).collect();
-        eval::run(self, &self.parse(statements)?, variables, 0)
+        eval::run(self, &self.parse(statements)?, variables, &Effort::default())
     }
 
     fn function(&self, name: &str) -> Result<Rc<Function>> {
@@ -102,11 +124,14 @@ impl Program {
     }
 
     fn parse(&self, statements: &str) -> Result<Statement> {
-        Parser::new(self.expand(&tokens(&default_build(statements)?), 0)?).statements()
+        let mut tokens_left = MAX_TOKENS;
+        Parser::new(self.expand(&tokens(&default_build(statements)?), 0, &mut tokens_left)?).statements()
     }
 
-    fn expand(&self, input: &[String], depth: usize) -> Result<Vec<String>> {
+    fn expand(&self, input: &[String], depth: usize, tokens_left: &mut usize) -> Result<Vec<String>> {
         ensure!(depth < MAX_DEPTH, "macros nest too deeply");
+        let too_long = || format!("the code is past the limit of {MAX_TOKENS} tokens");
+        *tokens_left = tokens_left.checked_sub(input.len()).with_context(too_long)?;
         let mut output = Vec::new();
         let mut rest = input.iter();
         while let Some(token) = rest.next() {
@@ -120,8 +145,8 @@ impl Program {
                 Some((_, argument)) => argument.clone(),
                 None => vec![word],
             };
-            let body: Vec<String> = tokens(&found.body).into_iter().flat_map(substitute).collect();
-            output.extend(self.expand(&body, depth + 1)?);
+            let body: Vec<String> = tokens(&found.body).into_iter().flat_map(substitute).take(MAX_TOKENS + 1).collect();
+            output.extend(self.expand(&body, depth + 1, tokens_left)?);
         }
         Ok(output)
     }
@@ -143,7 +168,7 @@ pub fn definition<'a>(text: &'a str, name: &str) -> Option<(&'a str, std::ops::R
 }
 
 fn tokens(text: &str) -> Vec<String> {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||[=!<>]=|\S"));
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[0-9][A-Za-z0-9_']*|[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||<<|>>|[=!<>]=|\S"));
     TOKEN.find_iter(text).map(|token| token.as_str().to_owned()).collect()
 }
 
@@ -170,8 +195,8 @@ fn default_build(text: &str) -> Result<String> {
     for line in text.lines() {
         let words = tokens(line);
         match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-            ["#", "ifdef", _] | ["#", "if", "defined", "(", _, ")"] => branches.push(false),
-            ["#", "ifndef", _] | ["#", "if", "!", "defined", "(", _, ")"] => branches.push(true),
+            ["#", "if", "0"] | ["#", "ifdef", _] | ["#", "if", "defined", "(", _, ")"] => branches.push(false),
+            ["#", "if", "1"] | ["#", "ifndef", _] | ["#", "if", "!", "defined", "(", _, ")"] => branches.push(true),
             ["#", "else"] => {
                 let taken = branches.pop().context("a stray #else")?;
                 branches.push(!taken);

@@ -28,18 +28,22 @@ pub enum Statement {
 
 /// Binary operators, loosest first.
 const PRECEDENCE: &[&[&str]] =
-    &[&["||"], &["&&"], &["==", "!="], &["<", "<=", ">", ">="], &["+", "-"], &["*", "/", "%"]];
+    &[&["||"], &["&&"], &["==", "!="], &["<", "<=", ">", ">="], &["<<", ">>"], &["+", "-"], &["*", "/", "%"]];
+
+/// Each operator can add a level to an expression, and freeing one takes stack for every level.
+const MAX_OPERATORS: usize = 2000;
 
 pub struct Parser {
     /// In reverse, so that the next token is the last.
     tokens: Vec<String>,
     depth: usize,
+    operators: usize,
 }
 
 impl Parser {
     pub fn new(mut tokens: Vec<String>) -> Parser {
         tokens.reverse();
-        Parser { tokens, depth: 0 }
+        Parser { tokens, depth: 0, operators: 0 }
     }
 
     pub fn statements(mut self) -> Result<Statement> {
@@ -128,6 +132,8 @@ impl Parser {
         let Some(operators) = PRECEDENCE.get(level) else { return self.primary() };
         let mut left = self.binary(level + 1)?;
         while let Some(operator) = self.tokens.pop_if(|next| operators.contains(&next.as_str())) {
+            self.operators += 1;
+            ensure!(self.operators <= MAX_OPERATORS, "the code is past the limit of {MAX_OPERATORS} operators");
             left = Expression::Binary(operator, Box::new(left), Box::new(self.binary(level + 1)?));
         }
         Ok(left)
@@ -148,19 +154,28 @@ impl Parser {
             "(" => self.until(")")?,
             "!" => Expression::Not(Box::new(self.nested(Parser::primary)?)),
             "-" => Expression::Binary(token, Box::new(Expression::Number(0)), Box::new(self.nested(Parser::primary)?)),
+            "+" => self.nested(Parser::primary)?,
             "true" => Expression::Number(1),
             "false" => Expression::Number(0),
             name if is_name(name) && self.take("(") => Expression::Call(token, self.list(")")?),
             name if is_name(name) && self.take("{") => Expression::List(self.list("}")?),
             name if is_name(name) => Expression::Name(token),
-            number => match number.strip_prefix("0x").map_or(number.parse(), |hex| i64::from_str_radix(hex, 16)) {
-                Ok(value) => Expression::Number(value),
-                Err(_) => bail!("unsupported expression at `{number}`"),
-            },
+            number => Expression::Number(integer(number).with_context(|| format!("unsupported expression at `{number}`"))?),
         })
     }
 }
 
-fn is_name(token: &str) -> bool {
+/// A literal in any of C++'s spellings: `256`, `256u`, `0x100`, `0400`, `0b1'0000'0000`.
+pub fn integer(token: &str) -> Option<i64> {
+    let token = token.to_ascii_lowercase().replace('\'', "");
+    let digits = token.trim_end_matches(['u', 'l']);
+    let prefixed = [("0x", 16), ("0b", 2), ("0", 8)].into_iter().find_map(|(prefix, radix)| {
+        digits.strip_prefix(prefix).filter(|rest| !rest.is_empty()).map(|rest| (rest, radix))
+    });
+    let (digits, radix) = prefixed.unwrap_or((digits, 10));
+    i64::from_str_radix(digits, radix).ok().filter(|_| !digits.starts_with(['+', '-']))
+}
+
+pub fn is_name(token: &str) -> bool {
     token.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
 }

@@ -1,14 +1,14 @@
-//! One `mmq-config-*.cuh` file: reading its rows, and editing them with the rest left byte for byte.
+//! One `mmq-config-*.cuh` file: its rows, and editing them with the rest left byte for byte.
+
+mod read;
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
-use anyhow::{Context, Result, anyhow, bail};
-use regex::Regex;
-
-use super::cpp::{self, Program, TABLE_FUNCTION};
+use super::cpp::TABLE_FUNCTION;
 use super::edit::in_line_endings_of;
 use crate::domain::{QuantType, Row, Setting};
+
+pub(super) use read::{defined_functions, mentioned_functions};
 
 /// What a row takes from its type: the text of `sram_layout` and `K_vram`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,62 +60,18 @@ impl RowEdit {
     }
 }
 
-/// Past any value that compiles, and small enough that no size made from it overflows.
-const LARGEST_FIELD: u32 = 4096;
-
 pub fn file_name(name: &str) -> String {
     format!("mmq-config-{name}.cuh")
 }
 
-impl Table {
-    /// Reads a table. An error starts with `file:line:`.
-    pub fn parse(name: &str, text: &str, program: &Program) -> Result<Table> {
-        static HEAD: LazyLock<Regex> =
-            LazyLock::new(|| cpp::regex(&format!(r"({TABLE_FUNCTION}[A-Za-z0-9_]+)\s*\([^)]*\)\s*\{{")));
-        static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
-            cpp::regex(
-                r"(?x)^(?:
-                CASE \s* \( (?<case>[^()]*) \) (?:\s*;)*
-                | if \s* \( \s* type \s*==\s* (?<type>[[:word:]]+) \s*&&\s* J \s*==\s* (?<j>[0-9]+) \s*&&\s* (?<not>!?) \s* fallback \s* \)
-                  \s* \{ \s* return \s+ [[:word:]]+ \s* \( \s* GGML_TYPE_COUNT [^;]* ; \s* \}
-                | return \s+ (?<return>[[:word:]]+) \s* \( [^;]* ; \s* \} \s* ;? \s* $ )",
-            )
-        });
-        let code = cpp::blank_comments(text);
-        let file = file_name(name);
-        let head = HEAD.captures(&code).with_context(|| format!("{file}:1: cannot find the table's function"))?;
-        let mut at = head.get_match().end();
-        let mut line = 1 + code[..at].matches('\n').count();
-        let mut entries = Vec::new();
-        loop {
-            let start = code.len() - code[at..].trim_start().len();
-            line += code[at..start].matches('\n').count();
-            let Some(found) = STATEMENT.captures(&code[start..]) else {
-                let words = code[start..].lines().next().unwrap_or("the end of the file").trim();
-                bail!("{file}:{line}: expected a CASE row or the closing return, found `{words}`");
-            };
-            if let Some(callee) = found.name("return") {
-                let finds_rows = callee.as_str().starts_with(TABLE_FUNCTION) && !found[0].contains("GGML_TYPE_COUNT");
-                let falls_back_to = finds_rows.then(|| callee.as_str().to_owned());
-                let (name, function, text) = (name.to_owned(), head[1].to_owned(), text.to_owned());
-                return Ok(Table { name, function, falls_back_to, entries, text, end: start });
-            }
-            at = start + found[0].len();
-            let entry = match found.name("case") {
-                Some(fields) => parse_case(fields.as_str(), line, start..at, program),
-                None => found["j"].parse().map_err(|_| anyhow!("J is out of range")).map(|j| {
-                    let (enumerator, fallback) = (found["type"].to_owned(), found["not"].is_empty());
-                    Entry { enumerator, j, fallback, case: None, line, span: start..at }
-                }),
-            };
-            entries.push(entry.map_err(|error| anyhow!("{file}:{line}: {error:#}"))?);
-            line += found[0].matches('\n').count();
-        }
-    }
+fn function_name(name: &str) -> String {
+    format!("{TABLE_FUNCTION}{}", name.replace('-', "_"))
+}
 
+impl Table {
     /// A table with no rows that ends in `return {closing};`, where `closing` may call the table `behind`.
     pub fn empty(name: &str, closing: &str, behind: Option<&str>) -> Table {
-        let function = format!("{TABLE_FUNCTION}{}", name.replace('-', "_"));
+        let function = function_name(name);
         let head = format!(
             "static constexpr __host__ __device__ ggml_cuda_mmq_config {function}(ggml_type type, int J, bool fallback) {{\n    "
         );
@@ -208,35 +164,4 @@ impl Table {
         let alone = rest.trim().is_empty() || rest.trim().starts_with("//");
         self.indent_start(span.start)..span.end + if alone { rest.len() } else { 0 }
     }
-}
-
-fn parse_case(fields: &str, line: usize, span: Range<usize>, program: &Program) -> Result<Entry> {
-    let fields: Vec<&str> = fields.split(',').map(str::trim).collect();
-    let [enumerator, nthreads, occupancy, i, j, sram, k_vram, stream_k, fallback] = fields[..] else {
-        bail!("a CASE row has 9 fields, this one has {}", fields.len());
-    };
-    let number = |name: &str, text: &str| match text.parse().or_else(|_| program.number(text)) {
-        Ok(value @ 1..=LARGEST_FIELD) => Ok(value),
-        _ => Err(anyhow!("{name} is `{text}`, not a number from 1 to {LARGEST_FIELD}")),
-    };
-    let flag = |name: &str, text: &str| match text {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
-        _ => Err(anyhow!("{name} is `{text}`, not true or false")),
-    };
-    let setting = Setting {
-        nthreads: number("nthreads", nthreads)?,
-        occupancy: number("occupancy", occupancy)?,
-        i: number("I", i)?,
-        stream_k: flag("stream_k", stream_k)?.into(),
-    };
-    let case = Some((setting, Layout { sram: sram.to_owned(), k_vram: k_vram.to_owned() }));
-    Ok(Entry {
-        enumerator: enumerator.to_owned(),
-        j: number("J", j)?,
-        fallback: flag("fallback", fallback)?,
-        case,
-        line,
-        span,
-    })
 }
