@@ -22,7 +22,7 @@ pub mod types;
 pub use anchor::Anchor;
 pub use arch::{Arch, Limits, Vendor};
 pub use cpp::Program;
-pub(crate) use cpp::regex;
+pub(crate) use cpp::{blank_comments, regex};
 pub use resolver::HAS_BF16;
 pub use sources::Sources;
 pub use target::Target;
