@@ -24,7 +24,8 @@ pub fn read_text(path: &Path, max_mib: u64) -> Result<String> {
 /// `path` with a leading `~` as the home folder. No shell does that in a spec or after `--out=`.
 pub fn expand_home(path: &Path) -> Result<PathBuf> {
     if let Ok(rest) = path.strip_prefix("~") {
-        let home = etcetera::home_dir().context("there is no home folder for `~`; set HOME, or write the whole path")?;
+        let home =
+            etcetera::home_dir().context("there is no home folder for `~`; set HOME, or write the whole path")?;
         return Ok(home.join(rest));
     }
     let text = path.to_string_lossy();

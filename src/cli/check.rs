@@ -17,7 +17,8 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let lint = lint::lint(&Tree::open(arguments.llama_cpp.as_deref())?)?;
     lint.unchecked.iter().chain(&lint.faults).try_for_each(super::say)?;
-    let unchecked = if lint.unchecked.is_empty() { String::new() } else { format!(", {} not checked", lint.unchecked.len()) };
+    let unchecked =
+        if lint.unchecked.is_empty() { String::new() } else { format!(", {} not checked", lint.unchecked.len()) };
     super::say(format!("{} tables, {} rows, {} faults{unchecked}", lint.tables, lint.rows, lint.faults.len()))?;
     Ok(if lint.faults.is_empty() && lint.unchecked.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

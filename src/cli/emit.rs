@@ -44,7 +44,11 @@ pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Resu
         let (journal, held) = lock_for(&run, &tree, out)?;
         let has_nothing_more =
             |held: Run| held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one));
-        ensure!(held.is_none_or(has_nothing_more), "{} holds another run; choose another folder with --out", out.display());
+        ensure!(
+            held.is_none_or(has_nothing_more),
+            "{} holds another run; choose another folder with --out",
+            out.display()
+        );
         write_with_journal(&run, &tree, &policy, out, &journal)?
     };
     super::say(summary)?;
@@ -64,7 +68,13 @@ pub(super) fn lock_for(run: &Run, tree: &Tree, out: &Path) -> Result<(Journal, O
 }
 
 /// Makes `out` the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
-pub(super) fn write_with_journal(run: &Run, tree: &Tree, policy: &Policy, out: &Path, journal: &Journal) -> Result<String> {
+pub(super) fn write_with_journal(
+    run: &Run,
+    tree: &Tree,
+    policy: &Policy,
+    out: &Path,
+    journal: &Journal,
+) -> Result<String> {
     let targets = conclude::targets(run, tree)?;
     let findings = conclude::findings(run, tree, &targets, policy)?;
     let outputs = emit::Outputs::new(&findings, out)?;

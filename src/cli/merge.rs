@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::emit::{lock_for, write_with_journal};
-use crate::journal::merge::{Named, merge};
 use crate::journal::Run;
+use crate::journal::merge::{Named, merge};
 use crate::sweep::conclude;
 use crate::sweep::policy::PolicyOptions;
 

@@ -80,8 +80,10 @@ impl Outputs {
     pub fn write(self) -> Result<Vec<String>> {
         let Outputs { folder, files, found } = self;
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot create {}", folder.display()))?;
-        let staged: Vec<_> =
-            files.iter().map(|(name, text)| files::stage(&folder.join(name), text.as_bytes())).collect::<Result<_>>()?;
+        let staged: Vec<_> = files
+            .iter()
+            .map(|(name, text)| files::stage(&folder.join(name), text.as_bytes()))
+            .collect::<Result<_>>()?;
         let names: Vec<String> = files.into_iter().map(|(name, _)| name).collect();
         for stale in found.ours.iter().filter(|name| !names.contains(name)) {
             std::fs::remove_file(folder.join(stale)).with_context(|| format!("cannot remove the outdated {stale}"))?;

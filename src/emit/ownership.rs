@@ -33,7 +33,8 @@ struct Kind {
 static TABLE_NAME: LazyLock<Regex> = LazyLock::new(|| regex(r"^mmq-config-.+\.cuh$"));
 
 static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
-    let named = |name: &str, start: &str| Kind { name: regex(&format!("^{}$", regex::escape(name))), start: regex(start) };
+    let named =
+        |name: &str, start: &str| Kind { name: regex(&format!("^{}$", regex::escape(name))), start: regex(start) };
     let plot = |name: &str, title: &str| named(name, &format!(r"^<svg .*\n<rect .*\n<text .*\n{title}"));
     let mut kinds = vec![
         named(REPORT, "^# MMQ tuning: "),

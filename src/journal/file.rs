@@ -102,7 +102,9 @@ impl Journal {
         let path = &journal.path;
         let run = if in_folder(folder) == *path {
             let file = lock(&journal.file).try_clone()?;
-            Text::of(path, file).and_then(Run::read).with_context(|| format!("cannot resume from {}", path.display()))?
+            Text::of(path, file)
+                .and_then(Run::read)
+                .with_context(|| format!("cannot resume from {}", path.display()))?
         } else {
             Some(Run::open(folder)?)
         };

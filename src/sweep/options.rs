@@ -10,14 +10,14 @@ use itertools::Itertools;
 
 use super::policy::PolicyOptions;
 use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, with_home_in_paths, words};
-use crate::domain::{LeverName, Policy, Setting, Strategy};
+use crate::domain::{LeverName, Policy, QuantType, Setting, Strategy};
 use crate::files::expand_home;
 use crate::journal::{Header, Job, Run, Shard};
 use crate::names;
 use crate::upstream::{Arch, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::NamedShape;
-use crate::workload::{catalog, spec};
+use crate::workload::{catalog, spec, type_names};
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
@@ -127,7 +127,8 @@ impl Options {
         let first_line = |error: clap::Error| {
             error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").replace("'--", "'")
         };
-        let mut options = parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", names::shorten(&first_line(error))))?;
+        let mut options =
+            parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", names::shorten(&first_line(error))))?;
 
         let paths = [&mut options.llama_cpp, &mut options.out, &mut options.imatrix, &mut options.cache];
         paths
@@ -181,10 +182,10 @@ impl Options {
         flatten(&self.device)
     }
 
-    /// The types that were named, as opposed to all there are.
-    pub fn named_types(&self) -> Option<Vec<String>> {
-        Some(flatten(&self.types))
-            .filter(|types| !types.is_empty() && !types.iter().any(|name| name.eq_ignore_ascii_case("all")))
+    /// Whether `ty` was named, as opposed to coming with `all` or as a mix's fallback.
+    pub fn names_type(&self, ty: QuantType) -> bool {
+        let of_shapes = self.shape.iter().filter_map(|shape| shape.type_name.clone());
+        flatten(&self.types).into_iter().chain(of_shapes).any(|name| type_names::asks_for(&name, ty))
     }
 
     /// The runs that `--confirm` names, which must be of the same sources as `header`'s.

@@ -76,7 +76,7 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
     let (present, absent): (Vec<QuantType>, Vec<QuantType>) =
         job.workload.types.iter().partition(|ty| recording.by_type.contains_key(ty));
     ensure!(
-        !present.is_empty() && (absent.is_empty() || options.named_types().is_none()),
+        !present.is_empty() && !absent.iter().any(|ty| options.names_type(*ty)),
         "the recording has no {}; choose --types among {recorded}",
         absent.iter().join(", ")
     );

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::io::Read;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
+
+static LLAMA: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/llama.tar.zst"));
 
 /// What a sweep reads, from ggml's root.
 pub fn kernels() -> Result<BTreeMap<String, String>> {
@@ -13,7 +15,18 @@ pub fn kernels() -> Result<BTreeMap<String, String>> {
 
 /// What `verify` builds, from llama.cpp's root.
 pub fn llama() -> Result<BTreeMap<String, Vec<u8>>> {
-    unpack(include_bytes!(concat!(env!("OUT_DIR"), "/llama.tar.zst")))
+    unpack(LLAMA)
+}
+
+/// One file of [`llama`].
+pub fn llama_source(path: &str) -> Result<String> {
+    for entry in tar::Archive::new(zstd::Decoder::new(LLAMA)?).entries()? {
+        let entry = entry?;
+        if *entry.path_bytes() == *path.as_bytes() {
+            return Ok(std::io::read_to_string(entry)?);
+        }
+    }
+    bail!("the bundled sources have no {path}")
 }
 
 fn unpack(archive: &[u8]) -> Result<BTreeMap<String, Vec<u8>>> {

@@ -45,15 +45,19 @@ impl<'a> Resolver<'a> {
     /// The name and text of the file that defines `function`.
     fn file_of(&self, function: &str) -> Option<(&'a str, &'a str)> {
         let tree = self.tree;
-        let mut files = tree.table_names().filter_map(|name| Some((name, tree.cuda_file(&table::file_name(name)).ok()?)));
-        files.find(|(_, text)| text.contains(function) && table::defined_functions(text).iter().any(|own| own == function))
+        let mut files =
+            tree.table_names().filter_map(|name| Some((name, tree.cuda_file(&table::file_name(name)).ok()?)));
+        files.find(|(_, text)| {
+            text.contains(function) && table::defined_functions(text).iter().any(|own| own == function)
+        })
     }
 
     fn table(&self, function: &str) -> Result<Table> {
         if let Some(table) = self.tables.iter().find(|table| table.function == function) {
             return Ok(table.clone());
         }
-        let (name, text) = self.file_of(function).with_context(|| format!("no mmq-config-*.cuh defines `{function}`"))?;
+        let (name, text) =
+            self.file_of(function).with_context(|| format!("no mmq-config-*.cuh defines `{function}`"))?;
         Table::parse_function(name, text, function, &self.program)
     }
 

@@ -14,7 +14,7 @@ use crate::domain::QuantType;
 pub const CUDA_DIR: &str = "src/ggml-cuda";
 
 /// Upstream's largest source is under 1 MiB.
-pub(super) const MAX_SOURCE_MIB: u64 = 16;
+pub const MAX_SOURCE_MIB: u64 = 16;
 
 pub struct Tree {
     /// The folder that the user named; `None` for the bundled sources.

@@ -228,9 +228,14 @@ impl<'a> Blueprint<'a> {
                 self.floats("ffn_gate_inp_shexp.weight", &[hidden]);
             }
         }
-        let Some(Experts { experts, width, .. }) = moe else { return };
+        let Some(Experts { experts, width, merged_gate_up, .. }) = moe else { return };
         self.floats("ffn_gate_inp.weight", &[hidden, experts]);
-        self.gate_up_down("_exps", width, &[experts]);
+        if merged_gate_up {
+            self.matrix("ffn_gate_up_exps", &[hidden, 2 * width, experts]);
+            self.matrix("ffn_down_exps", &[width, hidden, experts]);
+        } else {
+            self.gate_up_down("_exps", width, &[experts]);
+        }
         match architecture {
             Architecture::GptOss => {
                 self.floats("ffn_gate_inp.bias", &[experts]);

@@ -26,7 +26,7 @@ impl Subject {
     /// `ty` and `layers` are for a model in the catalog.
     pub fn find(model: &str, ty: QuantType, layers: Option<u32>, tree: &Tree) -> Result<Subject> {
         let Some((name, dimensions)) = catalog::find(model) else {
-            let path = catalog::file(model)?;
+            let path = &catalog::file(model)?;
             let name = matrices::read(path, tree)?.name;
             let parts = matrices::parts(path);
             for part in &parts {

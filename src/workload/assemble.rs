@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
 use super::shape::NamedShape;
-use super::{catalog, grid, imatrix, matrices, type_names, ubatch};
+use super::type_names::{Fallback, Selection, Types};
+use super::{catalog, grid, imatrix, matrices, ubatch};
 use crate::domain::{Counted, Family, Model, QuantType, Role, Shape, Workload};
 use crate::upstream::{Target, Tree};
 
@@ -30,30 +31,30 @@ pub struct Request<'a> {
 
 struct Assembler<'a> {
     tree: &'a Tree,
-    /// The types that can be tuned, and those of them that were asked for.
-    known: Vec<QuantType>,
+    types: Types<'a>,
+    /// The types that every matrix is taken in.
     wanted: Vec<QuantType>,
+    /// The types of mixes that only some matrices have; see [`Selection`].
+    fallbacks: Vec<Fallback>,
+    in_files: Vec<QuantType>,
     ubatches: Vec<u32>,
     workload: Workload,
 }
 
 pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workload> {
-    let floats = tree.types.iter().map(|info| info.ty).filter(|ty| ty.is_float());
-    let known = type_names::commonest_first(target.types.keys().copied().chain(floats));
+    let types = Types::new(tree, target);
     let ubatches = ubatch::distinct(request.ubatches)?;
-    let wanted = type_names::resolve(request.types, &known)?;
-    let mut assembler = Assembler { tree, known, wanted, ubatches, workload: Workload::default() };
+    let Selection { types: wanted, fallbacks, in_files, notes } = types.select(request.types)?;
+    let workload = Workload { notes, ..Workload::default() };
+    let mut assembler = Assembler { tree, types, wanted, fallbacks, in_files, ubatches, workload };
 
     request.models.iter().unique().try_for_each(|name| assembler.model(name, Role::Tuned))?;
     // A shape that names its type adds that type, which a shape without one must not then take.
     for shape in request.shapes.iter().sorted_by_key(|shape| shape.type_name.is_some()) {
         assembler.shape(shape)?;
     }
-    let present = |workload: &Workload, ty: &QuantType| {
-        workload.models.iter().flat_map(|model| &model.ops).any(|op| op.shape.ty == *ty)
-    };
-    assembler.wanted.retain(|ty| present(&assembler.workload, ty));
-    request.guards.iter().try_for_each(|name| assembler.model(name, Role::Guard))?;
+    assembler.settle_types();
+    request.guards.iter().unique().try_for_each(|name| assembler.model(name, Role::Guard))?;
     if target.dialect.has_few {
         assembler.guard_short_rows();
     }
@@ -96,51 +97,93 @@ fn add_grid(workload: &mut Workload) {
 }
 
 impl Assembler<'_> {
+    /// Keeps the types that the models so far have. A guard is then taken in each of those, and in no other.
+    fn settle_types(&mut self) {
+        let present =
+            self.workload.models.iter().flat_map(|model| &model.ops).map(|op| op.shape.ty).unique().collect_vec();
+        self.wanted =
+            self.wanted.iter().chain(&self.in_files).copied().unique().filter(|ty| present.contains(ty)).collect();
+        self.fallbacks.clear();
+        self.in_files.clear();
+    }
+
     fn model(&mut self, name: &str, role: Role) -> Result<()> {
-        if let Some((name, dimensions)) = catalog::find(name) {
-            let mut unfit = Vec::new();
-            for ty in self.wanted.clone() {
-                let ops = dimensions.ops(ty);
-                unfit.extend(ops.iter().filter(|op| !self.fits(op)).map(|op| (op.shape.k, ty)));
-                self.add(name, ops, None, role);
-            }
-            for (k, types) in
-                unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| role == Role::Tuned)
-            {
-                self.workload
-                    .notes
-                    .push(format!("{name}: rows of {k} weights cannot be stored as {}", types.iter().join(", ")));
-            }
-            return Ok(());
+        match catalog::find(name) {
+            Some((name, dimensions)) => self.named_model(name, dimensions, role),
+            None => self.model_file(matrices::read(&catalog::file(name)?, self.tree)?, role),
         }
-        let found = matrices::read(catalog::file(name)?, self.tree)?;
-        self.workload.notes.extend(found.notes);
-        for ty in found.ops.iter().map(|op| op.shape.ty).unique().filter(|ty| !self.known.contains(ty)) {
-            self.workload.notes.push(format!("{}: skipped its {ty} tensors, which MMQ does not run", found.name));
-        }
-        self.add(&found.name, found.ops, None, role);
         Ok(())
     }
 
+    fn named_model(&mut self, name: &str, dimensions: &catalog::Dimensions, role: Role) {
+        let mut unfit = Vec::new();
+        for ty in self.wanted_and_fallbacks() {
+            let ops = dimensions.ops(ty);
+            unfit
+                .extend(ops.iter().filter(|op| self.wanted.contains(&ty) && !self.fits(op)).map(|op| (op.shape.k, ty)));
+            let taken = ops.iter().copied().filter(|op| self.takes(op)).collect();
+            self.add(name, &ops, taken, None, role);
+        }
+        for (k, types) in
+            unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| role == Role::Tuned)
+        {
+            let instead = self.fallbacks.iter().filter(|fallback| types.contains(&fallback.from));
+            let instead =
+                instead.map(|fallback| fallback.to).filter(|to| k.is_multiple_of(self.block(*to))).unique().join(", ");
+            let remedy = if instead.is_empty() { instead } else { format!("; the mix has them in {instead}") };
+            self.workload
+                .notes
+                .push(format!("{name}: rows of {k} weights cannot be stored as {}{remedy}", types.iter().join(", ")));
+        }
+    }
+
+    fn model_file(&mut self, matrices::Matrices { name, ops, notes }: matrices::Matrices, role: Role) {
+        self.workload.notes.extend(notes);
+        let is_taken = |op: &Counted| {
+            (self.wanted.contains(&op.shape.ty) || self.in_files.contains(&op.shape.ty)) && self.fits(op)
+        };
+        let (taken, left): (Vec<Counted>, Vec<Counted>) = ops.iter().copied().partition(is_taken);
+        for (ty, left) in left.into_iter().into_group_map_by(|op| op.shape.ty).into_iter().sorted_by_key(|(ty, _)| *ty)
+        {
+            let reason = if !self.types.tunable.contains(&ty) {
+                self.types.without_rows(ty)
+            } else if left.iter().all(|op| !self.fits(op)) {
+                format!("their rows are no multiple of {} weights", self.block(ty))
+            } else {
+                "it is not among the sweep's --types".to_owned()
+            };
+            let count: u32 = left.iter().map(|op| op.count * op.shape.op.tensors()).sum();
+            self.workload.notes.push(format!("{name}: skipped {count} tensor(s) of type {ty}: {reason}"));
+        }
+        self.add(&name, &ops, taken, None, role);
+    }
+
     fn shape(&mut self, shape: &NamedShape) -> Result<()> {
-        let named = shape
-            .type_name
-            .as_ref()
-            .map(|name| type_names::resolve_one(name, &self.known))
-            .transpose()
-            .context("in --shape")?;
+        let named = shape.type_name.as_ref().map(|name| self.types.one(name)).transpose().context("in --shape")?;
         // A shape that names its type is run whatever the spec's types are.
         self.wanted.extend(named.filter(|ty| !self.wanted.contains(ty)));
-        for ty in named.map_or(self.wanted.clone(), |ty| vec![ty]) {
+        for ty in named.map_or(self.wanted_and_fallbacks(), |ty| vec![ty]) {
             let op = Counted { shape: shape.of_type(ty), count: 1 };
-            if !self.fits(&op) {
+            if self.takes(&op) {
+                self.add(&shape.title(), &[op], vec![op], shape.n, Role::Tuned);
+            } else if self.wanted.contains(&ty) {
                 let reason = format!("k = {} is no multiple of {}, the block size of {ty}", shape.k, self.block(ty));
                 ensure!(named.is_none(), "{reason}; change k or the type in --shape");
                 self.workload.notes.push(reason);
             }
-            self.add(&shape.title(), vec![op], shape.n, Role::Tuned);
         }
         Ok(())
+    }
+
+    fn wanted_and_fallbacks(&self) -> Vec<QuantType> {
+        self.wanted.iter().copied().chain(self.fallbacks.iter().map(|fallback| fallback.to)).unique().collect()
+    }
+
+    /// Whether a matrix that could have any type is taken in the one that it has in `op`.
+    fn takes(&self, op: &Counted) -> bool {
+        let Shape { ty, k, .. } = op.shape;
+        let stands_in = |fallback: &Fallback| fallback.to == ty && !k.is_multiple_of(self.block(fallback.from));
+        self.fits(op) && (self.wanted.contains(&ty) || self.fallbacks.iter().any(stands_in))
     }
 
     /// Where most dense matrices leave the narrowest tiles to MoE, those with short rows still launch them, and need a veto.
@@ -165,14 +208,11 @@ impl Assembler<'_> {
         op.shape.k.is_multiple_of(self.block(op.shape.ty))
     }
 
-    /// A guard keeps only its experts: it is there to widen the range of expert counts.
-    fn add(&mut self, name: &str, mut ops: Vec<Counted>, n: Option<u32>, role: Role) {
-        let flops = ops.iter().map(Counted::flops_per_token).sum();
-        ops.retain(|op| {
-            self.wanted.contains(&op.shape.ty)
-                && self.fits(op)
-                && (role != Role::Guard || op.shape.op.family() == Family::Moe)
-        });
+    /// Adds `ops`, which are among `all` of a model's. A guard keeps only its experts: it is there to widen the range
+    /// of expert counts.
+    fn add(&mut self, name: &str, all: &[Counted], mut ops: Vec<Counted>, n: Option<u32>, role: Role) {
+        let flops = all.iter().map(Counted::flops_per_token).sum();
+        ops.retain(|op| role != Role::Guard || op.shape.op.family() == Family::Moe);
         if !ops.is_empty() {
             let ubatches = n.map_or(self.ubatches.clone(), |n| vec![n]);
             self.workload.models.push(Model { name: name.to_owned(), ops, ubatches, flops, role });

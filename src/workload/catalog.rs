@@ -1,7 +1,7 @@
 //! The models that are known by name, and the matrices that their dimensions give.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::domain::{self, Activations, Counted, Op, QuantType, Shape};
-use crate::names;
+use crate::{files, names};
 
 /// A model of `sweeps/models.toml`, which explains the fields.
 #[derive(Clone, Debug, Deserialize)]
@@ -80,6 +80,8 @@ pub struct Experts {
     pub experts: u32,
     pub used: u32,
     pub width: u32,
+    #[serde(default)]
+    pub merged_gate_up: bool,
 }
 
 pub static MODELS: LazyLock<BTreeMap<String, Dimensions>> =
@@ -94,11 +96,21 @@ pub fn find(name: &str) -> Option<(&'static str, &'static Dimensions)> {
 }
 
 /// `name` as a file, for a name that [`find`] does not know.
-pub fn file(name: &str) -> Result<&Path> {
-    if !Path::new(name).exists() && !name.to_lowercase().ends_with(".gguf") {
-        bail!(names::unknown("model", name, MODELS.keys()).or("pass the path of a .gguf file"));
+pub fn file(name: &str) -> Result<PathBuf> {
+    let path = files::expand_home(Path::new(name))?;
+    if !path.exists() && !name.to_lowercase().ends_with(".gguf") {
+        // A name with another version or size is another model, however alike the two look.
+        let has_same_numbers = |known: &str| numbers(known) == numbers(name);
+        bail!(
+            names::unknown_suggesting("model", name, MODELS.keys(), has_same_numbers)
+                .or("pass the path of a .gguf file")
+        );
     }
-    Ok(Path::new(name))
+    Ok(path)
+}
+
+fn numbers(name: &str) -> Vec<&str> {
+    name.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty()).collect()
 }
 
 impl Dimensions {
@@ -123,10 +135,12 @@ impl Dimensions {
             add(width, hidden, Op::MulMatGlu, layers);
             add(hidden, width, Op::MulMat, layers);
         }
-        if let Some(Experts { layers, experts: count, used, width }) = self.moe {
+        if let Some(Experts { layers, experts: count, used, width, merged_gate_up }) = self.moe {
             let experts = |activations: Activations| domain::Experts { count, used, activations };
-            // gpt-oss adds a bias between each matrix and the GLU, so the two never fuse.
-            if self.architecture == Architecture::GptOss {
+            if merged_gate_up {
+                add(2 * width, hidden, Op::MulMatId(experts(Activations::Shared)), layers);
+            } else if self.architecture == Architecture::GptOss {
+                // gpt-oss adds a bias between each matrix and the GLU, so the two never fuse.
                 add(width, hidden, Op::MulMatId(experts(Activations::Shared)), 2 * layers);
             } else {
                 add(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers);

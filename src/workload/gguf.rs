@@ -15,6 +15,9 @@ const MAX_NAME_BYTES: u64 = 1024;
 /// Vocabularies and merge lists have under a million strings.
 const MAX_STRINGS: u64 = 1 << 24;
 
+/// The keys whose text is kept. They say what kind of file this is.
+const TEXT_KEYS: [&str; 2] = ["general.type", "general.architecture"];
+
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -32,6 +35,8 @@ pub struct Tensor {
 pub struct Header {
     /// The keys with integer values; for an array of integers, its largest.
     pub numbers: BTreeMap<String, u64>,
+    /// The values of [`TEXT_KEYS`].
+    pub texts: BTreeMap<String, String>,
     pub tensors: Vec<Tensor>,
 }
 
@@ -43,6 +48,11 @@ struct Reader<R> {
 
 impl Header {
     pub fn read(path: &Path) -> Result<Header> {
+        ensure!(
+            path.is_file() || !path.exists(),
+            "{} is a folder, a pipe or a device; pass a .gguf file",
+            path.display()
+        );
         let file = File::open(path).with_context(|| format!("cannot open {}", path.display()))?;
         Header::parse(file).with_context(|| format!("cannot read {} as GGUF", path.display()))
     }
@@ -54,9 +64,26 @@ impl Header {
     }
 
     /// Adds another part of a split model.
-    pub fn extend(&mut self, part: Header) {
+    pub fn extend(&mut self, part: Header) -> Result<()> {
         self.numbers.extend(part.numbers);
+        self.texts.extend(part.texts);
         self.tensors.extend(part.tensors);
+        ensure!(
+            self.tensors.len() as u64 <= MAX_TENSORS && self.numbers.len() as u64 <= MAX_KEYS,
+            "the parts are past the limit of {MAX_TENSORS} tensors and {MAX_KEYS} keys; check that they are one model's"
+        );
+        Ok(())
+    }
+
+    /// The value of the key `<architecture>.name`.
+    pub fn model_number(&self, name: &str) -> Option<u64> {
+        let ends_in_name = |key: &str| key.strip_suffix(name).is_some_and(|start| start.ends_with('.'));
+        // A longer key is that of a part of the model, such as `gemma3.vision.block_count`.
+        self.numbers
+            .iter()
+            .filter(|(key, _)| ends_in_name(key))
+            .min_by_key(|(key, _)| key.len())
+            .map(|(_, value)| *value)
     }
 }
 
@@ -84,7 +111,11 @@ impl<R: Read + Seek> Reader<R> {
         let mut header = Header::default();
         for _ in 0..keys {
             let (key, kind) = (self.name()?, self.uint(4)? as u32);
-            header.numbers.extend(self.value(kind)?.map(|number| (key, number)));
+            if kind == STRING && TEXT_KEYS.contains(&key.as_str()) {
+                header.texts.insert(key, self.name()?);
+            } else {
+                header.numbers.extend(self.value(kind)?.map(|number| (key, number)));
+            }
         }
         for _ in 0..tensors {
             let (name, rank) = (self.name()?, self.uint(4)?);

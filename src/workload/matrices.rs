@@ -3,15 +3,43 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::gguf::{Header, Tensor};
+use super::llama_sources::{TensorTable, Usage, pattern};
 use crate::domain::{Activations, Counted, Experts, Op, Shape};
 use crate::upstream::Tree;
 
-/// Parts of the names of 2-D tensors that are looked up, added or convolved, not multiplied by.
-const NOT_MULTIPLIED: [&str; 6] = ["embd", "norm", "conv.", "conv1d", "rope", "nextn"];
+/// A note names no more kinds of tensor than this.
+const MAX_NAMES: usize = 6;
+
+/// Why a tensor with several rows is not tuned for. It reads on from "skipped 3 tensor(s)".
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+enum Skipped {
+    #[strum(to_string = "that this llama.cpp does not know (--llama-cpp takes a newer one)")]
+    Unknown,
+    #[strum(to_string = "of unknown type {id}")]
+    UnknownType { id: u32 },
+    #[strum(to_string = "of multi-token prediction (MTP) layers, which a prompt does not pass")]
+    Mtp,
+    #[strum(to_string = "with a matrix per attention head or group")]
+    Batched,
+    #[strum(to_string = "of the output, which sees one token of a prompt")]
+    Output,
+    #[strum(to_string = "that are looked up")]
+    LookedUp,
+    #[strum(to_string = "that no matmul reads")]
+    NotMultiplied,
+}
+
+/// A GGUF's header, with what is needed to understand its tensors.
+struct ModelFile<'a> {
+    header: &'a Header,
+    tree: &'a Tree,
+    table: TensorTable,
+    first_mtp_layer: Option<u64>,
+}
 
 pub struct Matrices {
     pub name: String,
@@ -41,7 +69,7 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
             part.display(),
             parts.len()
         );
-        header.extend(Header::read(part)?);
+        header.extend(Header::read(part)?).with_context(|| format!("cannot read {}", part.display()))?;
     }
     let split_count = header.numbers.get("split.count").copied().unwrap_or(0);
     ensure!(
@@ -52,18 +80,57 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
     let stem = parts[0].file_stem().unwrap_or_default().to_string_lossy();
     let name = stem.rsplit_once("-00001-of-").map_or(&*stem, |(name, _)| name).to_owned();
 
-    let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<String, u32>::new());
-    for tensor in header.tensors.iter().filter(|tensor| is_multiplied(tensor)) {
-        match shape(tensor, &header, tree).with_context(|| format!("{}: tensor {}", path.display(), tensor.name))? {
+    if let Some(kind) = other_kind(&header) {
+        bail!("{} is {kind}", path.display());
+    }
+
+    let file =
+        ModelFile { header: &header, tree, table: TensorTable::read(tree)?, first_mtp_layer: first_mtp_layer(&header) };
+    let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<Skipped, Vec<&str>>::new());
+    for tensor in header.tensors.iter().filter(|tensor| has_several_rows(tensor)) {
+        match file.shape(tensor).with_context(|| format!("{}: tensor {}", path.display(), tensor.name))? {
             Ok(shape) => _ = shapes.insert(&tensor.name, shape),
-            Err(reason) => *skipped.entry(reason).or_default() += 1,
+            Err(reason) => skipped.entry(reason).or_default().push(&tensor.name),
         }
     }
     pair_gates(&mut shapes, &header);
     let ops =
         shapes.into_values().counts().into_iter().sorted().map(|(shape, count)| Counted { shape, count: count as u32 });
-    let notes = skipped.iter().map(|(reason, count)| format!("{name}: skipped {count} tensor(s) {reason}")).collect();
+    let notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect();
     Ok(Matrices { ops: ops.collect(), name, notes })
+}
+
+/// What the file is, and what to do, if it is no language model.
+fn other_kind(header: &Header) -> Option<&'static str> {
+    let says = |words: &[&str]| header.texts.values().any(|text| words.contains(&text.as_str()));
+    let has_tensor = |end: &str| header.tensors.iter().any(|tensor| tensor.name.ends_with(end));
+    if says(&["adapter"]) || has_tensor(".lora_a") {
+        Some("a LoRA adapter, not a model; pass the model that it adapts")
+    } else if says(&["imatrix"]) || has_tensor(".in_sum2") {
+        Some("an imatrix, not a model; pass it with --imatrix, and its model with --model")
+    } else if says(&["mmproj", "clip"]) {
+        Some("a multimodal projector (mmproj); pass the language model that it belongs to")
+    } else if !header.tensors.iter().any(has_several_rows) {
+        Some("a GGUF with no matrices, such as a vocabulary or a control vector; pass a model")
+    } else {
+        None
+    }
+}
+
+fn has_several_rows(tensor: &Tensor) -> bool {
+    tensor.dimensions.iter().skip(1).any(|size| *size > 1)
+}
+
+fn skipped_note(model: &str, reason: Skipped, tensors: &[&str]) -> String {
+    let kinds = tensors.iter().map(|name| pattern(name).replace("%d", "N")).unique().collect_vec();
+    let more = if kinds.len() > MAX_NAMES { " and others" } else { "" };
+    format!("{model}: skipped {} tensor(s) {reason}: {}{more}", tensors.len(), kinds.iter().take(MAX_NAMES).join(", "))
+}
+
+/// The last blocks may predict further tokens. A file that has no other blocks is a draft model, and runs them all.
+fn first_mtp_layer(header: &Header) -> Option<u64> {
+    let mtp_layers = header.model_number("nextn_predict_layers").filter(|layers| *layers > 0)?;
+    header.model_number("block_count")?.checked_sub(mtp_layers).filter(|first| *first > 0)
 }
 
 /// Makes one operation of each gate and up that can fuse: those of one type and size, with no bias before their GLU.
@@ -81,34 +148,43 @@ fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
     }
 }
 
-/// The output matrix sees one token in prompt processing, not n.
-fn is_multiplied(tensor: &Tensor) -> bool {
-    let name = tensor.name.as_str();
-    tensor.dimensions.get(1).is_some_and(|rows| *rows > 1)
-        && name.ends_with(".weight")
-        && name != "output.weight"
-        && !NOT_MULTIPLIED.iter().any(|part| name.contains(part))
+impl ModelFile<'_> {
+    fn is_in_mtp_layer(&self, tensor: &Tensor) -> bool {
+        let layer = tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<u64>().ok());
+        tensor.name.contains(".nextn.") || layer.zip(self.first_mtp_layer).is_some_and(|(layer, first)| layer >= first)
+    }
+
+    /// A tensor's shape, or why it is skipped.
+    fn shape(&self, tensor: &Tensor) -> Result<Result<Shape, Skipped>> {
+        let matrices = size(tensor.dimensions[2..].iter().fold(1, |product: u64, next| product.saturating_mul(*next)));
+        let op = match self.table.usage(&tensor.name) {
+            _ if self.is_in_mtp_layer(tensor) => return Ok(Err(Skipped::Mtp)),
+            Some(Usage::MulMat) if matrices == 1 => Op::MulMat,
+            Some(Usage::MulMatId) => Op::MulMatId(self.experts(tensor, matrices)?),
+            Some(Usage::MulMat) => return Ok(Err(Skipped::Batched)),
+            Some(Usage::Output) => return Ok(Err(Skipped::Output)),
+            Some(Usage::LookedUp) => return Ok(Err(Skipped::LookedUp)),
+            Some(Usage::Other) => return Ok(Err(Skipped::NotMultiplied)),
+            None => return Ok(Err(Skipped::Unknown)),
+        };
+        let Some(info) = self.tree.types.iter().find(|info| info.id == tensor.type_id) else {
+            return Ok(Err(Skipped::UnknownType { id: tensor.type_id }));
+        };
+        let shape = Shape { ty: info.ty, m: size(tensor.dimensions[1]), k: size(tensor.dimensions[0]), op };
+        shape.validate()?;
+        Ok(Ok(shape))
+    }
+
+    fn experts(&self, tensor: &Tensor, count: u32) -> Result<Experts> {
+        let key = if tensor.name.contains(".attn_v_") { "value_expert_used_count" } else { "expert_used_count" };
+        let used =
+            self.header.model_number(key).with_context(|| format!("it has experts, but the header has no {key}"))?;
+        let activations = if tensor.name.contains(".ffn_down") { Activations::PerExpert } else { Activations::Shared };
+        Ok(Experts { count, used: size(used), activations })
+    }
 }
 
-/// A tensor's shape, or why it is skipped.
-fn shape(tensor: &Tensor, header: &Header, tree: &Tree) -> Result<Result<Shape, String>> {
-    let Some(info) = tree.types.iter().find(|info| info.id == tensor.type_id) else {
-        return Ok(Err(format!("of unknown type {}", tensor.type_id)));
-    };
-    let size = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
-    let (k, m) = (size(tensor.dimensions[0]), size(tensor.dimensions[1]));
-    let matrices = size(tensor.dimensions[2..].iter().fold(1, |product: u64, next| product.saturating_mul(*next)));
-    let op = if tensor.name.contains("_exps") {
-        let used = header.numbers.iter().find(|(key, _)| key.ends_with(".expert_used_count"));
-        let used = size(*used.context("it has experts, but the header has no expert_used_count")?.1);
-        let activations = if tensor.name.contains("down_exps") { Activations::PerExpert } else { Activations::Shared };
-        Op::MulMatId(Experts { count: matrices, used, activations })
-    } else if matrices == 1 {
-        Op::MulMat
-    } else {
-        return Ok(Err("with a matrix per attention head".into()));
-    };
-    let shape = Shape { ty: info.ty, m, k, op };
-    shape.validate()?;
-    Ok(Ok(shape))
+/// A value that does not fit is past every limit.
+fn size(value: u64) -> u32 {
+    u32::try_from(value).unwrap_or(u32::MAX)
 }

@@ -5,6 +5,7 @@ pub mod catalog;
 pub mod gguf;
 mod grid;
 pub mod imatrix;
+mod llama_sources;
 pub mod matrices;
 pub mod shape;
 pub mod spec;

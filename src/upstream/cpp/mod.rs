@@ -98,9 +98,9 @@ impl Program {
 
     fn mentions(&self, name: &str) -> bool {
         let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        self.text.match_indices(name).any(|(at, _)| {
-            !self.text[..at].ends_with(is_word) && !self.text[at + name.len()..].starts_with(is_word)
-        })
+        self.text
+            .match_indices(name)
+            .any(|(at, _)| !self.text[..at].ends_with(is_word) && !self.text[at + name.len()..].starts_with(is_word))
     }
 
     /// Runs statements that end in a `return`.
@@ -168,7 +168,8 @@ pub fn definition<'a>(text: &'a str, name: &str) -> Option<(&'a str, std::ops::R
 }
 
 fn tokens(text: &str) -> Vec<String> {
-    static TOKEN: LazyLock<Regex> = LazyLock::new(|| regex(r"[0-9][A-Za-z0-9_']*|[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||<<|>>|[=!<>]=|\S"));
+    static TOKEN: LazyLock<Regex> =
+        LazyLock::new(|| regex(r"[0-9][A-Za-z0-9_']*|[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||<<|>>|[=!<>]=|\S"));
     TOKEN.find_iter(text).map(|token| token.as_str().to_owned()).collect()
 }
 

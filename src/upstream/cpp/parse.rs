@@ -1,6 +1,6 @@
 //! Tokens to statements and expressions.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::MAX_DEPTH;
 
@@ -160,7 +160,9 @@ impl Parser {
             name if is_name(name) && self.take("(") => Expression::Call(token, self.list(")")?),
             name if is_name(name) && self.take("{") => Expression::List(self.list("}")?),
             name if is_name(name) => Expression::Name(token),
-            number => Expression::Number(integer(number).with_context(|| format!("unsupported expression at `{number}`"))?),
+            number => {
+                Expression::Number(integer(number).with_context(|| format!("unsupported expression at `{number}`"))?)
+            }
         })
     }
 }
