@@ -42,7 +42,9 @@ pub fn unknown_suggesting<S: AsRef<str>>(
     let shared_start = |name: &str| lower.chars().zip(name.to_lowercase().chars()).take_while(|(a, b)| a == b).count();
     let most_typos = (lower.chars().count() / LETTERS_PER_TYPO).min(MAX_TYPOS);
     let near = known.iter().filter(|name| typos(name) <= most_typos && may_be_meant(name));
-    let nearest = near.min_by_key(|name| (typos(name), std::cmp::Reverse(shared_start(name))));
+    let letters = |name: &str| name.to_lowercase().replace(|c: char| !c.is_alphanumeric(), "");
+    let has_other_letters = |name: &str| letters(name) != letters(&given);
+    let nearest = near.min_by_key(|name| (has_other_letters(name), typos(name), std::cmp::Reverse(shared_start(name))));
     let hint = nearest.map(|name| format!("; did you mean `{name}`?")).unwrap_or_default();
     Unknown(format!("unknown {kind} `{given}`{hint} (known: {})", known.iter().join(", ")))
 }

@@ -35,7 +35,9 @@ pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Resu
     let _lock = is_in_place.then(|| Journal::lock_outputs(out)).transpose()?;
 
     let run = Run::open(&source)?;
-    emit::check_folder(out)?;
+    if !is_in_place {
+        emit::check_folder(out)?;
+    }
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
     let policy = policy.over(&run.job()?.policy);
     let summary = if is_in_place {

@@ -128,8 +128,8 @@ fn listed(folder: &Path) -> Option<BTreeSet<String>> {
     serde_json::from_str::<List>(&start_of(&folder.join(POLICY))).ok().map(|list| list.files)
 }
 
-/// Those of `alike` that we wrote, in a folder with no list. A table of ours starts like one of upstream's, so it
-/// counts only if our `table.patch` writes it, or if it is the one table beside other outputs.
+/// Those of `alike` that we wrote, in a folder with no list. A table of ours starts like one of upstream's, so it counts
+/// only if our `table.patch` writes it. Without that patch, ours is the only table, or one with no rows of its own.
 fn written_without_list(folder: &Path, alike: &BTreeSet<String>) -> BTreeSet<String> {
     let (tables, mut written): (BTreeSet<String>, BTreeSet<String>) =
         alike.iter().cloned().partition(|name| TABLE_NAME.is_match(name));
@@ -138,8 +138,9 @@ fn written_without_list(folder: &Path, alike: &BTreeSet<String>) -> BTreeSet<Str
         let patch = start_of(&folder.join(patch_name));
         let patched = patch.lines().filter_map(|line| line.strip_prefix("+++ ")?.rsplit('/').next());
         written.extend(patched.filter(|name| tables.contains(*name)).map(str::to_owned));
-    } else if tables.len() == 1 && !written.is_empty() {
-        written.extend(tables);
+    } else if !written.is_empty() {
+        let is_ours = |name: &&String| tables.len() == 1 || !start_of(&folder.join(name)).contains("CASE");
+        written.extend(tables.iter().filter(is_ours).cloned());
     }
     written
 }

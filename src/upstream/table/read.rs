@@ -83,7 +83,7 @@ impl Reader {
     }
 
     fn error_at(&self, offset: usize, reason: impl std::fmt::Display) -> anyhow::Error {
-        anyhow!("{}:{}: {reason:#}", self.file, self.line_at(offset))
+        anyhow!("{}:{}: {}", self.file, self.line_at(offset), shorten(&format!("{reason:#}")))
     }
 
     /// The rows of the functions that `function` falls back to within the file count as its own.
