@@ -46,7 +46,7 @@ fn each_rule_is_reported_with_its_file_and_line() {
         };
         with_first_row(table, &row).fails(1, &[&format!("{CUDA_DIR}/mmq-config-{table}.cuh:{line}: "), reason]);
     }
-    with_first_row("gcn", "#if 0").fails(1, &["mmq-config-gcn.cuh:2: expected a CASE row", "#if 0"]);
+    with_first_row("gcn", "#ifdef __HIP__").fails(1, &["mmq-config-gcn.cuh:2: expected a CASE row", "#ifdef __HIP__"]);
 }
 
 #[test]
@@ -58,6 +58,13 @@ fn a_type_left_without_a_usable_row_is_found() {
     std::fs::write(&path, read(&path).lines().filter(keep).collect::<Vec<_>>().join("\n")).unwrap();
     tool_in(&folder, "check --llama-cpp .")
         .fails(1, &["q5_1 has no usable row", "q8_0 has no usable row without fallback: one must fit 48 KiB"]);
+    let plan = |flags: &str| tool_in(&folder, &format!("plan --arch sm_86 --llama-cpp . {flags}"));
+    for (flags, ty) in
+        [("--types Q5_1", "q5_1"), ("--shape type_a=q5_1,m=128,k=256", "q5_1"), ("--types IQ1_M", "iq1_m")]
+    {
+        let ran = plan(flags).fails(1, &[&format!("mmq-config-ampere.cuh has no rows for {ty}")]);
+        assert!(!ran.err.contains("unknown"), "{}", ran.err);
+    }
 }
 
 #[test]
@@ -113,4 +120,73 @@ fn a_new_table_and_type_need_no_change_and_unknown_code_is_refused_by_name() {
     edit(cuda.join("mmq.cuh"), "if (some_new_test(cc)) {", choice);
     edit(cuda.join("mmq.cu"), "ne02 - 1) / ne02;", "ne02 - 1) / ne02 + 5;");
     tool_in(&folder, "plan --arch gfx1100 --llama-cpp .").fails(1, &["MoE's width rule"]);
+}
+
+/// The J of the stock row that 40 tokens of q4_K launch.
+fn launched_j(checkout: &tempfile::TempDir, arch: &str) -> serde_json::Value {
+    let line = format!("plan --json --no-grid --arch {arch} --llama-cpp . --shape type_a=q4_K,m=256,n=40,k=256");
+    tool_in(checkout, &line).json()["points"][0]["J"].clone()
+}
+
+#[test]
+fn a_table_that_cannot_be_read_stops_only_the_gpus_that_use_it() {
+    let folder = bundled_checkout();
+    let cuda = folder.path().join(CUDA_DIR);
+    let table = "auto ggml_cuda_mmq_get_config_mine(ggml_type type, int J, bool fallback) {\n\
+                 if (J > 48) { return ggml_cuda_mmq_get_config_rdna3(type, J, fallback); }\n\
+                 return ggml_cuda_mmq_get_config_gcn(type, J, fallback);\n}\n";
+    std::fs::write(cuda.join("mmq-config-mine.cuh"), table).unwrap();
+    edit(cuda.join("mmq.cuh"), "return ggml_cuda_mmq_get_config_rdna2(", "return ggml_cuda_mmq_get_config_mine(");
+    let cdna = std::fs::read(cuda.join("mmq-config-cdna.cuh")).unwrap();
+    std::fs::write(cuda.join("mmq-config-cdna.cuh"), [b"// Andr\xe9\n", cdna.as_slice()].concat()).unwrap();
+
+    assert_eq!((launched_j(&folder, "sm_86"), launched_j(&folder, "gfx1100")), (40.into(), 48.into()));
+    tool_in(&folder, "plan --arch gfx1030 --llama-cpp .").fails(1, &["mmq-config-mine.cuh:2: expected a CASE row"]);
+    tool_in(&folder, "plan --arch gfx942 --llama-cpp .").fails(1, &["mmq-config-cdna.cuh:1: this line is not UTF-8"]);
+    tool_in(&folder, "check --llama-cpp .")
+        .fails(1, &["mmq-config-mine.cuh:2: ", "could not check this table", "11 tables", "0 faults, 2 not checked"]);
+
+    // An edit to RDNA 3's table would reach the GPUs of the unreadable one.
+    let tree = mmq_tune::upstream::Tree::open(Some(folder.path())).unwrap();
+    let shares =
+        |tree| model_gpu::target(tree, "gfx1100").shared_with.iter().any(|(arch, _)| arch.to_string() == "gfx1030");
+    assert!(shares(&tree) && !shares(&model_gpu::TREE));
+}
+
+#[test]
+fn literals_conditions_and_further_functions_read_as_the_compiler_reads_them() {
+    let folder = bundled_checkout();
+    let path = folder.path().join(CUDA_DIR).join("mmq-config-ampere.cuh");
+    let stock = read(&path);
+    let is_row = |line: &&str| line.contains("Q4_K") && line.contains(" 40,") && line.ends_with("false);");
+    let row = stock.lines().find(is_row).unwrap();
+    let with = |text: &str| stock.replace(row, &text.replace('@', row));
+    let function = |name: &str, body: &str| {
+        format!("constexpr auto ggml_cuda_mmq_get_config_{name}(ggml_type type, int J, bool fallback) {{\n{body}\n}}\n")
+    };
+    let closing = stock.lines().rfind(|line| line.contains("return")).unwrap();
+    let other = function("ampere_more", &format!("{row}\n{closing}"));
+    let spelled = row.replace("256, 1, 128,  40", "256u, 0b1, (1 << 7), 050UL").replace("true", "!false");
+    assert_ne!(spelled, row);
+
+    for (text, j) in [
+        (with(&spelled), 40),
+        (with("#if 0\n@\nnot code\n#if 1\n@\n#endif\n#endif"), 48),
+        (with("#if 0 // off\n#elif 2 > 1\n@\n#else\n@\n#endif").replace('\n', "\r\n"), 40),
+        (with("#ifdef MY_OPTION\n@\n#endif"), 48),
+        (format!("#pragma once\n#define MY_ROWS 1\n{}", with("#if defined(MY_ROWS) && \\\n MY_ROWS\n@\n#endif")), 40),
+        (format!("#ifndef GGML_MINE_CUH\n#define GGML_MINE_CUH\n{stock}#endif\nint helper() {{ return 1; }}\n"), 40),
+        (format!("{other}{}", with("")), 48),
+        (
+            format!(
+                "{other}{}",
+                with("").replace(closing, "return ggml_cuda_mmq_get_config_ampere_more(type, J, fallback);")
+            ),
+            40,
+        ),
+    ] {
+        std::fs::write(&path, &text).unwrap();
+        assert_eq!(launched_j(&folder, "sm_86"), j, "{text}");
+        has(&tool_in(&folder, "check --llama-cpp .").ok().out, &[" 0 faults"]);
+    }
 }

@@ -1,5 +1,7 @@
 //! Workloads, through `plan`, and the errors of bad input.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 
 use crate::support::gguf::{self, F32, Q4_K, Q6_K, Q8_0};
@@ -57,7 +59,7 @@ fn a_named_model_gives_its_shapes_counts_and_stock_rows() {
         .json();
         assert_eq!(distinct(&plan, &["experts", "used", "J"]), [format!("128 8 {j}")]);
     }
-    let plan = tool("plan --json --arch sm_90 --model gpt-oss-20b --types Q4_K_M --ubatch '16-64*2, 24'").json();
+    let plan = tool("plan --json --arch sm_90 --model gpt-oss-20b --types q4_K,q6_K --ubatch '16-64*2, 24'").json();
     assert_eq!(distinct(&plan, &["type", "m", "fallback"]), ["q4_K 2880 true", "q6_K 2880 true"]);
     assert_eq!(distinct(&plan, &["n", "J"]), ["16 16", "24 32", "32 32", "64 64"]);
     has(&plan["notes"].to_string(), &["2880 weights cannot be stored as q4_K"]);
@@ -65,13 +67,13 @@ fn a_named_model_gives_its_shapes_counts_and_stock_rows() {
 
 #[test]
 fn only_legal_rows_that_a_point_reaches_are_candidates() {
-    let plan = tool("plan --json --arch sm_90 --levers table --shape type_a=q8_0,m=4096,n=32,k=4096").json();
+    let plan = tool("plan --json --arch sm_90 --no-grid --levers table --shape type_a=q8_0,m=4096,n=32,k=4096").json();
     let rows = plan["candidates"].as_array().unwrap();
     assert_eq!(rows.len(), 6);
     assert!(
         rows.iter().all(|row| row["J"] == 32 && row["I"].as_u64().unwrap() * 2 == row["nthreads"].as_u64().unwrap())
     );
-    let plan = tool("plan --json --arch sm_90 --levers table --shape type_a=q8_0,m=4096,n=128,k=4096").json();
+    let plan = tool("plan --json --arch sm_90 --no-grid --levers table --shape type_a=q8_0,m=4096,n=128,k=4096").json();
     let stock =
         plan["candidates"].as_array().unwrap().iter().find(|row| row["J"] == 128 && row["stock"] == true).unwrap();
     assert_eq!(stock["shared_bytes"], 57856);
@@ -157,8 +159,11 @@ fn an_imatrix_adds_its_routing_to_the_models_with_as_many_experts() {
 fn a_spec_sets_the_flags_and_flags_win() {
     let folder = scratch();
     std::fs::create_dir(folder.path().join("specs")).unwrap();
-    std::fs::write(folder.path().join("specs/m.gguf"), gguf::header(&[], &[("blk.0.a.weight", &[256, 640], Q8_0)]))
-        .unwrap();
+    std::fs::write(
+        folder.path().join("specs/m.gguf"),
+        gguf::header(&[], &[("blk.0.attn_q.weight", &[256, 640], Q8_0)]),
+    )
+    .unwrap();
     let spec = "\u{feff}arch = 'GFX1030'\r\n\r\nModels = ['m.gguf']\r\nubatch = [8, '32-64*2']\r\nmin_gain = 2.5\r\nlevers = 'table, dispatch'\r\n";
     std::fs::write(folder.path().join("specs/s.toml"), spec).unwrap();
     let plan = tool_in(&folder, "plan --json --spec specs/s.toml").json();
@@ -176,6 +181,45 @@ fn a_spec_sets_the_flags_and_flags_win() {
     ] {
         std::fs::write(folder.path().join("bad.toml"), text).unwrap();
         tool_in(&folder, "plan --spec bad.toml").fails(1, &["bad.toml", words]);
+    }
+}
+
+#[test]
+fn a_spec_may_be_a_pipe_whose_paths_start_from_the_current_folder() {
+    let folder = scratch();
+    let piped = |line: &str, spec: &str| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        writer.write_all(spec.as_bytes()).unwrap();
+        drop(writer);
+        run(command(&format!("{line} --spec /dev/stdin")).current_dir(&folder).stdin(reader))
+    };
+    std::fs::copy(repository("tests/fixtures/journal-v1.jsonl"), folder.path().join("old.jsonl")).unwrap();
+    let spec =
+        "replay = 'old.jsonl'\nout = 'run'\nmodel = 'Qwen3-30B-A3B'\ntypes = 'q4_K'\nubatch = 128\nno-grid = true";
+    assert_eq!(distinct(&piped("plan --json", spec).json(), &["type", "n"]), ["q4_K 128"]);
+    piped("sweep", spec).ok();
+    assert!(folder.path().join("run/report.md").exists());
+    piped("sweep", "arch = 'sm_90'").fails(1, &["no GPU to measure on"]);
+}
+
+#[test]
+fn the_order_of_shapes_does_not_change_the_workload() {
+    let [typed, untyped] = ["--shape type_a=q8_0,m=256,k=256", "--shape m=512,k=512"];
+    for shapes in [format!("{typed} {untyped}"), format!("{untyped} {typed}")] {
+        let plan = tool(&format!("plan --json --arch sm_90 --types q4_K {shapes}")).json();
+        assert_eq!(distinct(&plan, &["type", "m"]), ["q4_K 512", "q8_0 256"]);
+    }
+}
+
+#[test]
+fn a_journal_with_a_sample_of_0_ns_is_refused() {
+    let folder = scratch();
+    let journal = folder.path().join("run.jsonl");
+    std::fs::copy(repository("tests/fixtures/journal-v1.jsonl"), &journal).unwrap();
+    tool_in(&folder, "emit . --out today").ok();
+    for journal in [journal, folder.path().join("today/run.jsonl")] {
+        edit(&journal, "\"stock\":[", "\"stock\":[0,");
+        run(command("plan --replay").arg(journal)).fails(1, &["is damaged (a sample is 0 ns)"]);
     }
 }
 

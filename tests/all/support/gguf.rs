@@ -1,8 +1,10 @@
 //! Writes GGUF headers.
 
 pub const F32: u32 = 0;
+pub const Q5_0: u32 = 6;
 pub const Q8_0: u32 = 8;
 pub const Q4_K: u32 = 12;
+pub const Q5_K: u32 = 13;
 pub const Q6_K: u32 = 14;
 
 fn string(text: &str) -> Vec<u8> {
@@ -37,6 +39,12 @@ pub fn header(keys: &[(&str, u32)], tensors: &[(&str, &[u64], u32)]) -> Vec<u8> 
         bytes.extend([ty.to_le_bytes().as_slice(), &(4096 * index as u64).to_le_bytes()].concat());
     }
     bytes
+}
+
+/// A header with no tensors, and one key with a text.
+pub fn with_text(key: &str, text: &str) -> Vec<u8> {
+    let start = [b"GGUF".as_slice(), &3u32.to_le_bytes(), &0u64.to_le_bytes(), &1u64.to_le_bytes()].concat();
+    [start, string(key), 8u32.to_le_bytes().into(), string(text)].concat()
 }
 
 /// An imatrix with one layer's expert counts.

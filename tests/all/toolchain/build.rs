@@ -1,5 +1,8 @@
 //! Real candidates through the real compilers.
 
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
 use serde_json::Value;
 
 use super::support::*;
@@ -10,7 +13,8 @@ fn rows(ran: Ran) -> Vec<Value> {
 
 #[test]
 fn register_counts_come_from_the_code_object() {
-    let rows = rows(tool("build --json --arch gfx1100 --stock --types q4_K --model Llama-3-8B --ubatch 16,64,128"));
+    let rows =
+        rows(tool("build --json --no-grid --arch gfx1100 --stock --types q4_K --model Llama-3-8B --ubatch 16,64,128"));
     let counts: Vec<String> = rows
         .iter()
         .map(|row| format!("{} {} {} {}", row["J"], row["registers"], row["spills"], row["shared_bytes"]))
@@ -37,7 +41,7 @@ fn candidates_compile_for_every_family() {
             _ => "nthreads=128,I=64",
         };
         let line = format!(
-            "build --json --arch {arch} --levers table --setting {setting} --shape type_a={ty},m=256,n=16,k=256"
+            "build --json --no-grid --arch {arch} --levers table --setting {setting} --shape type_a={ty},m=256,n=16,k=256"
         );
         let rows = rows(run(command(&line).env("CUDACXX", toolchains().join(format!("cuda-{cuda}/bin/nvcc")))));
         assert!(rows.len() == 2 && rows.iter().all(|row| row["registers"].as_u64() > Some(24)), "{arch}: {rows:?}");
@@ -47,7 +51,7 @@ fn candidates_compile_for_every_family() {
 #[test]
 fn an_occupancy_is_built_only_if_its_cap_binds() {
     // Each row of a J is a compile of its own, and this GPU's shared memory leaves few of them.
-    let rows = rows(tool("build --json --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=32,k=256"));
+    let rows = rows(tool("build --json --no-grid --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=32,k=256"));
     let number = |row: &Value, key: &str| row[key].as_u64().unwrap();
     let tighter: Vec<&Value> = rows.iter().filter(|row| row["occupancy"] != 1).collect();
     assert!(!tighter.is_empty());
@@ -64,7 +68,7 @@ fn an_occupancy_is_built_only_if_its_cap_binds() {
 #[test]
 fn a_row_that_does_not_compile_is_recorded_and_the_others_are_built() {
     let rows = rows(tool(
-        "build --json --arch sm_90 --levers table --setting nthreads=1024,I=128 --shape type_a=q4_K,m=256,n=16,k=256",
+        "build --json --no-grid --arch sm_90 --levers table --setting nthreads=1024,I=128 --shape type_a=q4_K,m=256,n=16,k=256",
     ));
     assert!(rows[0]["registers"].is_u64() && rows[1]["error"].as_str().unwrap().contains("bad nthreads"), "{rows:?}");
 }
@@ -75,7 +79,9 @@ fn a_copied_cache_needs_no_compiling_and_a_damaged_entry_is_built_again() {
     let build = |cache: &str| {
         rows(tool_in(
             &folder,
-            &format!("build --json --arch gfx1030 --stock --shape type_a=q4_0,m=256,n=8,k=256 --cache '{cache}'"),
+            &format!(
+                "build --json --no-grid --arch gfx1030 --stock --shape type_a=q4_0,m=256,n=8,k=256 --cache '{cache}'"
+            ),
         ))
     };
     let first = build("a");
@@ -111,7 +117,8 @@ fn the_harness_builds_with_nvcc_on_the_oldest_tree_which_stays_untouched() {
             .collect::<Vec<_>>()
     };
     let before = listing();
-    let line = "build --json --arch sm_90 --llama-cpp . --harness --stock --shape type_a=q8_0,m=256,n=16,k=256";
+    let line =
+        "build --json --no-grid --arch sm_90 --llama-cpp . --harness --stock --shape type_a=q8_0,m=256,n=16,k=256";
     // None of this code is run.
     let unoptimized = ("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0");
     assert_eq!(rows(run(command(line).current_dir(&folder).envs([unoptimized]))).len(), 1);
@@ -119,14 +126,40 @@ fn the_harness_builds_with_nvcc_on_the_oldest_tree_which_stays_untouched() {
 }
 
 #[test]
-fn a_missing_or_unfit_compiler_is_named_with_the_remedy() {
+fn a_compiler_is_looked_for_in_the_documented_order_and_a_missing_one_is_named_with_the_remedy() {
     let bare = |line: &str| {
-        run(command(line).env_remove("CUDACXX").env_remove("ROCM_PATH").env_remove("HIP_PATH").env("PATH", ""))
+        let mut command = command(line);
+        for name in ["CUDACXX", "CUDA_PATH", "CUDA_HOME", "ROCM_PATH", "HIP_PATH", "HIPCXX", "HIP_CLANG_PATH"] {
+            command.env_remove(name);
+        }
+        command.env("PATH", "");
+        command
     };
-    if !std::path::Path::new("/usr/local/cuda").exists() && !std::path::Path::new("/opt/rocm").exists() {
-        bare("build --arch sm_90").fails(1, &["no CUDA compiler", "CUDACXX"]);
-        bare("build --arch gfx1100").fails(1, &["no HIP compiler", "ROCM_PATH"]);
+    let [old, new, rocm] = ["cuda-12", "cuda-13", "rocm"].map(|name| toolchains().join(name));
+    let finds = |command: &mut Command, root: &Path| has(&run(command).ok().out, &[&format!("({}/", root.display())]);
+    finds(bare("doctor").env("PATH", old.join("bin")), &old);
+    finds(bare("doctor").env("PATH", old.join("bin")).env("CUDA_HOME", &new), &new);
+    finds(bare("doctor").env("CUDA_HOME", &new).env("CUDA_PATH", &old), &old);
+    finds(bare("doctor").env("CUDA_PATH", &old).env("CUDACXX", new.join("bin/nvcc")), &new);
+    finds(bare("doctor").env("HIP_PATH", &rocm), &rocm);
+
+    // With nothing set, a toolkit in a usual place must be found, and a machine that has none must be told so.
+    let first_with = |roots: Vec<PathBuf>, file: &str| roots.into_iter().find(|root| root.join(file).exists());
+    match first_with(vec!["/usr/local/cuda".into(), "/opt/cuda".into()], "bin/nvcc") {
+        Some(root) => finds(&mut bare("doctor"), &root),
+        None => _ = run(&mut bare("build --arch sm_90")).fails(1, &["no CUDA compiler", "CUDACXX"]),
     }
+    let in_opt = std::fs::read_dir("/opt").into_iter().flatten().flatten().map(|entry| entry.path());
+    let roots = in_opt.filter(|path| path.to_string_lossy().starts_with("/opt/rocm")).chain(["/usr".into()]);
+    match first_with(roots.collect(), "include/hip/hip_runtime.h") {
+        Some(_) => assert!(!run(&mut bare("doctor")).ok().out.contains("install ROCm")),
+        None => _ = run(&mut bare("build --arch gfx1100")).fails(1, &["no HIP compiler", "ROCM_PATH"]),
+    }
+}
+
+#[test]
+fn an_unfit_compiler_is_named_with_the_remedy() {
     run(command("build --arch sm_90").env("CUDACXX", "/nowhere/nvcc")).fails(1, &["CUDACXX names /nowhere/nvcc"]);
+    run(command("build --arch gfx1100").env("HIPCXX", "/nowhere/clang")).fails(1, &["HIPCXX names /nowhere/clang"]);
     tool("build --arch sm_61").fails(1, &["cannot compile for sm_61", "CUDA 12"]);
 }
