@@ -71,6 +71,14 @@ impl Model {
         self.ops.iter().filter(|op| keep(op)).map(Counted::flops_per_token).sum::<f64>() / self.flops
     }
 
+    fn split_gated_pairs(&mut self) {
+        let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();
+        for Counted { shape, count } in &self.ops {
+            *counts.entry(shape.lone()).or_default() += count * shape.op.tensors();
+        }
+        self.ops = counts.into_iter().map(|(shape, count)| Counted { shape, count }).collect();
+    }
+
     /// Its name and types: `Llama-3-8B q4_K`.
     pub fn title(&self) -> String {
         match self.ops.iter().map(|op| op.shape.ty).all_equal_value() {
@@ -140,6 +148,17 @@ impl Workload {
         let mut part = Workload { notes: Vec::new(), ..self.clone() };
         part.keep_types(&[ty]);
         part
+    }
+
+    /// Leaves out the kinds of point that `recorded` has none of. Without gated pairs, a pair becomes two lone matmuls.
+    pub fn keep_kinds_of(&mut self, recorded: &Workload) {
+        let is_gated = |op: &Counted| op.shape.op.is_gated();
+        if !recorded.models.iter().flat_map(|model| &model.ops).any(is_gated) {
+            self.models.iter_mut().for_each(Model::split_gated_pairs);
+        }
+        if recorded.with_role(Role::Grid).next().is_none() {
+            self.models.retain(|model| !matches!(model.role, Role::Grid | Role::HeldOut));
+        }
     }
 
     /// Drops all but `types`.

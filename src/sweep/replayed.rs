@@ -80,7 +80,9 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
         "the recording has no {}; choose --types among {recorded}",
         absent.iter().join(", ")
     );
-    if !options.names_workload {
+    if options.names_workload {
+        job.workload.keep_kinds_of(&recording.job()?.workload);
+    } else {
         job.workload = recording.job()?.workload.clone();
     }
     job.workload.keep_types(&present);
