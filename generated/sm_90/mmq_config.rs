@@ -2,7 +2,7 @@
 
 pub const ARCH: &str = "sm_90";
 pub const CARD: &str = "NVIDIA H100 80GB HBM3";
-pub const SOURCE_FINGERPRINT: &str = "f38d81ad6912ba26";
+pub const SOURCE_FINGERPRINT: &str = "a69063639f3e0349";
 pub const SMS: u32 = 132;
 pub const SHARED_BYTES_PER_BLOCK: u32 = 232448;
 
@@ -37,64 +37,155 @@ pub enum Kernel {
     Blas,
 }
 
-/// Ranges are inclusive. A `width_percent` of 0 sizes J against n.
+/// How MMQ runs a gate and an up matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MoeRule {
-    pub ty: &'static str,
-    pub fallback: bool,
-    pub experts: (u32, u32),
-    pub max_n: u32,
-    pub min_k: u32,
-    pub width_percent: u32,
-    pub own_rows: bool,
+pub struct Gated {
+    pub row: Row,
+    /// In one launch, and not in one for each.
+    pub fused: bool,
+}
+
+/// How BLAS runs on quantized weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Blas {
+    pub bf16: bool,
+    /// The blocks of weights that one thread block converts, if they divide the matrix's.
+    pub dequantize_blocks: u32,
+}
+
+/// Quotients are rounded down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantity {
+    N,
+    M,
+    K,
+    /// m·k / 2^20
+    MebiWeights,
+    /// n·k / 2^10
+    KibiActivations,
+    RowsPerSm,
+    /// 0 for a dense operation.
+    Experts,
+    TokensPerExpert,
+    /// 1 if m is no multiple of 128, else 0.
+    Fallback,
+}
+
+/// What a rule does where it holds. A width is a percentage of the mean tokens per expert, or 0 for n.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    MoeWidth(u32),
+    Narrow { work_per_sm: u32, most_splits: u32 },
+    Fuse { width: u32, most_columns: u32 },
+    Kernel(Kernel),
+    Bf16,
+    DequantizeBlocks(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DenseRule {
-    pub ty: &'static str,
-    pub fallback: bool,
-    pub sms_per_tile: u32,
-}
-
-/// Ranges are inclusive. `size` is m·k.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DispatchRule {
-    pub ty: &'static str,
-    pub experts: (u32, u32),
-    pub size: (u64, u64),
-    pub n: (u32, u32),
-    pub kernel: Kernel,
+pub struct Rule {
+    pub types: &'static [&'static str],
+    /// Each quantity lies between the two numbers, inclusive.
+    pub when: &'static [(Quantity, u32, u32)],
+    pub effect: Effect,
 }
 
 /// The row that MMQ launches for weights of type `ty`, as ggml spells it: `"q4_K"`.
 pub fn select(ty: &str, shape: Shape) -> Option<Row> {
-    let Shape { m, k, n, experts, used } = shape;
-    let fallback = m % 128 != 0;
-    let moe = MOE_RULES.iter().find(|rule| (rule.ty, rule.fallback) == (ty, fallback) && within(experts, rule.experts) && n <= rule.max_n && k >= rule.min_k);
-    let dense = DENSE_RULES.iter().find(|rule| (rule.ty, rule.fallback) == (ty, fallback));
-    let percent = moe.map_or(STOCK_MOE_WIDTH_PERCENT, |rule| rule.width_percent);
-    let width = match dense {
-        Some(rule) if experts == 0 => {
-            let splits = (SMS / (rule.sms_per_tile * m.div_ceil(128)).max(1)).max(1);
-            Some(n.div_ceil(splits)).filter(|width| *width < 128).unwrap_or(n)
+    for effect in effects(ty, shape) {
+        match effect {
+            Effect::MoeWidth(percent) => {
+                let width = moe_width(shape, percent);
+                return pick(MOE_ROWS, ty, shape, width).or_else(|| pick(ROWS, ty, shape, width));
+            }
+            Effect::Narrow { work_per_sm, most_splits } => return pick(ROWS, ty, shape, narrowed(shape, work_per_sm, most_splits)),
+            _ => {}
         }
-        _ if experts == 0 || percent == 0 => n,
-        _ => (u64::from(n) * u64::from(used) * u64::from(percent)).div_ceil(100 * u64::from(experts)).min(n.into()) as u32,
-    };
-    let rows = if moe.is_some_and(|rule| rule.own_rows) { MOE_ROWS } else { ROWS };
-    let usable = rows.iter().filter(|row| (row.ty, row.fallback) == (ty, fallback) && row.shared_bytes <= SHARED_BYTES_PER_BLOCK);
+    }
+    pick(ROWS, ty, shape, moe_width(shape, STOCK_MOE_WIDTH_PERCENT))
+}
+
+/// The same for a gate and an up matrix of `m` rows each.
+pub fn select_gated(ty: &str, shape: Shape) -> Option<Gated> {
+    if FUSED_TYPES.contains(&ty) && shape.m % 128 == 0 {
+        let own = effects(ty, shape).find_map(|effect| match effect {
+            Effect::Fuse { width, most_columns } => pick(FUSED_ROWS, ty, shape, moe_width(shape, width).min(most_columns)),
+            _ => None,
+        });
+        let shared = || pick(ROWS, ty, shape, moe_width(shape, STOCK_MOE_WIDTH_PERCENT)).filter(|_| fills_its_waves(ty, shape));
+        if let Some(row) = own.or_else(shared) {
+            return Some(Gated { row, fused: true });
+        }
+    }
+    Some(Gated { row: select(ty, shape)?, fused: false })
+}
+
+/// The kernel that runs in place of llama.cpp's own choice at default precision, if any does.
+pub fn kernel(ty: &str, shape: Shape) -> Option<Kernel> {
+    effects(ty, shape).filter_map(|effect| if let Effect::Kernel(kernel) = effect { Some(kernel) } else { None }).last()
+}
+
+pub fn blas(ty: &str, shape: Shape) -> Blas {
+    effects(ty, shape).fold(Blas { bf16: false, dequantize_blocks: 1 }, |blas, effect| match effect {
+        Effect::Bf16 => Blas { bf16: true, ..blas },
+        Effect::DequantizeBlocks(dequantize_blocks) => Blas { dequantize_blocks, ..blas },
+        _ => blas,
+    })
+}
+
+/// What llama.cpp's number of stream-k blocks is multiplied by.
+pub fn stream_k_blocks(row: Row) -> u32 {
+    if row.stream_k && STREAM_K_FILLS_OCCUPANCY { row.occupancy } else { 1 }
+}
+
+fn effects(ty: &str, shape: Shape) -> impl Iterator<Item = Effect> + '_ {
+    let holds = move |&(quantity, low, high): &(Quantity, u32, u32)| (u64::from(low)..=u64::from(high)).contains(&value(quantity, shape));
+    RULES.iter().filter(move |rule| rule.types.contains(&ty) && rule.when.iter().all(holds)).map(|rule| rule.effect)
+}
+
+fn value(quantity: Quantity, shape: Shape) -> u64 {
+    let [m, k, n, experts, used] = [shape.m, shape.k, shape.n, shape.experts, shape.used].map(u64::from);
+    match quantity {
+        Quantity::N => n,
+        Quantity::M => m,
+        Quantity::K => k,
+        Quantity::MebiWeights => (m * k) >> 20,
+        Quantity::KibiActivations => (n * k) >> 10,
+        Quantity::RowsPerSm => m / u64::from(SMS),
+        Quantity::Experts => experts,
+        Quantity::TokensPerExpert => n * used / experts.max(1),
+        Quantity::Fallback => u64::from(m % 128 != 0),
+    }
+}
+
+fn pick(rows: &[Row], ty: &str, shape: Shape, width: u32) -> Option<Row> {
+    let usable = rows.iter().filter(|row| (row.ty, row.fallback) == (ty, shape.m % 128 != 0) && row.shared_bytes <= SHARED_BYTES_PER_BLOCK);
     usable.min_by_key(|row| (width.div_ceil(row.j), row.j)).copied()
 }
 
-/// The kernel that runs in place of llama.cpp's own choice, if any does.
-pub fn kernel(ty: &str, shape: Shape) -> Option<Kernel> {
-    let size = u64::from(shape.m) * u64::from(shape.k);
-    let covers = |rule: &&DispatchRule| rule.ty == ty && within(shape.experts, rule.experts) && within(size, rule.size) && within(shape.n, rule.n);
-    DISPATCH_RULES.iter().find(covers).map(|rule| rule.kernel)
+fn moe_width(Shape { n, experts, used, .. }: Shape, percent: u32) -> u32 {
+    if experts == 0 || percent == 0 {
+        return n;
+    }
+    (u64::from(n) * u64::from(used) * u64::from(percent)).div_ceil(100 * u64::from(experts)).min(n.into()) as u32
 }
 
-fn within<T: PartialOrd>(value: T, (low, high): (T, T)) -> bool {
-    low <= value && value <= high
+fn narrowed(Shape { m, k, n, .. }: Shape, work_per_sm: u32, most_splits: u32) -> u32 {
+    let tiles = n.div_ceil(128).max(1);
+    let work = u64::from(m.div_ceil(128)) * u64::from(k.div_ceil(256)) * u64::from(tiles);
+    let mut splits = 1;
+    while splits < most_splits && 2 * splits * tiles * 16 <= n && work * u64::from(splits) < u64::from(work_per_sm * SMS) {
+        splits *= 2;
+    }
+    if splits == 1 { n } else { n.div_ceil(tiles * splits) }
+}
+
+/// llama.cpp's own test for fusing.
+fn fills_its_waves(ty: &str, shape: Shape) -> bool {
+    pick(ROWS, ty, shape, shape.n).is_some_and(|row| {
+        let tiles = u64::from(shape.n.div_ceil(row.j)) * u64::from(shape.m.div_ceil(row.i / 2)) * u64::from(shape.experts.max(1));
+        100 * tiles >= 90 * tiles.next_multiple_of(SMS.into())
+    })
 }
 
 #[allow(clippy::too_many_arguments)]
@@ -102,363 +193,74 @@ const fn row(ty: &'static str, nthreads: u32, occupancy: u32, i: u32, j: u32, st
     Row { ty, nthreads, occupancy, i, j, stream_k, fallback, shared_bytes }
 }
 
-pub const STOCK_MOE_WIDTH_PERCENT: u32 = 0;
+pub const STOCK_MOE_WIDTH_PERCENT: u32 = 100;
 
-pub const MOE_RULES: &[MoeRule] = &[
-    MoeRule { ty: "iq1_s", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq2_s", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq2_xs", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq2_xxs", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq3_s", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq3_xxs", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq4_nl", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq4_nl", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "iq4_xs", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "mxfp4", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "mxfp4", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "nvfp4", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "nvfp4", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q1_0", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q2_0", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q2_0", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q2_K", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 100, own_rows: true },
-    MoeRule { ty: "q3_K", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_0", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_0", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_1", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_1", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_K", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q5_0", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q5_0", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q5_1", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q5_1", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q5_K", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q6_K", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q8_0", fallback: false, experts: (32, 512), max_n: 2048, min_k: 512, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q8_0", fallback: true, experts: (32, 128), max_n: 2048, min_k: 2816, width_percent: 150, own_rows: true },
+pub const STREAM_K_FILLS_OCCUPANCY: bool = true;
+
+/// The types that MMQ has a fused kernel for.
+pub const FUSED_TYPES: &[&str] = &["iq4_xs", "nvfp4", "q4_K", "q5_K", "q6_K", "q8_0"];
+
+pub const RULES: &[Rule] = &[
+    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::Experts, 1, u32::MAX)], effect: Effect::MoeWidth(150) },
+    Rule { types: &["q4_K", "q8_0"], when: &[(Quantity::N, 64, 512), (Quantity::Experts, 0, 0)], effect: Effect::Narrow { work_per_sm: 2, most_splits: 8 } },
+    Rule { types: &["q6_K"], when: &[(Quantity::N, 96, 128), (Quantity::Experts, 0, 0)], effect: Effect::Narrow { work_per_sm: 3, most_splits: 4 } },
+    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::RowsPerSm, 16, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Fuse { width: 0, most_columns: u32::MAX } },
+    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::N, 0, 2048), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Fuse { width: 150, most_columns: 48 } },
+    Rule { types: &["q6_K"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
+    Rule { types: &["q4_K"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
+    Rule { types: &["q8_0"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::MebiWeights, 2, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
+    Rule { types: &["q4_K", "q6_K"], when: &[], effect: Effect::Bf16 },
+    Rule { types: &["q6_K"], when: &[], effect: Effect::DequantizeBlocks(4) },
 ];
 
-pub const DENSE_RULES: &[DenseRule] = &[
-    DenseRule { ty: "iq1_s", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq2_s", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq2_xs", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq2_xxs", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq3_s", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq3_xxs", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "iq4_xs", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q1_0", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q2_K", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q3_K", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q4_K", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q5_K", fallback: false, sms_per_tile: 8 },
-    DenseRule { ty: "q6_K", fallback: false, sms_per_tile: 8 },
-];
-
-pub const DISPATCH_RULES: &[DispatchRule] = &[
-    DispatchRule { ty: "bf16", experts: (0, 0), size: (1474560, 4194304), n: (2, 18), kernel: Kernel::Blas },
-    DispatchRule { ty: "bf16", experts: (32, 512), size: (1048576, 1572864), n: (128, 4294967295), kernel: Kernel::Mmf },
-    DispatchRule { ty: "bf16", experts: (32, 512), size: (3670016, 3670016), n: (128, 320), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f16", experts: (0, 0), size: (1474560, 1474560), n: (2, 18), kernel: Kernel::Blas },
-    DispatchRule { ty: "f16", experts: (0, 0), size: (4194304, 4194304), n: (1, 2), kernel: Kernel::Mmvf },
-    DispatchRule { ty: "f16", experts: (32, 512), size: (1048576, 1572864), n: (128, 4294967295), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f16", experts: (32, 512), size: (3670016, 3670016), n: (128, 512), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f16", experts: (32, 512), size: (8294400, 8294400), n: (128, 192), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (0, 0), size: (1474560, 11796480), n: (9, 18), kernel: Kernel::Blas },
-    DispatchRule { ty: "f32", experts: (0, 0), size: (1474560, 4194304), n: (4, 20), kernel: Kernel::Blas },
-    DispatchRule { ty: "f32", experts: (0, 0), size: (16777216, 16777216), n: (3, 4), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (0, 0), size: (11796480, 11796480), n: (6, 20), kernel: Kernel::Blas },
-    DispatchRule { ty: "f32", experts: (0, 0), size: (12582912, 12582912), n: (3, 4), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (32, 512), size: (1048576, 1572864), n: (128, 4294967295), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (32, 512), size: (3670016, 3670016), n: (128, 176), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (32, 512), size: (1048576, 1572864), n: (1, 1), kernel: Kernel::Mmvf },
-    DispatchRule { ty: "f32", experts: (32, 512), size: (3670016, 8294400), n: (1, 2), kernel: Kernel::Mmvf },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (1048576, 58720256), n: (1024, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (11796480, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (1048576, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (11796480, 12582912), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (1048576, 1048576), n: (144, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (16777216, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (12582912, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (1048576, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (1048576, 12582912), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (58720256, 58720256), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (4194304, 4194304), n: (144, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (11796480, 11796480), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (16777216, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (12582912, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (1048576, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (1048576, 12582912), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (58720256, 58720256), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (4194304, 11796480), n: (192, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (58720256, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (12582912, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (11796480, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (58720256, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (11796480, 58720256), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (11796480, 16777216), n: (384, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (11796480, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (11796480, 14680064), n: (384, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (12582912, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (12582912, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (11796480, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (16777216, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (12582912, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (4194304, 4194304), n: (192, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (12582912, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "nvfp4", experts: (0, 0), size: (1048576, 58720256), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "nvfp4", experts: (0, 0), size: (1474560, 1474560), n: (72, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "nvfp4", experts: (0, 0), size: (11796480, 11796480), n: (768, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (4194304, 4194304), n: (192, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (11796480, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (58720256, 58720256), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (4194304, 4194304), n: (192, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (12582912, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (1048576, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (1048576, 12582912), n: (104, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (58720256, 58720256), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (16777216, 58720256), n: (6, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (14680064, 14680064), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (8388608, 8388608), n: (88, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (8388608, 14680064), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (58720256, 58720256), n: (5, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (12582912, 12582912), n: (6, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (1048576, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (1048576, 12582912), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (16777216, 58720256), n: (4, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (1048576, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (4194304, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (58720256, 58720256), n: (3, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (11796480, 14680064), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (12582912, 12582912), n: (3, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (8388608, 8388608), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (58720256, 58720256), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (4194304, 4194304), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (12582912, 14680064), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (58720256, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (11796480, 58720256), n: (384, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (4194304, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (11796480, 11796480), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (4194304, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (11796480, 58720256), n: (384, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (4194304, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (11796480, 11796480), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (16777216, 58720256), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (58720256, 58720256), n: (6, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (12582912, 12582912), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (1474560, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (58720256, 58720256), n: (448, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (4194304, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (11796480, 14680064), n: (512, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (1048576, 58720256), n: (1024, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (1048576, 1474560), n: (36, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (11796480, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (4194304, 4194304), n: (160, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (11796480, 12582912), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (58720256, 58720256), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (1048576, 58720256), n: (640, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (11796480, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (1048576, 4194304), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (11796480, 12582912), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (16777216, 58720256), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (58720256, 58720256), n: (6, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (12582912, 12582912), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (1048576, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (1048576, 4194304), n: (144, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (8388608, 14680064), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (58720256, 58720256), n: (240, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (11796480, 11796480), n: (176, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (16777216, 58720256), n: (7, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (11796480, 12582912), n: (8, 9), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (58720256, 58720256), n: (6, 10), kernel: Kernel::Mmq },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (1474560, 58720256), n: (320, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (1474560, 12582912), n: (104, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (1474560, 4194304), n: (48, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (58720256, 58720256), n: (208, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (1474560, 1474560), n: (9, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (1048576, 1048576), n: (1280, 4294967295), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (58720256, 58720256), n: (8, 9), kernel: Kernel::Mmq },
+pub const FUSED_ROWS: &[Row] = &[
+    row("q4_K", 128, 5, 64, 8, false, false, 21024),
+    row("q4_K", 128, 4, 64, 16, false, false, 22080),
+    row("q4_K", 128, 4, 64, 24, false, false, 23136),
+    row("q4_K", 128, 4, 64, 32, false, false, 24192),
+    row("q4_K", 128, 3, 64, 48, false, false, 26816),
+    row("q4_K", 128, 3, 64, 64, false, false, 28928),
+    row("q4_K", 128, 1, 64, 80, false, false, 31552),
+    row("q6_K", 128, 5, 64, 8, false, false, 21024),
+    row("q6_K", 128, 5, 64, 16, false, false, 22080),
+    row("q6_K", 128, 5, 64, 24, false, false, 23136),
+    row("q6_K", 128, 1, 64, 32, false, false, 24192),
+    row("q6_K", 128, 3, 64, 48, false, false, 26816),
+    row("q6_K", 128, 1, 64, 64, false, false, 28928),
+    row("q6_K", 128, 1, 64, 96, false, false, 33664),
+    row("q6_K", 256, 1, 128, 128, false, false, 57856),
+    row("q8_0", 128, 4, 64, 8, false, false, 21024),
+    row("q8_0", 128, 4, 64, 16, false, false, 22080),
+    row("q8_0", 128, 4, 64, 24, false, false, 23136),
+    row("q8_0", 256, 2, 128, 32, false, false, 44160),
+    row("q8_0", 128, 3, 64, 48, false, false, 26816),
+    row("q8_0", 128, 1, 64, 64, false, false, 28928),
+    row("q8_0", 128, 1, 64, 96, false, false, 33664),
+    row("q8_0", 128, 1, 64, 128, false, false, 38400),
 ];
 
 pub const MOE_ROWS: &[Row] = &[
-    row("iq1_s", 128, 6, 64, 8, false, false, 21024),
-    row("iq1_s", 128, 7, 64, 16, false, false, 22080),
-    row("iq1_s", 128, 6, 64, 24, false, false, 23136),
-    row("iq1_s", 128, 4, 64, 48, false, false, 26816),
-    row("iq1_s", 128, 4, 64, 64, false, false, 28928),
-    row("iq2_s", 128, 1, 64, 8, false, false, 23072),
-    row("iq2_s", 128, 6, 64, 16, false, false, 24128),
-    row("iq2_s", 128, 6, 64, 24, false, false, 25184),
-    row("iq2_s", 128, 4, 64, 48, false, false, 28864),
-    row("iq2_s", 128, 4, 64, 64, false, false, 30976),
-    row("iq2_xs", 128, 1, 64, 8, false, false, 23072),
-    row("iq2_xs", 128, 6, 64, 16, false, false, 24128),
-    row("iq2_xs", 128, 1, 64, 24, false, false, 25184),
-    row("iq2_xs", 128, 4, 64, 48, false, false, 28864),
-    row("iq2_xxs", 128, 7, 64, 8, false, false, 21024),
-    row("iq2_xxs", 128, 5, 64, 24, false, false, 23136),
-    row("iq2_xxs", 128, 4, 64, 48, false, false, 26816),
-    row("iq2_xxs", 128, 3, 64, 96, false, false, 33664),
-    row("iq3_s", 128, 1, 64, 16, false, false, 22080),
-    row("iq3_s", 128, 5, 64, 24, false, false, 23136),
-    row("iq3_s", 128, 4, 64, 48, false, false, 26816),
-    row("iq3_s", 128, 4, 64, 96, false, false, 33664),
-    row("iq3_xxs", 128, 7, 64, 8, false, false, 21024),
-    row("iq3_xxs", 128, 5, 64, 24, false, false, 23136),
-    row("iq3_xxs", 128, 3, 64, 48, false, false, 26816),
-    row("iq3_xxs", 128, 4, 64, 96, false, false, 33664),
-    row("iq4_nl", 128, 6, 64, 8, false, false, 21024),
-    row("iq4_nl", 128, 6, 64, 16, false, false, 22080),
-    row("iq4_nl", 128, 6, 64, 24, false, false, 23136),
-    row("iq4_nl", 128, 4, 64, 48, false, false, 26816),
-    row("iq4_nl", 128, 4, 64, 96, false, false, 33664),
-    row("iq4_nl", 128, 6, 64, 8, false, true, 21024),
-    row("iq4_nl", 128, 4, 64, 16, false, true, 22080),
-    row("iq4_nl", 128, 4, 64, 24, false, true, 23136),
-    row("iq4_nl", 128, 4, 64, 48, false, true, 26816),
-    row("iq4_nl", 128, 3, 64, 96, false, true, 33664),
-    row("iq4_xs", 128, 7, 64, 8, false, false, 21024),
-    row("iq4_xs", 128, 5, 64, 16, false, false, 22080),
-    row("iq4_xs", 128, 6, 64, 24, false, false, 23136),
-    row("iq4_xs", 128, 3, 64, 48, false, false, 26816),
-    row("iq4_xs", 128, 3, 64, 96, false, false, 33664),
-    row("mxfp4", 128, 6, 64, 8, false, false, 21024),
-    row("mxfp4", 128, 7, 64, 16, false, false, 22080),
-    row("mxfp4", 128, 6, 64, 24, false, false, 23136),
-    row("mxfp4", 128, 4, 64, 48, false, false, 26816),
-    row("mxfp4", 128, 4, 64, 96, false, false, 33664),
-    row("mxfp4", 128, 4, 64, 8, false, true, 21024),
-    row("mxfp4", 128, 3, 64, 16, false, true, 22080),
-    row("mxfp4", 128, 4, 64, 24, false, true, 23136),
-    row("mxfp4", 128, 4, 64, 48, false, true, 26816),
-    row("mxfp4", 128, 3, 64, 96, false, true, 33664),
-    row("nvfp4", 128, 7, 64, 8, false, false, 23072),
-    row("nvfp4", 128, 7, 64, 16, false, false, 24128),
-    row("nvfp4", 128, 5, 64, 24, false, false, 25184),
-    row("nvfp4", 128, 4, 64, 48, false, false, 28864),
-    row("nvfp4", 128, 4, 64, 64, false, false, 30976),
-    row("nvfp4", 128, 6, 64, 8, false, true, 23072),
-    row("nvfp4", 128, 7, 64, 16, false, true, 24128),
-    row("nvfp4", 128, 5, 64, 24, false, true, 25184),
-    row("nvfp4", 128, 4, 64, 48, false, true, 28864),
-    row("nvfp4", 128, 4, 64, 64, false, true, 30976),
-    row("q1_0", 128, 7, 64, 8, false, false, 21024),
-    row("q1_0", 128, 5, 64, 16, false, false, 22080),
-    row("q1_0", 128, 5, 64, 24, false, false, 23136),
-    row("q1_0", 128, 3, 64, 48, false, false, 26816),
-    row("q1_0", 128, 4, 64, 96, false, false, 33664),
-    row("q2_0", 128, 7, 64, 8, false, false, 21024),
-    row("q2_0", 128, 7, 64, 16, false, false, 22080),
-    row("q2_0", 128, 5, 64, 24, false, false, 23136),
-    row("q2_0", 128, 3, 64, 48, false, false, 26816),
-    row("q2_0", 128, 4, 64, 96, false, false, 33664),
-    row("q2_0", 128, 5, 64, 8, false, true, 21024),
-    row("q2_0", 128, 4, 64, 16, false, true, 22080),
-    row("q2_0", 128, 4, 64, 24, false, true, 23136),
-    row("q2_0", 128, 4, 64, 48, false, true, 26816),
-    row("q2_0", 128, 3, 64, 96, false, true, 33664),
-    row("q2_K", 128, 6, 64, 8, false, false, 27168),
-    row("q2_K", 128, 5, 64, 24, false, false, 29280),
-    row("q2_K", 128, 3, 64, 48, false, false, 32960),
-    row("q3_K", 128, 7, 64, 8, false, false, 23072),
-    row("q3_K", 128, 7, 64, 16, false, false, 24128),
-    row("q3_K", 128, 5, 64, 24, false, false, 25184),
-    row("q3_K", 128, 4, 64, 48, false, false, 28864),
-    row("q3_K", 128, 4, 64, 64, false, false, 30976),
-    row("q4_0", 128, 7, 64, 8, false, false, 21024),
-    row("q4_0", 128, 7, 64, 16, false, false, 22080),
-    row("q4_0", 128, 6, 64, 24, false, false, 23136),
-    row("q4_0", 128, 5, 64, 48, false, false, 26816),
-    row("q4_0", 128, 4, 64, 96, false, false, 33664),
-    row("q4_0", 128, 6, 64, 8, false, true, 21024),
-    row("q4_0", 128, 4, 64, 16, false, true, 22080),
-    row("q4_0", 128, 4, 64, 24, false, true, 23136),
-    row("q4_0", 128, 4, 64, 48, false, true, 26816),
-    row("q4_0", 128, 3, 64, 64, false, true, 28928),
-    row("q4_1", 128, 7, 64, 8, false, false, 21024),
-    row("q4_1", 128, 7, 64, 16, false, false, 22080),
-    row("q4_1", 128, 6, 64, 24, false, false, 23136),
-    row("q4_1", 128, 4, 64, 48, false, false, 26816),
-    row("q4_1", 128, 5, 64, 8, false, true, 21024),
-    row("q4_1", 128, 4, 64, 16, false, true, 22080),
-    row("q4_1", 128, 4, 64, 24, false, true, 23136),
-    row("q4_1", 128, 3, 64, 48, false, true, 26816),
     row("q4_K", 128, 6, 64, 8, false, false, 21024),
-    row("q4_K", 128, 7, 64, 16, false, false, 22080),
+    row("q4_K", 128, 6, 64, 16, false, false, 22080),
     row("q4_K", 128, 5, 64, 24, false, false, 23136),
     row("q4_K", 128, 4, 64, 48, false, false, 26816),
-    row("q5_0", 128, 7, 64, 8, false, false, 21024),
-    row("q5_0", 128, 6, 64, 16, false, false, 22080),
-    row("q5_0", 128, 6, 64, 24, false, false, 23136),
-    row("q5_0", 128, 3, 64, 48, false, false, 26816),
-    row("q5_0", 128, 4, 64, 96, false, false, 33664),
-    row("q5_0", 128, 4, 64, 8, false, true, 21024),
-    row("q5_0", 128, 4, 64, 16, false, true, 22080),
-    row("q5_0", 128, 4, 64, 24, false, true, 23136),
-    row("q5_0", 128, 4, 64, 48, false, true, 26816),
-    row("q5_0", 128, 3, 64, 96, false, true, 33664),
-    row("q5_1", 128, 7, 64, 8, false, false, 21024),
-    row("q5_1", 128, 7, 64, 16, false, false, 22080),
-    row("q5_1", 128, 5, 64, 24, false, false, 23136),
-    row("q5_1", 128, 4, 64, 48, false, false, 26816),
-    row("q5_1", 128, 4, 64, 8, false, true, 21024),
-    row("q5_1", 128, 4, 64, 16, false, true, 22080),
-    row("q5_1", 128, 4, 64, 24, false, true, 23136),
-    row("q5_1", 128, 3, 64, 48, false, true, 26816),
-    row("q5_1", 128, 3, 64, 64, false, true, 28928),
-    row("q5_K", 128, 6, 64, 8, false, false, 21024),
-    row("q5_K", 128, 7, 64, 16, false, false, 22080),
-    row("q5_K", 128, 5, 64, 24, false, false, 23136),
-    row("q5_K", 128, 4, 64, 48, false, false, 26816),
+    row("q4_K", 128, 5, 64, 8, false, true, 21024),
+    row("q4_K", 128, 4, 64, 24, false, true, 23136),
+    row("q4_K", 128, 4, 64, 48, false, true, 26816),
     row("q6_K", 128, 6, 64, 8, false, false, 21024),
     row("q6_K", 128, 5, 64, 16, false, false, 22080),
     row("q6_K", 128, 5, 64, 24, false, false, 23136),
     row("q6_K", 128, 4, 64, 48, false, false, 26816),
-    row("q8_0", 128, 6, 64, 8, false, false, 21024),
-    row("q8_0", 128, 6, 64, 24, false, false, 23136),
+    row("q6_K", 128, 3, 64, 16, false, true, 22080),
+    row("q6_K", 128, 3, 64, 64, false, true, 28928),
+    row("q8_0", 128, 5, 64, 8, false, false, 21024),
+    row("q8_0", 128, 5, 64, 24, false, false, 23136),
     row("q8_0", 128, 4, 64, 48, false, false, 26816),
-    row("q8_0", 128, 4, 64, 96, false, false, 33664),
+    row("q8_0", 128, 3, 64, 64, false, false, 28928),
+    row("q8_0", 128, 4, 64, 8, false, true, 21024),
     row("q8_0", 128, 4, 64, 16, false, true, 22080),
     row("q8_0", 128, 4, 64, 24, false, true, 23136),
-    row("q8_0", 128, 4, 64, 48, false, true, 26816),
+    row("q8_0", 128, 3, 64, 48, false, true, 26816),
     row("q8_0", 128, 3, 64, 96, false, true, 33664),
 ];
 
@@ -466,9 +268,9 @@ pub const ROWS: &[Row] = &[
     row("iq1_s", 256, 1, 128, 8, true, false, 40992),
     row("iq1_s", 256, 1, 128, 16, true, false, 42048),
     row("iq1_s", 256, 1, 128, 24, true, false, 43104),
-    row("iq1_s", 256, 2, 128, 32, true, false, 44160),
+    row("iq1_s", 256, 1, 128, 32, true, false, 44160),
     row("iq1_s", 256, 1, 128, 40, true, false, 45216),
-    row("iq1_s", 256, 2, 128, 48, true, false, 46272),
+    row("iq1_s", 256, 1, 128, 48, true, false, 46272),
     row("iq1_s", 256, 1, 128, 64, true, false, 48384),
     row("iq1_s", 256, 1, 128, 80, true, false, 51520),
     row("iq1_s", 256, 1, 128, 96, true, false, 53632),
@@ -476,16 +278,13 @@ pub const ROWS: &[Row] = &[
     row("iq1_s", 256, 1, 128, 128, true, false, 57856),
     row("iq1_s", 256, 1, 128, 8, true, true, 40992),
     row("iq1_s", 256, 1, 128, 16, true, true, 42048),
-    row("iq1_s", 256, 1, 128, 24, true, true, 43104),
     row("iq1_s", 256, 1, 128, 32, true, true, 44160),
-    row("iq1_s", 256, 2, 128, 48, true, true, 46272),
     row("iq1_s", 256, 1, 128, 64, true, true, 48384),
-    row("iq1_s", 256, 1, 128, 96, true, true, 53632),
     row("iq1_s", 256, 1, 128, 128, true, true, 57856),
     row("iq2_s", 256, 1, 128, 8, true, false, 45088),
     row("iq2_s", 256, 1, 128, 16, true, false, 46144),
     row("iq2_s", 256, 1, 128, 24, true, false, 47200),
-    row("iq2_s", 256, 2, 128, 32, true, false, 48256),
+    row("iq2_s", 256, 1, 128, 32, true, false, 48256),
     row("iq2_s", 256, 1, 128, 40, true, false, 49312),
     row("iq2_s", 256, 1, 128, 48, true, false, 50368),
     row("iq2_s", 256, 1, 128, 64, true, false, 52480),
@@ -495,16 +294,13 @@ pub const ROWS: &[Row] = &[
     row("iq2_s", 256, 1, 128, 128, true, false, 61952),
     row("iq2_s", 256, 1, 128, 8, true, true, 45088),
     row("iq2_s", 256, 1, 128, 16, true, true, 46144),
-    row("iq2_s", 256, 2, 128, 24, true, true, 47200),
     row("iq2_s", 256, 1, 128, 32, true, true, 48256),
-    row("iq2_s", 256, 1, 128, 48, true, true, 50368),
     row("iq2_s", 256, 1, 128, 64, true, true, 52480),
-    row("iq2_s", 256, 1, 128, 96, true, true, 57728),
     row("iq2_s", 256, 1, 128, 128, true, true, 61952),
     row("iq2_xs", 256, 1, 128, 8, true, false, 45088),
     row("iq2_xs", 256, 1, 128, 16, true, false, 46144),
     row("iq2_xs", 256, 1, 128, 24, true, false, 47200),
-    row("iq2_xs", 256, 2, 128, 32, true, false, 48256),
+    row("iq2_xs", 256, 1, 128, 32, true, false, 48256),
     row("iq2_xs", 256, 1, 128, 40, true, false, 49312),
     row("iq2_xs", 256, 1, 128, 48, true, false, 50368),
     row("iq2_xs", 256, 1, 128, 64, true, false, 52480),
@@ -514,16 +310,13 @@ pub const ROWS: &[Row] = &[
     row("iq2_xs", 256, 1, 128, 128, true, false, 61952),
     row("iq2_xs", 256, 1, 128, 8, true, true, 45088),
     row("iq2_xs", 256, 1, 128, 16, true, true, 46144),
-    row("iq2_xs", 256, 1, 128, 24, true, true, 47200),
     row("iq2_xs", 256, 1, 128, 32, true, true, 48256),
-    row("iq2_xs", 256, 1, 128, 48, true, true, 50368),
     row("iq2_xs", 256, 1, 128, 64, true, true, 52480),
-    row("iq2_xs", 256, 1, 128, 96, true, true, 57728),
     row("iq2_xs", 256, 1, 128, 128, true, true, 61952),
     row("iq2_xxs", 256, 1, 128, 8, true, false, 40992),
     row("iq2_xxs", 256, 1, 128, 16, true, false, 42048),
     row("iq2_xxs", 256, 1, 128, 24, true, false, 43104),
-    row("iq2_xxs", 256, 2, 128, 32, true, false, 44160),
+    row("iq2_xxs", 256, 1, 128, 32, true, false, 44160),
     row("iq2_xxs", 256, 1, 128, 40, true, false, 45216),
     row("iq2_xxs", 256, 1, 128, 48, true, false, 46272),
     row("iq2_xxs", 256, 1, 128, 64, true, false, 48384),
@@ -534,14 +327,12 @@ pub const ROWS: &[Row] = &[
     row("iq2_xxs", 256, 1, 128, 8, true, true, 40992),
     row("iq2_xxs", 256, 1, 128, 16, true, true, 42048),
     row("iq2_xxs", 256, 1, 128, 32, true, true, 44160),
-    row("iq2_xxs", 256, 1, 128, 48, true, true, 46272),
     row("iq2_xxs", 256, 1, 128, 64, true, true, 48384),
-    row("iq2_xxs", 256, 1, 128, 96, true, true, 53632),
     row("iq2_xxs", 256, 1, 128, 128, true, true, 57856),
     row("iq3_s", 256, 1, 128, 8, true, false, 40992),
     row("iq3_s", 256, 1, 128, 16, true, false, 42048),
     row("iq3_s", 256, 1, 128, 24, true, false, 43104),
-    row("iq3_s", 256, 2, 128, 32, true, false, 44160),
+    row("iq3_s", 256, 1, 128, 32, true, false, 44160),
     row("iq3_s", 256, 1, 128, 40, true, false, 45216),
     row("iq3_s", 256, 1, 128, 48, true, false, 46272),
     row("iq3_s", 256, 1, 128, 64, true, false, 48384),
@@ -551,16 +342,13 @@ pub const ROWS: &[Row] = &[
     row("iq3_s", 256, 1, 128, 128, true, false, 57856),
     row("iq3_s", 256, 1, 128, 8, true, true, 40992),
     row("iq3_s", 256, 1, 128, 16, true, true, 42048),
-    row("iq3_s", 256, 1, 128, 24, true, true, 43104),
     row("iq3_s", 256, 1, 128, 32, true, true, 44160),
-    row("iq3_s", 256, 1, 128, 48, true, true, 46272),
     row("iq3_s", 256, 1, 128, 64, true, true, 48384),
-    row("iq3_s", 256, 1, 128, 96, true, true, 53632),
     row("iq3_s", 256, 1, 128, 128, true, true, 57856),
     row("iq3_xxs", 256, 1, 128, 8, true, false, 40992),
     row("iq3_xxs", 256, 1, 128, 16, true, false, 42048),
     row("iq3_xxs", 256, 1, 128, 24, true, false, 43104),
-    row("iq3_xxs", 256, 2, 128, 32, true, false, 44160),
+    row("iq3_xxs", 256, 1, 128, 32, true, false, 44160),
     row("iq3_xxs", 256, 1, 128, 40, true, false, 45216),
     row("iq3_xxs", 256, 1, 128, 48, true, false, 46272),
     row("iq3_xxs", 256, 1, 128, 64, true, false, 48384),
@@ -570,11 +358,8 @@ pub const ROWS: &[Row] = &[
     row("iq3_xxs", 256, 1, 128, 128, true, false, 57856),
     row("iq3_xxs", 256, 1, 128, 8, true, true, 40992),
     row("iq3_xxs", 256, 1, 128, 16, true, true, 42048),
-    row("iq3_xxs", 256, 2, 128, 24, true, true, 43104),
     row("iq3_xxs", 256, 1, 128, 32, true, true, 44160),
-    row("iq3_xxs", 256, 1, 128, 48, true, true, 46272),
     row("iq3_xxs", 256, 1, 128, 64, true, true, 48384),
-    row("iq3_xxs", 256, 1, 128, 96, true, true, 53632),
     row("iq3_xxs", 256, 1, 128, 128, true, true, 57856),
     row("iq4_nl", 256, 1, 128, 8, true, false, 40992),
     row("iq4_nl", 256, 1, 128, 16, true, false, 42048),
@@ -588,12 +373,9 @@ pub const ROWS: &[Row] = &[
     row("iq4_nl", 256, 1, 128, 112, true, false, 55744),
     row("iq4_nl", 256, 1, 128, 128, true, false, 57856),
     row("iq4_nl", 256, 1, 128, 8, true, true, 40992),
-    row("iq4_nl", 256, 2, 128, 16, true, true, 42048),
-    row("iq4_nl", 256, 2, 128, 24, true, true, 43104),
+    row("iq4_nl", 256, 1, 128, 16, true, true, 42048),
     row("iq4_nl", 256, 1, 128, 32, true, true, 44160),
-    row("iq4_nl", 256, 1, 128, 48, true, true, 46272),
     row("iq4_nl", 256, 1, 128, 64, true, true, 48384),
-    row("iq4_nl", 256, 1, 128, 96, true, true, 53632),
     row("iq4_nl", 256, 1, 128, 128, true, true, 57856),
     row("iq4_xs", 256, 1, 128, 8, true, false, 40992),
     row("iq4_xs", 256, 1, 128, 16, true, false, 42048),
@@ -609,9 +391,7 @@ pub const ROWS: &[Row] = &[
     row("iq4_xs", 256, 1, 128, 8, true, true, 40992),
     row("iq4_xs", 256, 1, 128, 16, true, true, 42048),
     row("iq4_xs", 256, 1, 128, 32, true, true, 44160),
-    row("iq4_xs", 256, 1, 128, 48, true, true, 46272),
     row("iq4_xs", 256, 1, 128, 64, true, true, 48384),
-    row("iq4_xs", 256, 1, 128, 96, true, true, 53632),
     row("iq4_xs", 256, 1, 128, 128, true, true, 57856),
     row("mxfp4", 256, 1, 128, 8, true, false, 40992),
     row("mxfp4", 256, 1, 128, 16, true, false, 42048),
@@ -626,29 +406,24 @@ pub const ROWS: &[Row] = &[
     row("mxfp4", 256, 1, 128, 128, true, false, 57856),
     row("mxfp4", 256, 1, 128, 8, true, true, 40992),
     row("mxfp4", 256, 1, 128, 16, true, true, 42048),
-    row("mxfp4", 256, 1, 128, 24, true, true, 43104),
     row("mxfp4", 256, 1, 128, 32, true, true, 44160),
-    row("mxfp4", 256, 1, 128, 48, true, true, 46272),
     row("mxfp4", 256, 1, 128, 64, true, true, 48384),
-    row("mxfp4", 256, 1, 128, 96, true, true, 53632),
     row("mxfp4", 256, 1, 128, 128, true, true, 57856),
     row("nvfp4", 256, 1, 128, 8, true, false, 45088),
     row("nvfp4", 256, 1, 128, 16, true, false, 46144),
     row("nvfp4", 256, 1, 128, 24, true, false, 47200),
-    row("nvfp4", 256, 2, 128, 32, true, false, 48256),
+    row("nvfp4", 256, 1, 128, 32, true, false, 48256),
     row("nvfp4", 256, 1, 128, 40, true, false, 49312),
-    row("nvfp4", 256, 2, 128, 48, true, false, 50368),
+    row("nvfp4", 256, 1, 128, 48, true, false, 50368),
     row("nvfp4", 256, 1, 128, 64, true, false, 52480),
     row("nvfp4", 256, 1, 128, 80, true, false, 55616),
     row("nvfp4", 256, 1, 128, 96, true, false, 57728),
     row("nvfp4", 256, 1, 128, 112, true, false, 59840),
     row("nvfp4", 256, 1, 128, 128, true, false, 61952),
     row("nvfp4", 256, 1, 128, 8, true, true, 45088),
-    row("nvfp4", 256, 3, 128, 16, true, true, 46144),
+    row("nvfp4", 256, 1, 128, 16, true, true, 46144),
     row("nvfp4", 256, 1, 128, 32, true, true, 48256),
-    row("nvfp4", 256, 1, 128, 48, true, true, 50368),
     row("nvfp4", 256, 1, 128, 64, true, true, 52480),
-    row("nvfp4", 256, 2, 128, 96, true, true, 57728),
     row("nvfp4", 256, 1, 128, 128, true, true, 61952),
     row("q1_0", 256, 1, 128, 8, true, false, 40992),
     row("q1_0", 256, 1, 128, 16, true, false, 42048),
@@ -678,15 +453,13 @@ pub const ROWS: &[Row] = &[
     row("q2_0", 256, 1, 128, 112, true, false, 55744),
     row("q2_0", 256, 1, 128, 128, true, false, 57856),
     row("q2_0", 256, 1, 128, 8, true, true, 40992),
-    row("q2_0", 256, 2, 128, 16, true, true, 42048),
+    row("q2_0", 256, 1, 128, 16, true, true, 42048),
     row("q2_0", 256, 1, 128, 32, true, true, 44160),
-    row("q2_0", 256, 1, 128, 48, true, true, 46272),
     row("q2_0", 256, 1, 128, 64, true, true, 48384),
-    row("q2_0", 256, 1, 128, 96, true, true, 53632),
     row("q2_0", 256, 1, 128, 128, true, true, 57856),
     row("q2_K", 256, 1, 128, 8, true, false, 53280),
     row("q2_K", 256, 1, 128, 16, true, false, 54336),
-    row("q2_K", 256, 2, 128, 24, true, false, 55392),
+    row("q2_K", 256, 1, 128, 24, true, false, 55392),
     row("q2_K", 256, 1, 128, 32, true, false, 56448),
     row("q2_K", 256, 1, 128, 40, true, false, 57504),
     row("q2_K", 256, 1, 128, 48, true, false, 58560),
@@ -697,16 +470,13 @@ pub const ROWS: &[Row] = &[
     row("q2_K", 256, 1, 128, 128, true, false, 70144),
     row("q2_K", 256, 1, 128, 8, true, true, 53280),
     row("q2_K", 256, 1, 128, 16, true, true, 54336),
-    row("q2_K", 256, 1, 128, 24, true, true, 55392),
     row("q2_K", 256, 1, 128, 32, true, true, 56448),
-    row("q2_K", 256, 1, 128, 48, true, true, 58560),
     row("q2_K", 256, 1, 128, 64, true, true, 60672),
-    row("q2_K", 256, 1, 128, 96, true, true, 65920),
     row("q2_K", 256, 1, 128, 128, true, true, 70144),
     row("q3_K", 256, 1, 128, 8, true, false, 45088),
     row("q3_K", 256, 1, 128, 16, true, false, 46144),
     row("q3_K", 256, 1, 128, 24, true, false, 47200),
-    row("q3_K", 256, 2, 128, 32, true, false, 48256),
+    row("q3_K", 256, 1, 128, 32, true, false, 48256),
     row("q3_K", 256, 1, 128, 40, true, false, 49312),
     row("q3_K", 256, 1, 128, 48, true, false, 50368),
     row("q3_K", 256, 1, 128, 64, true, false, 52480),
@@ -716,11 +486,8 @@ pub const ROWS: &[Row] = &[
     row("q3_K", 256, 1, 128, 128, true, false, 61952),
     row("q3_K", 256, 1, 128, 8, true, true, 45088),
     row("q3_K", 256, 1, 128, 16, true, true, 46144),
-    row("q3_K", 256, 1, 128, 24, true, true, 47200),
     row("q3_K", 256, 1, 128, 32, true, true, 48256),
-    row("q3_K", 256, 2, 128, 48, true, true, 50368),
     row("q3_K", 256, 1, 128, 64, true, true, 52480),
-    row("q3_K", 256, 1, 128, 96, true, true, 57728),
     row("q3_K", 256, 1, 128, 128, true, true, 61952),
     row("q4_0", 256, 1, 128, 8, true, false, 40992),
     row("q4_0", 256, 1, 128, 16, true, false, 42048),
@@ -734,54 +501,48 @@ pub const ROWS: &[Row] = &[
     row("q4_0", 256, 1, 128, 112, true, false, 55744),
     row("q4_0", 256, 1, 128, 128, true, false, 57856),
     row("q4_0", 256, 1, 128, 8, true, true, 40992),
-    row("q4_0", 256, 2, 128, 16, true, true, 42048),
-    row("q4_0", 256, 2, 128, 24, true, true, 43104),
-    row("q4_0", 256, 2, 128, 32, true, true, 44160),
-    row("q4_0", 256, 1, 128, 48, true, true, 46272),
+    row("q4_0", 256, 1, 128, 16, true, true, 42048),
+    row("q4_0", 256, 1, 128, 32, true, true, 44160),
     row("q4_0", 256, 1, 128, 64, true, true, 48384),
-    row("q4_0", 256, 1, 128, 96, true, true, 53632),
     row("q4_0", 256, 1, 128, 128, true, true, 57856),
     row("q4_1", 256, 1, 128, 8, true, false, 40992),
     row("q4_1", 256, 1, 128, 16, true, false, 42048),
     row("q4_1", 256, 1, 128, 24, true, false, 43104),
     row("q4_1", 256, 1, 128, 32, true, false, 44160),
     row("q4_1", 256, 1, 128, 40, true, false, 45216),
-    row("q4_1", 256, 2, 128, 48, true, false, 46272),
+    row("q4_1", 256, 1, 128, 48, true, false, 46272),
     row("q4_1", 256, 1, 128, 64, true, false, 48384),
     row("q4_1", 256, 1, 128, 80, true, false, 51520),
     row("q4_1", 256, 1, 128, 96, true, false, 53632),
     row("q4_1", 256, 1, 128, 112, true, false, 55744),
     row("q4_1", 256, 1, 128, 128, true, false, 57856),
     row("q4_1", 256, 1, 128, 8, true, true, 40992),
-    row("q4_1", 256, 2, 128, 16, true, true, 42048),
-    row("q4_1", 256, 2, 128, 24, true, true, 43104),
-    row("q4_1", 256, 2, 128, 32, true, true, 44160),
-    row("q4_1", 256, 2, 128, 48, true, true, 46272),
+    row("q4_1", 256, 1, 128, 16, true, true, 42048),
+    row("q4_1", 256, 1, 128, 32, true, true, 44160),
     row("q4_1", 256, 1, 128, 64, true, true, 48384),
-    row("q4_1", 256, 1, 128, 96, true, true, 53632),
     row("q4_1", 256, 1, 128, 128, true, true, 57856),
-    row("q4_K", 256, 1, 128, 8, true, false, 40992),
+    row("q4_K", 128, 6, 64, 8, false, false, 21024),
     row("q4_K", 256, 1, 128, 16, true, false, 42048),
     row("q4_K", 256, 1, 128, 24, true, false, 43104),
     row("q4_K", 256, 1, 128, 32, true, false, 44160),
     row("q4_K", 256, 1, 128, 40, true, false, 45216),
-    row("q4_K", 256, 2, 128, 48, true, false, 46272),
+    row("q4_K", 256, 1, 128, 48, true, false, 46272),
     row("q4_K", 256, 1, 128, 64, true, false, 48384),
     row("q4_K", 256, 1, 128, 80, true, false, 51520),
     row("q4_K", 256, 1, 128, 96, true, false, 53632),
     row("q4_K", 256, 1, 128, 112, true, false, 55744),
     row("q4_K", 256, 1, 128, 128, true, false, 57856),
-    row("q4_K", 256, 1, 128, 8, true, true, 40992),
-    row("q4_K", 256, 1, 128, 16, true, true, 42048),
+    row("q4_K", 128, 5, 64, 8, false, true, 21024),
+    row("q4_K", 256, 2, 128, 16, true, true, 42048),
     row("q4_K", 256, 1, 128, 32, true, true, 44160),
-    row("q4_K", 256, 1, 128, 48, true, true, 46272),
+    row("q4_K", 128, 3, 64, 48, true, true, 26816),
     row("q4_K", 256, 1, 128, 64, true, true, 48384),
-    row("q4_K", 256, 1, 128, 96, true, true, 53632),
+    row("q4_K", 128, 3, 64, 88, true, true, 32608),
     row("q4_K", 256, 1, 128, 128, true, true, 57856),
     row("q5_0", 256, 1, 128, 8, true, false, 40992),
     row("q5_0", 256, 1, 128, 16, true, false, 42048),
-    row("q5_0", 256, 2, 128, 24, true, false, 43104),
-    row("q5_0", 256, 2, 128, 32, true, false, 44160),
+    row("q5_0", 256, 1, 128, 24, true, false, 43104),
+    row("q5_0", 256, 1, 128, 32, true, false, 44160),
     row("q5_0", 256, 1, 128, 40, true, false, 45216),
     row("q5_0", 256, 1, 128, 48, true, false, 46272),
     row("q5_0", 256, 1, 128, 64, true, false, 48384),
@@ -791,9 +552,7 @@ pub const ROWS: &[Row] = &[
     row("q5_0", 256, 1, 128, 128, true, false, 57856),
     row("q5_0", 256, 1, 128, 8, true, true, 40992),
     row("q5_0", 256, 1, 128, 16, true, true, 42048),
-    row("q5_0", 256, 1, 128, 24, true, true, 43104),
     row("q5_0", 256, 1, 128, 32, true, true, 44160),
-    row("q5_0", 256, 1, 128, 48, true, true, 46272),
     row("q5_0", 256, 1, 128, 64, true, true, 48384),
     row("q5_0", 256, 1, 128, 128, true, true, 57856),
     row("q5_1", 256, 1, 128, 8, true, false, 40992),
@@ -801,7 +560,7 @@ pub const ROWS: &[Row] = &[
     row("q5_1", 256, 1, 128, 24, true, false, 43104),
     row("q5_1", 256, 1, 128, 32, true, false, 44160),
     row("q5_1", 256, 1, 128, 40, true, false, 45216),
-    row("q5_1", 256, 2, 128, 48, true, false, 46272),
+    row("q5_1", 256, 1, 128, 48, true, false, 46272),
     row("q5_1", 256, 1, 128, 64, true, false, 48384),
     row("q5_1", 256, 1, 128, 80, true, false, 51520),
     row("q5_1", 256, 1, 128, 96, true, false, 53632),
@@ -809,18 +568,15 @@ pub const ROWS: &[Row] = &[
     row("q5_1", 256, 1, 128, 128, true, false, 57856),
     row("q5_1", 256, 1, 128, 8, true, true, 40992),
     row("q5_1", 256, 1, 128, 16, true, true, 42048),
-    row("q5_1", 256, 2, 128, 24, true, true, 43104),
     row("q5_1", 256, 1, 128, 32, true, true, 44160),
-    row("q5_1", 256, 1, 128, 48, true, true, 46272),
     row("q5_1", 256, 1, 128, 64, true, true, 48384),
-    row("q5_1", 256, 1, 128, 96, true, true, 53632),
     row("q5_1", 256, 1, 128, 128, true, true, 57856),
     row("q5_K", 256, 1, 128, 8, true, false, 40992),
     row("q5_K", 256, 1, 128, 16, true, false, 42048),
     row("q5_K", 256, 1, 128, 24, true, false, 43104),
     row("q5_K", 256, 1, 128, 32, true, false, 44160),
     row("q5_K", 256, 1, 128, 40, true, false, 45216),
-    row("q5_K", 256, 2, 128, 48, true, false, 46272),
+    row("q5_K", 256, 1, 128, 48, true, false, 46272),
     row("q5_K", 256, 1, 128, 64, true, false, 48384),
     row("q5_K", 256, 1, 128, 80, true, false, 51520),
     row("q5_K", 256, 1, 128, 96, true, false, 53632),
@@ -828,13 +584,10 @@ pub const ROWS: &[Row] = &[
     row("q5_K", 256, 1, 128, 128, true, false, 57856),
     row("q5_K", 256, 1, 128, 8, true, true, 40992),
     row("q5_K", 256, 1, 128, 16, true, true, 42048),
-    row("q5_K", 256, 1, 128, 24, true, true, 43104),
     row("q5_K", 256, 1, 128, 32, true, true, 44160),
-    row("q5_K", 256, 1, 128, 48, true, true, 46272),
     row("q5_K", 256, 1, 128, 64, true, true, 48384),
-    row("q5_K", 256, 1, 128, 96, true, true, 53632),
     row("q5_K", 256, 1, 128, 128, true, true, 57856),
-    row("q6_K", 256, 1, 128, 8, true, false, 40992),
+    row("q6_K", 128, 5, 64, 8, false, false, 21024),
     row("q6_K", 256, 1, 128, 16, true, false, 42048),
     row("q6_K", 256, 1, 128, 24, true, false, 43104),
     row("q6_K", 256, 1, 128, 32, true, false, 44160),
@@ -845,15 +598,14 @@ pub const ROWS: &[Row] = &[
     row("q6_K", 256, 1, 128, 96, true, false, 53632),
     row("q6_K", 256, 1, 128, 112, true, false, 55744),
     row("q6_K", 256, 1, 128, 128, true, false, 57856),
-    row("q6_K", 256, 1, 128, 8, true, true, 40992),
+    row("q6_K", 128, 4, 64, 8, false, true, 21024),
     row("q6_K", 256, 1, 128, 16, true, true, 42048),
-    row("q6_K", 256, 1, 128, 24, true, true, 43104),
     row("q6_K", 256, 1, 128, 32, true, true, 44160),
     row("q6_K", 256, 1, 128, 48, true, true, 46272),
     row("q6_K", 256, 1, 128, 64, true, true, 48384),
-    row("q6_K", 256, 1, 128, 96, true, true, 53632),
+    row("q6_K", 128, 3, 64, 88, true, true, 32608),
     row("q6_K", 256, 1, 128, 128, true, true, 57856),
-    row("q8_0", 256, 1, 128, 8, true, false, 40992),
+    row("q8_0", 128, 5, 64, 8, false, false, 21024),
     row("q8_0", 256, 1, 128, 16, true, false, 42048),
     row("q8_0", 256, 1, 128, 24, true, false, 43104),
     row("q8_0", 256, 1, 128, 32, true, false, 44160),
@@ -864,11 +616,58 @@ pub const ROWS: &[Row] = &[
     row("q8_0", 256, 1, 128, 96, true, false, 53632),
     row("q8_0", 256, 1, 128, 112, true, false, 55744),
     row("q8_0", 256, 1, 128, 128, true, false, 57856),
-    row("q8_0", 256, 1, 128, 8, true, true, 40992),
+    row("q8_0", 128, 5, 64, 8, false, true, 21024),
     row("q8_0", 256, 1, 128, 16, true, true, 42048),
     row("q8_0", 256, 1, 128, 32, true, true, 44160),
-    row("q8_0", 256, 1, 128, 48, true, true, 46272),
     row("q8_0", 256, 1, 128, 64, true, true, 48384),
-    row("q8_0", 256, 1, 128, 96, true, true, 53632),
+    row("q8_0", 128, 3, 64, 88, true, true, 32608),
     row("q8_0", 256, 1, 128, 128, true, true, 57856),
+];
+
+// The forms that rules had before `RULES`. Each list has the rules that its form can state in full.
+
+/// Ranges are inclusive. A `width_percent` of 0 sizes J against n.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MoeRule {
+    pub ty: &'static str,
+    pub fallback: bool,
+    pub experts: (u32, u32),
+    pub max_n: u32,
+    pub min_k: u32,
+    pub width_percent: u32,
+    pub own_rows: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DenseRule {
+    pub ty: &'static str,
+    pub fallback: bool,
+    pub sms_per_tile: u32,
+}
+
+/// Ranges are inclusive. `size` is m·k.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DispatchRule {
+    pub ty: &'static str,
+    pub experts: (u32, u32),
+    pub size: (u64, u64),
+    pub n: (u32, u32),
+    pub kernel: Kernel,
+}
+
+pub const MOE_RULES: &[MoeRule] = &[
+    MoeRule { ty: "q4_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q4_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q6_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q6_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q8_0", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q8_0", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+];
+
+pub const DENSE_RULES: &[DenseRule] = &[];
+
+pub const DISPATCH_RULES: &[DispatchRule] = &[
+    DispatchRule { ty: "q6_K", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
+    DispatchRule { ty: "q4_K", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
+    DispatchRule { ty: "q8_0", experts: (0, 0), size: (2097152, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
 ];

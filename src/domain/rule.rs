@@ -99,12 +99,16 @@ pub struct Narrowing {
 }
 
 impl Narrowing {
+    /// No tile is halved to fewer columns. Narrower rows are tuned for experts, and gain little on a dense matrix.
+    pub const LEAST_COLUMNS: u32 = 16;
+
     /// The number of columns that J is picked for.
     pub fn width(self, Point { shape, n, .. }: &Point, sms: u32) -> u32 {
         let column_tiles = n.div_ceil(128);
         let work = u64::from(shape.m.div_ceil(128)) * u64::from(shape.k.div_ceil(256)) * u64::from(column_tiles);
+        let most_splits = self.most_splits.min(n / (column_tiles * Self::LEAST_COLUMNS));
         let mut splits = 1;
-        while splits < self.most_splits && work * u64::from(splits) < u64::from(self.work_per_sm) * u64::from(sms) {
+        while 2 * splits <= most_splits && work * u64::from(splits) < u64::from(self.work_per_sm) * u64::from(sms) {
             splits *= 2;
         }
         if splits == 1 { *n } else { n.div_ceil(column_tiles * splits) }
@@ -117,6 +121,8 @@ pub enum Value {
     /// The choice itself says all: another kernel, or bf16.
     Yes,
     Width(Width),
+    /// A width, but no more than this many columns.
+    CappedWidth(Width, u32),
     Narrow(Narrowing),
     Blocks(u32),
 }
@@ -154,6 +160,7 @@ impl Rule {
         match self.value {
             Value::Yes => None,
             Value::Width(width) => Some(format!("J for {width}")),
+            Value::CappedWidth(width, most) => Some(format!("J for {width}, and at most {most}")),
             Value::Narrow(Narrowing { work_per_sm, most_splits }) => {
                 Some(format!("up to {most_splits} times narrower, for {work_per_sm} units of work per SM"))
             }

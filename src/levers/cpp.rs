@@ -116,6 +116,9 @@ fn wrapped(pieces: &[String]) -> String {
 pub fn return_width(rule: &Rule, n: &str) -> String {
     match rule.value {
         Value::Width(Width::Mean { percent }) => format!("return of_mean({percent});"),
+        Value::CappedWidth(Width::Mean { percent }, most) => {
+            format!("return std::min<int64_t>(of_mean({percent}), {most});")
+        }
         _ => format!("return {n};"),
     }
 }

@@ -11,9 +11,11 @@ use crate::domain::{
 };
 use crate::upstream::{Vendor, legal};
 
-/// The J that a table of our own may have. Finer steps cost kernels in every build, and gain nothing when the tokens
-/// per expert vary as they do.
-const OWN_J: [u32; 8] = [8, 16, 24, 32, 48, 64, 96, 128];
+/// The J that MoE's table may have. Finer steps cost kernels in every build, and gain nothing when the tokens per
+/// expert vary as they do.
+const MOE_J: [u32; 8] = [8, 16, 24, 32, 48, 64, 96, 128];
+/// The fused kernel also serves dense matrices, where a tile that is too wide for n loses to upstream's that fits.
+const FUSED_J: [u32; 11] = [8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128];
 /// Upstream's AMD CI fails a kernel whose vector registers and spills add up to more.
 const VGPR_BUDGET: u32 = 256;
 
@@ -38,8 +40,12 @@ pub struct RowSpace<'a> {
 impl<'a> RowSpace<'a> {
     pub fn new(space: Space<'a>, ty: QuantType, set: RowSet) -> RowSpace<'a> {
         let is_possible = |j: &u32| {
-            (set.table == RowTable::Shared || OWN_J.contains(j))
-                && !legal::geometries(space.target, ty, set.fallback, *j).is_empty()
+            let is_offered = match set.table {
+                RowTable::Shared => true,
+                RowTable::Moe => MOE_J.contains(j),
+                RowTable::Fused => FUSED_J.contains(j),
+            };
+            is_offered && !legal::geometries(space.target, ty, set.fallback, *j).is_empty()
         };
         // Upstream reads a second table for native FP4 rows, so they keep their J.
         let widths = (8..=MAX_J).step_by(8).filter(|_| !space.target.native_fp4(ty)).filter(is_possible).collect();

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::recording::{self, Replay};
 use super::{Options, conclude};
-use crate::domain::{Candidate, Observation, QuantType, TypeTuning};
+use crate::domain::{Batch, Candidate, Observation, QuantType, TypeTuning};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::{self, Bench, Evidence, Problem, Request, Search};
@@ -106,9 +106,10 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     crate::emit::check_folder(&out)?;
     let policy = levers::usable(&tree, &target, &job.policy).0;
     let observations = search(&recording, Space { target: &target, policy: &policy }, &job)?;
+    let asked = job.workload.reported_points();
+    let is_timed = |batch: &Batch| asked.contains(&batch.point) && !batch.ns.is_empty();
     ensure!(
-        job.own_types().is_empty()
-            || observations.iter().filter_map(Observation::batch).any(|batch| !batch.ns.is_empty()),
+        job.own_types().is_empty() || observations.iter().filter_map(Observation::batch).any(is_timed),
         "the recording has none of these points; leave out --model, --shape and --ubatch to replay its own"
     );
 

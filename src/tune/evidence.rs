@@ -1,11 +1,13 @@
 //! All that a journal says about one type, arranged for look-up.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::OnceLock;
 
 use super::audit_key;
 use crate::domain::stats::{self, Estimate, median};
-use crate::domain::{Audit, Batch, Candidate, Check, Fault, Observation, Pick, Point, Resources, Stage, TypeTuning};
+use crate::domain::{
+    Audit, Batch, BlasType, Candidate, Check, Fault, Observation, Pick, Point, Resources, Stage, TypeTuning,
+};
 
 /// An interval needs at least this many samples.
 const MIN_CONFIRMED: usize = 4;
@@ -92,8 +94,8 @@ pub struct Evidence {
     /// With the compiler's complaint for those that do not compile.
     pub built: BTreeMap<Candidate, Result<Resources, String>>,
     pub failed: BTreeMap<Candidate, Failure>,
-    /// The candidates that have been right on activations with outliers.
-    pub bore_outliers: Vec<Candidate>,
+    /// What BLAS has computed in when it was right on activations with outliers.
+    pub bore_outliers: BTreeSet<BlasType>,
     pub points: BTreeMap<Point, AtPoint>,
     audits: HashMap<String, Audit>,
     screening_noise: OnceLock<f64>,
@@ -141,7 +143,9 @@ impl Evidence {
             match batch.stage {
                 Stage::Outliers => {
                     trial.outliers = batch.checks.get(candidate).copied();
-                    self.bore_outliers.extend(Some(*candidate).filter(|one| !self.bore_outliers.contains(one)));
+                    if let Candidate::Blas(blas) = candidate {
+                        self.bore_outliers.insert(blas.compute);
+                    }
                 }
                 Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, gains),
                 Stage::Confirm if *candidate != Candidate::Stock => {

@@ -155,9 +155,11 @@ impl<'a> Judge<'a> {
 
     /// BLAS may compute in f16, so it takes over from another kernel only once it has borne outliers.
     fn is_unusable(&self, candidate: Candidate, stock: Pick) -> bool {
-        let takes_over = matches!(candidate, Candidate::Blas(_)) && stock.kernel != Kernel::Blas;
-        self.case.objection(candidate).is_some()
-            || (takes_over && !self.case.evidence.bore_outliers.contains(&candidate))
+        let may_overflow = match candidate {
+            Candidate::Blas(blas) => !self.case.evidence.bore_outliers.contains(&blas.compute),
+            _ => false,
+        };
+        self.case.objection(candidate).is_some() || (may_overflow && stock.kernel != Kernel::Blas)
     }
 
     fn clearly_loses(&self, screened: Screened) -> bool {

@@ -1,6 +1,6 @@
 //! Has the types share their rules. A type keeps a rule of its own only where that pays for its lines.
 
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
 use super::fit::{Fitted, Fitter, PartRules};
@@ -32,12 +32,16 @@ pub fn pool(fitters: &[Fitter], fitted: &[Fitted], most_rules: usize) -> Vec<Typ
 
     let mut chosen = fitters.iter().map(Fitter::unchanged).collect_vec();
     for taken in 0..most_rules {
+        let least = if taken == 0 { 0.0 } else { RULE_PRICE };
         let savings = (0..options.len()).map(|option| (option, saving(&chosen, &outcomes, option)));
-        // Of equal options, the first type's goes first.
-        let best = savings.rev().max_by(|a, b| a.1.total_cmp(&b.1));
-        let Some((option, _)) = best.filter(|(_, saving)| *saving > if taken == 0 { 0.0 } else { RULE_PRICE }) else {
-            break;
+        // The last rule goes to the types that have none yet, before it gives another a little more.
+        let urgency = |option: usize| {
+            if taken + 1 == most_rules { first_rules(fitters, &chosen, &outcomes, option) } else { 0 }
         };
+        // Of equal options, the first type's goes first.
+        let paying = savings.filter(|(_, saving)| *saving > least).rev();
+        let best = paying.max_by(|a, b| urgency(a.0).cmp(&urgency(b.0)).then(a.1.total_cmp(&b.1)));
+        let Some((option, _)) = best else { break };
         for (current, of_type) in chosen.iter_mut().zip(&outcomes) {
             if let Some(better) = of_type[option].as_ref().filter(|outcome| outcome.cost < current.cost) {
                 *current = better.clone();
@@ -53,6 +57,14 @@ fn saving(chosen: &[Fitted], outcomes: &[Vec<Option<Fitted>>], option: usize) ->
         .zip(outcomes)
         .filter_map(|(current, of_type)| Some(current.cost - of_type[option].as_ref()?.cost));
     of_types.filter(|saving| *saving > 0.0).sum()
+}
+
+/// How many types that have no rule would gain from `option`.
+fn first_rules(fitters: &[Fitter], chosen: &[Fitted], outcomes: &[Vec<Option<Fitted>>], option: usize) -> usize {
+    let without_rule = izip!(fitters, chosen, outcomes).filter(|(fitter, current, _)| current.tuning == fitter.base);
+    without_rule
+        .filter(|(_, current, of_type)| of_type[option].as_ref().is_some_and(|one| one.cost < current.cost))
+        .count()
 }
 
 /// `rules`, narrowed to where those of `other` with the same values hold too.

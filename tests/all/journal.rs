@@ -55,7 +55,10 @@ fn a_null_tests_records_never_count_for_a_real_sweep_in_the_same_journal() {
     let (header, sweep) = real.split_once('\n').unwrap();
     // Under the names of the same rows, it has found that they are wrong.
     let null_test = sweep.replace("\"null_test\":false", "\"null_test\":true");
-    let null_test = null_test.replace("\"ns\":{", "\"faults\":{\"t256o1i128j16s\":{\"failed\":\"wrong\"}},\"ns\":{");
+    let wrong = "\"faults\":{\"t256o1i128j16s\":{\"failed\":\"wrong\"}},\"ns\":{";
+    let with_fault =
+        |line: &str| if line.contains("faults") { line.to_owned() } else { line.replace("\"ns\":{", wrong) };
+    let null_test: String = null_test.split_inclusive('\n').map(with_fault).collect();
     let expected = results(fixture(|text| text));
     has(&expected, &["t256o1i128j16s"]);
     assert_eq!(results(fixture(|_| format!("{header}\n{null_test}{sweep}"))), expected);

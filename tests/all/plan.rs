@@ -68,11 +68,11 @@ fn a_named_model_gives_its_shapes_counts_and_stock_rows() {
 #[test]
 fn only_legal_rows_that_a_point_reaches_are_candidates() {
     let plan = tool("plan --json --arch sm_90 --no-grid --levers table --shape type_a=q8_0,m=4096,n=32,k=4096").json();
-    let rows = plan["candidates"].as_array().unwrap();
+    // Stock's next row is what the point would launch without its own.
+    let (rows, next): (Vec<_>, Vec<_>) = plan["candidates"].as_array().unwrap().iter().partition(|row| row["J"] == 32);
+    assert!(next.len() == 1 && next[0]["J"] == 40 && next[0]["stock"] == true);
     assert_eq!(rows.len(), 6);
-    assert!(
-        rows.iter().all(|row| row["J"] == 32 && row["I"].as_u64().unwrap() * 2 == row["nthreads"].as_u64().unwrap())
-    );
+    assert!(rows.iter().all(|row| row["I"].as_u64().unwrap() * 2 == row["nthreads"].as_u64().unwrap()));
     let plan = tool("plan --json --arch sm_90 --no-grid --levers table --shape type_a=q8_0,m=4096,n=128,k=4096").json();
     let stock =
         plan["candidates"].as_array().unwrap().iter().find(|row| row["J"] == 128 && row["stock"] == true).unwrap();

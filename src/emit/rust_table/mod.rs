@@ -5,7 +5,7 @@ mod rules;
 use itertools::Itertools;
 
 use super::Findings;
-use crate::domain::{QuantType, Row, RowSet, RowTable, Setting, StreamK};
+use crate::domain::{Narrowing, QuantType, Row, RowSet, RowTable, Setting, StreamK};
 use crate::levers::{FUSION_PERCENT, fill};
 use crate::upstream::Target;
 
@@ -22,6 +22,7 @@ pub fn render(findings: &Findings) -> String {
             ("SHARED", &target.limits.shared_per_block.to_string()),
             ("STOCK_WIDTH", &rules::percent(target.moe_width).to_string()),
             ("FUSION_PERCENT", &FUSION_PERCENT.to_string()),
+            ("LEAST_COLUMNS", &Narrowing::LEAST_COLUMNS.to_string()),
             ("STREAM_K", &fills_occupancy.to_string()),
             ("FUSED_TYPES", &quoted(&target.fused)),
             ("RULES", &rules.iter().map(rules::Ranged::line).collect::<String>()),

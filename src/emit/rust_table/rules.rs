@@ -68,6 +68,10 @@ pub fn percent(width: Width) -> u32 {
     if let Width::Mean { percent } = width { percent } else { 0 }
 }
 
+fn fuse(width: Width, most_columns: u32) -> String {
+    format!("Fuse {{ width: {}, most_columns: {} }}", percent(width), number(most_columns))
+}
+
 fn number(value: u32) -> String {
     if value == u32::MAX { "u32::MAX".into() } else { value.to_string() }
 }
@@ -103,7 +107,8 @@ impl Ranged {
     pub fn line(&self) -> String {
         let effect = match self.value {
             Value::Width(width) if self.choice == Choice::MoeWidth => format!("MoeWidth({})", percent(width)),
-            Value::Width(width) => format!("Fuse({})", percent(width)),
+            Value::Width(width) => fuse(width, u32::MAX),
+            Value::CappedWidth(width, most) => fuse(width, most),
             Value::Narrow(to) => {
                 format!("Narrow {{ work_per_sm: {}, most_splits: {} }}", to.work_per_sm, to.most_splits)
             }

@@ -70,7 +70,8 @@ impl Lever for Dense {
         }
         let site =
             Site { guard: patcher.target.arch.host_test(), names: NAMES, only_mmq_types: true, statement: &statement };
-        let function = cpp::function(include_str!("width.cu.in"), &site.cases(patcher, Choice::DenseWidth));
+        let template = cpp::fill(include_str!("width.cu.in"), &[("LEAST", &Narrowing::LEAST_COLUMNS.to_string())]);
+        let function = cpp::function(&template, &site.cases(patcher, Choice::DenseWidth));
         source.insert_before(RULE_PLACE, &(function + "\n"))
     }
 }

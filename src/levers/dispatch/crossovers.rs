@@ -78,7 +78,7 @@ pub static CROSSOVERS: [Crossover; 8] = [
             Bound::at_most(Quantity::F32Precision, &[0]),
         ],
         extra_n: MANY_TOKENS,
-        most_rules: 3,
+        most_rules: 4,
     },
     Crossover {
         choice: Choice::ToMmvf,

@@ -5,6 +5,7 @@
 mod patch;
 
 use anyhow::Result;
+use itertools::iproduct;
 
 use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space, moe};
 use crate::domain::{Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width};
@@ -22,12 +23,10 @@ const MOE_BOUNDS: [Bound; 3] = [
     Bound::at_least(Quantity::N, &[64, 32]),
     Bound::at_most(Quantity::N, &[128, 256, 512, 1024, 2048]),
 ];
-const MOE_WIDTHS: [Width; 4] = [
-    Width::Mean { percent: 100 },
-    Width::Mean { percent: 150 },
-    Width::Mean { percent: 200 },
-    Width::Mean { percent: 300 },
-];
+const MOE_WIDTHS: [Width; 3] =
+    [Width::Mean { percent: 100 }, Width::Mean { percent: 150 }, Width::Mean { percent: 200 }];
+/// Dense matrices need the table's wide rows, and experts are often faster on several narrow tiles.
+const MOST_MOE_COLUMNS: [u32; 3] = [48, 64, 128];
 
 pub struct Fused;
 
@@ -58,7 +57,9 @@ impl Lever for Fused {
                 },
                 RuleForm {
                     choice: Choice::FuseMoe,
-                    values: MOE_WIDTHS.map(Value::Width).into(),
+                    values: iproduct!(MOE_WIDTHS, MOST_MOE_COLUMNS)
+                        .map(|(width, most)| Value::CappedWidth(width, most))
+                        .collect(),
                     bounds: MOE_BOUNDS.into(),
                 },
             ],
@@ -69,18 +70,18 @@ impl Lever for Fused {
                 is_mmq && point.shape.op.is_gated() && !point.shape.fallback()
             }),
             extra_n: &[],
-            most_rules: 1,
+            most_rules: 2,
         };
         Vec::from_iter(space.allows(LeverName::Fused).then_some(part))
     }
 
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
         let choice = if point.family() == Family::Dense { Choice::FuseDense } else { Choice::FuseMoe };
-        if point.shape.op.is_gated()
-            && let Some(Value::Width(width)) = tuning.value(choice, point, target.limits.sms)
-        {
-            route.fused_width = Some(width.of(point));
-        }
+        route.fused_width = match tuning.value(choice, point, target.limits.sms) {
+            Some(Value::Width(width)) if point.shape.op.is_gated() => Some(width.of(point)),
+            Some(Value::CappedWidth(width, most)) if point.shape.op.is_gated() => Some(width.of(point).min(most)),
+            _ => None,
+        };
     }
 
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {

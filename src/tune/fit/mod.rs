@@ -68,7 +68,7 @@ fn fined(score: Score, fine: f64) -> f64 {
 
 impl<'a> Fitter<'a> {
     pub fn new(judges: &'a [Judge<'a>], part: &'a Part, base: TypeTuning) -> Fitter<'a> {
-        let board = Scoreboard::new(judges, part);
+        let board = Scoreboard::new(judges, part, &base);
         Fitter { judges, part, base, moves: Moves::new(judges, part, &board), board }
     }
 
@@ -82,20 +82,23 @@ impl<'a> Fitter<'a> {
         let mut starts = self.moves.starts(&self.base);
         // Without a rule, only the shared table has anything to fit.
         starts.retain(|start| *start != self.base || self.part.rules.is_empty());
-        let by_promise = starts
-            .into_iter()
-            .map(|start| self.state(start))
-            .sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
-        // Own rows start with every J, which says little about how they end. So each kind of start is followed.
-        let (with_rows, without): (Vec<State>, Vec<State>) =
-            by_promise.partition(|start| start.variants.whole.rows != self.base.rows);
-        let followed = with_rows.into_iter().chain(without.into_iter().take(STARTS_FOLLOWED));
-        let settled = followed
+        let states = starts.into_iter().map(|start| self.state(start));
+        let by_promise = states.sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
+        // Own rows start with every J, which costs more than they end with. So each kind of start is followed.
+        let kinds = by_promise.into_group_map_by(|start| self.kind_of(&start.variants.whole));
+        let in_order = kinds.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
+        let settled = in_order
+            .flat_map(|(_, starts)| starts.into_iter().take(STARTS_FOLLOWED))
             .map(|start| self.descend(start, &slots, FINES[0]))
             .sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
         let distinct = settled.dedup_by(|a, b| a.variants.whole == b.variants.whole).take(STARTS_FOLLOWED);
         let ends = distinct.filter_map(|state| self.remove_objections(state, &slots));
         ends.chain([self.unchanged()]).min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
+    }
+
+    /// Whether `tuning` has rows of its own, and the choices that it has a rule for.
+    fn kind_of(&self, tuning: &TypeTuning) -> (bool, Vec<Choice>) {
+        (tuning.rows != self.base.rows, self.rules_of(tuning).into_keys().collect())
     }
 
     pub fn rules_of(&self, tuning: &TypeTuning) -> PartRules {
@@ -120,7 +123,7 @@ impl<'a> Fitter<'a> {
     }
 
     pub fn is_acceptable(&self, tuning: &TypeTuning) -> bool {
-        self.moves.is_legal(tuning) && self.board.objections(tuning) <= self.board.objections(&self.base)
+        self.moves.is_legal(tuning) && self.board.objections(tuning) == 0
     }
 
     /// For each slot, the option that would gain most on top of `tuning`, if it makes some point lose.
@@ -151,15 +154,14 @@ impl<'a> Fitter<'a> {
         }
     }
 
-    /// Raises the fine until no more points object than do without this part.
+    /// Raises the fine until no point objects.
     fn remove_objections(&self, mut state: State, slots: &[Slot]) -> Option<Fitted> {
-        let inherited = self.board.objections(&self.base);
         for fine in &FINES[1..] {
-            if state.objections() > inherited {
+            if state.objections() > 0 {
                 state = self.descend(state, slots, *fine);
             }
         }
-        (state.objections() <= inherited).then(|| Fitted { cost: state.cost(0.0), tuning: state.variants.whole })
+        (state.objections() == 0).then(|| Fitted { cost: state.cost(0.0), tuning: state.variants.whole })
     }
 
     fn descend(&self, mut state: State, slots: &[Slot], fine: f64) -> State {

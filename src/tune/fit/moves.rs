@@ -31,7 +31,7 @@ pub enum Slot {
     Bound(Choice, Quantity, Comparison),
     /// The setting of one J, or its absence.
     Row(RowSet, u32),
-    /// A whole set: back to stock, or cut off above some J.
+    /// A whole set: back to stock, cut off above some J, or filled from some J on.
     Set(RowSet),
 }
 
@@ -127,7 +127,7 @@ impl<'a> Moves<'a> {
             Slot::Value(choice) => self.rule(choice).values(tuning),
             Slot::Bound(choice, quantity, comparison) => self.rule(choice).bounds(tuning, quantity, comparison),
             Slot::Row(set, j) => self.set(set).rows_at(tuning, j),
-            Slot::Set(set) => self.set(set).cuts(tuning),
+            Slot::Set(set) => [self.set(set).cuts(tuning), self.set(set).fillings(tuning)].concat(),
         };
         options.retain(|option| option != tuning);
         options
@@ -265,6 +265,19 @@ impl SetMoves<'_> {
         };
         let cut = current.keys().filter(|j| (widest / 2..widest).contains(*j)).map(|last| up_to(*last));
         [self.stock.clone()].into_iter().chain(cut).map(|rows| self.with_rows(tuning, rows)).collect()
+    }
+
+    /// A table of our own with the best row for each J that it lacks, from some J on. One new row alone would also
+    /// take the points that a still wider one suits.
+    fn fillings(&self, tuning: &TypeTuning) -> Vec<TypeTuning> {
+        let current = self.current(tuning);
+        if self.rows.set.table == RowTable::Shared || current.is_empty() {
+            return Vec::new();
+        }
+        let lacking = self.settings.iter().filter(|(j, _)| !current.contains_key(j));
+        let best = lacking.filter_map(|(j, settings)| Some((*j, *settings.first()?))).collect_vec();
+        let filled = |first: usize| current.clone().into_iter().chain(best[first..].iter().copied()).collect();
+        (0..best.len()).map(|first| self.with_rows(tuning, filled(first))).collect()
     }
 
     /// A table of our own is one change. In the shared one, each new row is, and all dropped rows together are.

@@ -1,6 +1,6 @@
 //! How good a tuning is, over the points that one part can change.
 
-use crate::domain::{Candidate, Kernel, Patch, Pick, Point, TypeTuning};
+use crate::domain::{Candidate, Family, Kernel, Patch, Pick, Point, RowTable, TypeTuning};
 use crate::levers::Part;
 use crate::tune::judge::{Judge, Need, Outlook};
 
@@ -27,6 +27,8 @@ pub struct Entry<'a> {
     /// It is a point of the user's models.
     is_reported: bool,
     stock_launch: Candidate,
+    /// What the earlier parts have it run, with all patches and with this part's alone. That is not this part's to answer for.
+    inherited: [Candidate; 2],
     /// Of the candidates that have been tried here. A fit asks for them many thousand times.
     outlooks: Vec<(Candidate, Outlook)>,
 }
@@ -58,6 +60,17 @@ impl Entry<'_> {
         self.duty != Duty::Veto || self.is_other_kernel(candidate)
     }
 
+    /// Whether some row of the same J has run here.
+    fn has_tried_j_of(&self, candidate: Candidate) -> bool {
+        let j_of = |candidate: Candidate| candidate.row().map(|row| row.j);
+        j_of(candidate).is_some() && self.outlooks.iter().any(|(tried, _)| j_of(*tried) == j_of(candidate))
+    }
+
+    fn is_stock_dense_row(&self, candidate: Candidate) -> bool {
+        self.point.family() == Family::Dense
+            && self.judge.case.space.stock_kernel(self.point.shape.ty, candidate) == Some(candidate)
+    }
+
     fn is_other_kernel(&self, candidate: Candidate) -> bool {
         candidate.kernel().is_some_and(|kernel| kernel != self.stock.kernel)
     }
@@ -66,8 +79,11 @@ impl Entry<'_> {
     pub fn accepts(&self, candidate: Candidate, outlook: Outlook) -> bool {
         match outlook {
             Outlook::Gain(_) | Outlook::Untimed => true,
-            // A row was picked from many by its screening on the models' points, which so flatters it. A kernel was not.
-            Outlook::OnlyScreened(_) => !self.is_reported || self.is_other_kernel(candidate),
+            // A row was picked from many by its screening on the models' points, which so flatters it. A kernel was
+            // not, nor a narrower one of upstream's dense rows.
+            Outlook::OnlyScreened(_) => {
+                !self.is_reported || self.is_other_kernel(candidate) || self.is_stock_dense_row(candidate)
+            }
             Outlook::Unproven => !self.must_confirm(candidate),
             Outlook::Loss(_) | Outlook::Unusable => false,
         }
@@ -111,15 +127,18 @@ pub struct Variants {
 pub struct Scoreboard<'a> {
     pub entries: Vec<Entry<'a>>,
     patch: Patch,
+    /// Such a table may take settings that were screened for the shared one, and so at other points.
+    has_own_table: bool,
 }
 
 impl<'a> Scoreboard<'a> {
     /// `judges` are one type's, a card each. The cards have an equal say.
-    pub fn new(judges: &'a [Judge<'a>], part: &Part) -> Scoreboard<'a> {
-        let mut entries: Vec<Entry> = judges.iter().flat_map(|judge| entries_of(judge, part)).collect();
+    pub fn new(judges: &'a [Judge<'a>], part: &Part, base: &TypeTuning) -> Scoreboard<'a> {
+        let mut entries: Vec<Entry> = judges.iter().flat_map(|judge| entries_of(judge, part, base)).collect();
         let total: f64 = entries.iter().map(|entry| entry.weight).sum();
         entries.iter_mut().filter(|_| total > 0.0).for_each(|entry| entry.weight /= total);
-        Scoreboard { entries, patch: part.patch }
+        let has_own_table = part.rows.is_some_and(|table| table != RowTable::Shared);
+        Scoreboard { entries, patch: part.patch, has_own_table }
     }
 
     pub fn variants(&self, whole: TypeTuning) -> Variants {
@@ -130,11 +149,12 @@ impl<'a> Scoreboard<'a> {
     pub fn score_at(&self, entry: &Entry, variants: &Variants) -> (Candidate, Score) {
         let candidate = entry.candidate(&variants.whole);
         let outlook = entry.outlook(candidate);
-        let is_unscreened = entry.duty == Duty::Fit && outlook == Outlook::Untimed;
+        let is_worth_a_try = self.has_own_table && entry.has_tried_j_of(candidate);
+        let is_unscreened = entry.duty == Duty::Fit && outlook == Outlook::Untimed && !is_worth_a_try;
         let alone = variants.alone.as_ref().map(|alone| entry.candidate(alone)).filter(|alone| *alone != candidate);
-        let accepted = entry.accepts(candidate, outlook)
-            && !is_unscreened
-            && alone.is_none_or(|alone| entry.accepts(alone, entry.outlook(alone)));
+        let [inherited, inherited_alone] = entry.inherited;
+        let accepted = (candidate == inherited || (entry.accepts(candidate, outlook) && !is_unscreened))
+            && alone.is_none_or(|alone| alone == inherited_alone || entry.accepts(alone, entry.outlook(alone)));
         (candidate, Score { time: entry.time(candidate, outlook), objections: u32::from(!accepted) })
     }
 
@@ -163,7 +183,8 @@ impl<'a> Scoreboard<'a> {
 }
 
 /// The measured points of the workload's shapes that `part` reaches.
-fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part) -> Vec<Entry<'a>> {
+fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part, base: &TypeTuning) -> Vec<Entry<'a>> {
+    let base_alone = base.only(&[part.patch]);
     let (problem, evidence) = (judge.case.problem, judge.case.evidence);
     let weights = problem.weights(evidence, part);
     let mut entries = Vec::new();
@@ -183,6 +204,7 @@ fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part) -> Vec<Entry<'a>> {
             weight,
             duty,
             is_reported: problem.reported.contains(&point),
+            inherited: [base, &base_alone].map(|tuning| judge.case.space.candidate(tuning, &point, stock)),
             stock_launch: judge.case.space.launch(&TypeTuning::STOCK, &point, stock),
             outlooks: tried.map(|candidate| (candidate, judge.outlook(Need { point, candidate }, stock))).collect(),
         });
