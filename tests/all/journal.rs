@@ -50,6 +50,17 @@ fn a_merged_and_verified_journal_of_format_1_opens_whole() {
 }
 
 #[test]
+fn a_journal_of_format_2_opens_whole() {
+    let (folder, path) = (scratch(), repository("tests/fixtures/journal-v2.jsonl.zst"));
+    let run = mmq_tune::journal::Run::open(&path).unwrap();
+    assert_eq!((run.by_type.len(), run.verifications.len()), (3, 4));
+    run.save(folder.path()).unwrap();
+    let stored = String::from_utf8(zstd::decode_all(std::fs::File::open(path).unwrap()).unwrap()).unwrap();
+    let saved = read(folder.path().join("run.jsonl"));
+    assert!(stored.lines().sorted().eq(saved.lines().sorted()));
+}
+
+#[test]
 fn a_null_tests_records_never_count_for_a_real_sweep_in_the_same_journal() {
     let real = read(repository("tests/fixtures/journal-v1.jsonl"));
     let (header, sweep) = real.split_once('\n').unwrap();

@@ -1,4 +1,4 @@
-//! The bundled H100 recording through the real search, decision and output, and the committed run.
+//! The bundled H100 recording through the real search, decision and output.
 
 use std::collections::HashMap;
 
@@ -92,24 +92,4 @@ fn a_replay_goes_beside_a_measured_run_and_refuses_what_was_not_recorded() {
     tool("sweep --replay --types iq1_s").fails(1, &["the recording has no iq1_s", "q4_K"]);
     tool("sweep --replay --arch gfx1100").fails(1, &["the recording is of an sm_90"]);
     tool("sweep --replay --shape type_a=q4_K,m=128,n=77,k=256").fails(1, &["none of these points"]);
-}
-
-#[test]
-fn the_committed_run_is_what_emit_writes_from_its_journal() {
-    let (folder, committed) = (scratch(), repository("generated/sm_90"));
-    run(command("emit --out").arg(folder.path()).arg(&committed)).ok();
-    let names = |folder: &std::path::Path| {
-        std::fs::read_dir(folder)
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name())
-            .filter(|name| name != "run.jsonl")
-            .collect::<std::collections::BTreeSet<_>>()
-    };
-    assert_eq!(names(folder.path()), names(&committed));
-    for name in names(&committed) {
-        assert!(
-            read(folder.path().join(&name)) == read(committed.join(&name)),
-            "{name:?} is outdated: run `mmq-tune emit generated/sm_90`"
-        );
-    }
 }

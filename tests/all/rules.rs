@@ -111,8 +111,9 @@ fn types_share_a_rule_unless_one_of_their_own_pays() {
 
 #[test]
 fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
+    // The grid has a matmul in F32 precision, which takes the larger blocks without bf16.
     let target = target(&TREE, "sm_90");
-    let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch,blas-type,dequantize --no-grid"));
+    let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch,blas-type,dequantize"));
     for factor in [0.8, 1.1] {
         let plain = blas_time(|_| 200.0);
         let time = |point: &Point, launch: Candidate, stage: Stage| {

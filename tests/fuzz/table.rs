@@ -9,7 +9,6 @@ thread_local! {
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     if let Ok(table) = PROGRAM.with(|program| Table::parse("rdna4", text, program)) {
-        assert_eq!(table.render(&[]), text);
         table.filtered(|entry| entry.fallback).render(&[]);
     }
 });

@@ -5,6 +5,7 @@ mod build;
 mod cuda;
 mod devices;
 mod doctor;
+mod fused;
 mod merge;
 mod patches;
 mod rejections;

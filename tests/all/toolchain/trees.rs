@@ -113,3 +113,23 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
     tool_in(&folder, "apply run --llama-cpp .").ok();
     tool_in(&folder, "check --llama-cpp .").ok();
 }
+
+#[test]
+fn the_committed_run_is_what_emit_writes_from_its_journal() {
+    let (folder, committed) = (scratch(), repository("generated/sm_90"));
+    run(command("emit --out").arg(folder.path()).arg(&committed).arg("--llama-cpp").arg(tree(NEWEST_TREE))).ok();
+    let names = |folder: &std::path::Path| {
+        std::fs::read_dir(folder)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name())
+            .filter(|name| !name.to_string_lossy().starts_with("run.jsonl"))
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    assert_eq!(names(folder.path()), names(&committed));
+    for name in names(&committed) {
+        assert!(
+            read(folder.path().join(&name)) == read(committed.join(&name)),
+            "{name:?} is outdated: run `mmq-tune emit generated/sm_90 --llama-cpp DIR`"
+        );
+    }
+}
