@@ -2,6 +2,9 @@
 
 use crate::domain::{Choice, Comparison, Patch, Pick, Point, QuantType, Quantity, RowTable, Rule, Value};
 
+/// Whether a part can change what runs at a point, given what upstream picks there.
+type Reaches = Box<dyn Fn(&Point, Pick) -> bool + Sync>;
+
 /// Rules and rows that only make sense together, and so are fitted together.
 pub struct Part {
     pub patch: Patch,
@@ -9,8 +12,7 @@ pub struct Part {
     pub types: Vec<QuantType>,
     pub rules: Vec<RuleForm>,
     pub rows: Option<RowTable>,
-    /// Whether it can change what runs at a point, given what upstream picks there.
-    pub reaches: Box<dyn Fn(&Point, Pick) -> bool + Sync>,
+    pub reaches: Reaches,
     /// A threshold lies between the user's ubatches, so it is also measured at these n.
     pub extra_n: &'static [u32],
     /// All types together may have this many different rules, which keeps the patch short.

@@ -1,9 +1,11 @@
 //! `dequantize` and `dequantize.patch`: the block size of the kernels that convert the weights for BLAS.
 //!
 //! Most types have a kernel that gives each block of weights a thread block of one or two warps. On a large GPU,
-//! launching those takes longer than the conversion, and than the matmul of a few hundred tokens.
+//! launching those takes longer than the conversion, and than the matmul of a few hundred tokens. Many of these kernels
+//! also store two bytes at a time, far apart, which the largest thread block mends by gathering its output.
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::cpp::{self, Names, Site};
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
@@ -11,7 +13,9 @@ use crate::domain::{Choice, Kernel, LeverName, Patch, Point, QuantType, Rule, Ty
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
-const BLOCKS: [u32; 3] = [2, 4, 8];
+/// A thread block of this many blocks of weights gathers its output in shared memory, and stores it in wide pieces.
+const GATHERING: u32 = 16;
+const BLOCKS: [u32; 4] = [GATHERING, 2, 4, 8];
 
 /// The types with such a kernel. The others go through one kernel for all, with 256 threads.
 const TYPES: [&str; 17] = [
@@ -19,14 +23,29 @@ const TYPES: [&str; 17] = [
     "iq4_nl", "iq4_xs", "mxfp4", "nvfp4",
 ];
 
+/// Their kernels end early where a row is no whole number of 256 weights, and so cannot wait for each other.
+const NOT_GATHERING: [&str; 4] = ["q4_0", "q4_1", "iq4_nl", "nvfp4"];
+
 const RULE_PLACE: Anchor = Anchor::in_file("convert.cu", "#define CUDA_Q8_0_NE_ALIGN");
 const BLOCK_INDEX: Anchor = Anchor::in_function("convert.cu", "dequantize_block_@", "i = blockIdx.x;");
-const LAUNCH: Anchor = Anchor::in_function("convert.cu", "dequantize_row_@_cuda", "dequantize_block_@<<<nb, …,");
+const CONVERSION: Anchor =
+    Anchor::in_function("convert.cu", "dequantize_block_@", "dequantize_@(vx, i, yy + i*QK_K, threadIdx.x);");
+const LAUNCH: Anchor = Anchor::in_function("convert.cu", "dequantize_row_@_cuda", "dequantize_block_@<<<nb, …, 0,");
 
 pub struct Dequantize;
 
 fn types(target: &Target) -> impl Iterator<Item = &QuantType> {
     target.types.keys().filter(|ty| TYPES.contains(&ty.name()))
+}
+
+fn can_gather(ty: QuantType) -> bool {
+    !NOT_GATHERING.contains(&ty.name())
+}
+
+/// A type whose kernel is edited.
+struct Edit {
+    ty: QuantType,
+    gathers: bool,
 }
 
 impl Lever for Dequantize {
@@ -36,7 +55,8 @@ impl Lever for Dequantize {
 
     fn anchors<'a>(&self, _: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
         let of_types = types(target).flat_map(|ty| [BLOCK_INDEX.about(ty.name()), LAUNCH.about(ty.name())]);
-        of_types.chain([RULE_PLACE]).collect()
+        let conversions = types(target).filter(|ty| can_gather(**ty)).map(|ty| CONVERSION.about(ty.name()));
+        of_types.chain(conversions).chain([RULE_PLACE]).collect()
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {
@@ -68,14 +88,18 @@ impl Lever for Dequantize {
     fn instrument(&self, _: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
         source.prepend("convert.cu", "#include \"mmq-tune/module.h\"")?;
         let cases = "GGML_UNUSED_VARS(type, cc);\nif (nb > 0) {\n    return if_dividing(mt_dequantize_blocks());\n}";
-        edit_kernels(cases, types(target).copied(), source)
+        edit_kernels(cases, &types(target).map(|&ty| Edit { ty, gathers: can_gather(ty) }).collect_vec(), source)
     }
 
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
         let guard = patcher.target.arch.host_test();
         let site = Site { guard, names: Names::TYPE_ALONE, only_mmq_types: false, statement: &statement };
-        let tuned = patcher.rules(Choice::Dequantize).into_iter().flat_map(|pooled| pooled.types);
-        edit_kernels(&site.cases(patcher, Choice::Dequantize), tuned, source)
+        let mut edits = Vec::new();
+        for pooled in patcher.rules(Choice::Dequantize) {
+            let is_large = pooled.rule.value == Value::Blocks(GATHERING);
+            edits.extend(pooled.types.into_iter().map(|ty| Edit { ty, gathers: is_large && can_gather(ty) }));
+        }
+        edit_kernels(&site.cases(patcher, Choice::Dequantize), &edits, source)
     }
 }
 
@@ -83,19 +107,31 @@ fn statement(rule: &Rule) -> String {
     format!("return if_dividing({});", if let Value::Blocks(blocks) = rule.value { blocks } else { 1 })
 }
 
-/// Gives the kernels of `types` a second dimension, whose size `cases` decide.
-fn edit_kernels(cases: &str, types: impl Iterator<Item = QuantType>, source: &mut Edited) -> Result<()> {
-    source.insert_after(RULE_PLACE, &cpp::function(include_str!("blocks.cu.in"), cases))?;
-    for ty in types {
+/// Gives the kernels a second dimension, whose size `cases` decide.
+fn edit_kernels(cases: &str, edits: &[Edit], source: &mut Edited) -> Result<()> {
+    let mut functions = cpp::function(include_str!("blocks.cu.in"), cases);
+    if edits.iter().any(|edit| edit.gathers) {
+        functions += "\n";
+        functions += cpp::fill(include_str!("gather.cu.in"), &[("BLOCKS", &GATHERING.to_string())]).trim_end();
+    }
+    source.insert_after(RULE_PLACE, &functions)?;
+    for &Edit { ty, gathers } in edits {
         let (index, launch) = (BLOCK_INDEX.about(ty.name()), LAUNCH.about(ty.name()));
         source.replace(index, "i = blockIdx.x*blockDim.y + threadIdx.y;")?;
+        let mut shared_bytes = "0".to_owned();
+        if gathers {
+            let call = format!("dequantize_{ty}(vx, i, y, threadIdx.x);");
+            let gathered = format!("dequantize_gathered(yy + i*QK_K, [&](dst_t * y) {{ {call} }});");
+            source.replace(CONVERSION.about(ty.name()), &gathered)?;
+            shared_bytes = format!("ny == {GATHERING} ? ny*QK_K*sizeof(dst_t) : 0");
+        }
         source.insert_before(
             launch,
             &format!("const int ny = dequantize_blocks_per_cuda_block({}, nb);", ty.enumerator()),
         )?;
         let stock = source.quote(launch)?;
         let threads = stock.split(',').nth(1).unwrap_or_default().trim();
-        source.replace(launch, &format!("dequantize_block_{ty}<<<nb/ny, dim3({threads}, ny),"))?;
+        source.replace(launch, &format!("dequantize_block_{ty}<<<nb/ny, dim3({threads}, ny), {shared_bytes},"))?;
     }
     Ok(())
 }
