@@ -13,9 +13,11 @@ use crate::journal::verification::Logits;
 /// Stock runs this prompt with MMQ, and in ubatches so small that it takes MMVQ.
 const YARDSTICK: [Job; 2] = [Job { ubatch: Some(128), tokens: 128 }, Job { ubatch: Some(4), tokens: 128 }];
 
-/// The tolerance is this many times stock's own error, within these bounds.
+/// The tolerance is this many times stock's own error, within these bounds. Both of stock's kernels round the
+/// activations to 8 bits and BLAS does not, which the yardstick of a shallow model does not show. The lower bound
+/// leaves room for that.
 const TIMES_STOCK: f32 = 5.0;
-const TOLERANCE: [f32; 2] = [1e-3, 0.1];
+const TOLERANCE: [f32; 2] = [5e-3, 0.1];
 
 /// Logits that are not finite, or not as many, are as far off as can be.
 fn nmse(expected: &[f32], found: &[f32]) -> f32 {

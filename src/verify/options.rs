@@ -37,7 +37,7 @@ pub struct Options {
     /// llama-bench's repetitions of a test in each round, where the tree has llama-bench
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u32).range(1..=1000))]
     pub repetitions: u32,
-    /// The largest NMSE between stock's logits and the patched ones [default: 5 times stock's own, from 0.001 to 0.1]
+    /// The largest NMSE between stock's logits and the patched ones [default: 5 times stock's own, from 0.005 to 0.1]
     #[arg(long, value_name = "NMSE", value_parser = tolerance)]
     pub tolerance: Option<f32>,
     /// Which of table, moe, dense, fused, dispatch and dequantize [default: all that the run has]
