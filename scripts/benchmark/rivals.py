@@ -36,7 +36,7 @@ def timed(work: Callable[[], object]) -> float:
 
 
 def with_mmq_tune(binary: str, tree: Path, arch: str, work: Path) -> float:
-    flags = ["--llama-cpp", str(tree), "--arch", arch, "--types", "q4_K", "--levers", "table"]
+    flags = ["--llama-cpp", str(tree), "--arch", arch, "--types", "q4_K", "--levers", "table", "--no-grid"]
     flags += ["--shape", "m=4096,k=4096", "--shape", "m=14336,k=4096"]
     subprocess.run([binary, "build", "--harness", "--stock", "--ubatch", "8", *flags], check=True)
     flags += [f"--setting=nthreads={t},occupancy={o},I={i},stream_k={k}" for t, o, i, k in SETTINGS]

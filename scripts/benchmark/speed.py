@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times mmq-tune. docs/figures.md has the results.
+"""Times mmq-tune.
 
 speed.py model      one Q4_K_M model from an empty cache; needs an NVIDIA GPU, and an empty folder to run in
 speed.py default    the default sweep from an empty cache; likewise
@@ -91,13 +91,13 @@ def replay(binary: str, out: Path, flags: list[str]) -> None:
 
 def offline(binary: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        work, run = Path(folder), Path("generated/sm_90")
+        work, run = Path(folder), Path(folder, "emitted")
+        timed("emit, 25 types", [binary, "emit", "tests/fixtures/run-d09c09b/run.jsonl.zst", "--out", run])
         lines = (run / "run.jsonl").read_text().splitlines(keepends=True)
-        with (work / "run.jsonl").open("w") as tenfold:
+        with (work / "tenfold.jsonl").open("w") as tenfold:
             tenfold.writelines(line * (10 if line.startswith('{"at"') else 1) for line in lines)
         del lines
-        timed("emit", [binary, "emit", run, "--out", work / "emitted"])
-        timed("emit, ten times the journal", [binary, "emit", work])
+        timed("emit, ten times the journal", [binary, "emit", work / "tenfold.jsonl", "--out", work / "tenfold"])
         write_large_gguf(work / "large.gguf")
         timed("plan, 100 GB GGUF", [binary, "plan", "--arch", "sm_90", "--model", work / "large.gguf"])
         replay(binary, work / "default", [])

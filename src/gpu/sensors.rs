@@ -20,7 +20,7 @@ struct Temperature {
 }
 
 impl Temperature {
-    fn is_near_its_limit(self) -> bool {
+    fn is_near_its_limit(&self) -> bool {
         self.critical.is_some_and(|critical| self.now + THERMAL_MARGIN >= critical)
     }
 }
@@ -70,7 +70,10 @@ impl Sensors {
     /// The power cap is not a disturbance: a card under load runs at it.
     pub fn disturbance(&self) -> Option<&'static str> {
         let Some(device) = self.nvidia() else {
-            return self.radeon_temperatures().any(Temperature::is_near_its_limit).then_some("the GPU was throttling");
+            return self
+                .radeon_temperatures()
+                .any(|temperature| temperature.is_near_its_limit())
+                .then_some("the GPU was throttling");
         };
         let slowdowns =
             ThrottleReasons::HW_SLOWDOWN | ThrottleReasons::SW_THERMAL_SLOWDOWN | ThrottleReasons::HW_THERMAL_SLOWDOWN;

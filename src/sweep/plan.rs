@@ -10,13 +10,14 @@ use crate::levers::Space;
 use crate::tune::{Case, Evidence, Problem, Race, races};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
-const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.68, 5.4];
+const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.88, 5.4];
 const FINALISTS_PER_KEY: [f64; 2] = [2.5, 30.0];
 const TIMINGS_PER_POINT: usize = 5;
 const CORE_SECONDS_PER_KERNEL: f64 = 3.7;
 const CORE_SECONDS_PER_TABLE: f64 = 170.0;
 const HARNESS_SECONDS: f64 = 90.0;
-const GPU_SECONDS_PER_TIMING: f64 = 0.0035;
+const FINISHED_TABLE_SECONDS: f64 = 80.0;
+const GPU_SECONDS_PER_TIMING: f64 = 0.006;
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Work {
@@ -58,11 +59,12 @@ pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
     TypePlan { ty, first_kernels, expected: Work { kernels, timings } }
 }
 
-/// With an empty cache and an H100. Compiling and timing overlap, once the harness is built.
+/// With an empty cache and an H100. Compiling and timing overlap, once the harness is built and until the finished tables are.
 pub fn expected_time(plans: &[TypePlan], cores: usize) -> Duration {
     let total = plans.iter().fold(Work::default(), |sum, plan| sum + plan.expected);
     let compiling =
         (total.kernels as f64 * CORE_SECONDS_PER_KERNEL + plans.len() as f64 * CORE_SECONDS_PER_TABLE) / cores as f64;
     let timing = total.timings as f64 * GPU_SECONDS_PER_TIMING;
-    Duration::from_secs_f64(HARNESS_SECONDS + compiling.max(timing) + compiling.min(timing) / plans.len().max(1) as f64)
+    let searching = compiling.max(timing) + compiling.min(timing) / plans.len().max(1) as f64;
+    Duration::from_secs_f64(HARNESS_SECONDS + searching + FINISHED_TABLE_SECONDS)
 }

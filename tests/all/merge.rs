@@ -15,12 +15,17 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
     has(&tool(&format!("{THREE} --shard=4/4")).ok().out, &["Shard 4/4 has no type"]);
     assert!(csv_rows(folder.path().join("s2/results.csv")).iter().all(|row| row["type"] == "q6_K"));
     tool("merge s3 s1 generated/sm_90-shard-4-of-4 s2 --out merged").ok();
-    for file in
-        std::fs::read_dir(folder.path().join("whole")).unwrap().flatten().filter(|file| file.file_name() != "run.jsonl")
+    // A whole run also confirms the rules that its types share, so a figure may come from other samples.
+    let (whole, merged) = (folder.path().join("whole"), folder.path().join("merged"));
+    for name in ["policy.json", "mmq_config.rs", "mmq-config-hopper.cuh", "moe.patch", "dense.patch", "dispatch.patch"]
     {
-        let merged = read(folder.path().join("merged").join(file.file_name()));
-        assert!(read(file.path()).replace(" --out whole", "") == merged, "{file:?}");
+        assert!(read(whole.join(name)) == read(merged.join(name)), "{name}");
     }
+    let [whole, merged] = [whole, merged].map(|run| csv_rows(run.join("results.csv")));
+    assert_eq!(whole.len(), merged.len());
+    assert!(
+        whole.iter().zip(&merged).all(|(a, b)| (&a["tuned_row"], &a["verdict"]) == (&b["tuned_row"], &b["verdict"]))
+    );
 
     tool("merge s1 s3 --out bad").fails(1, &["shard 2/4, 4/4 is missing"]);
     tool("merge s1 s2 s3 s2/run.jsonl --out bad").fails(1, &["shard 2/4 is repeated, in s2 and s2/run.jsonl"]);

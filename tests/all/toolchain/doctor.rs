@@ -31,7 +31,8 @@ fn each_gpu_runs_a_kernel_and_the_discrete_one_is_recommended() {
 
 #[test]
 fn an_nvidia_gpu_runs_the_kernel_too() {
-    let ran = run(on_test_cuda(&scratch(), "doctor").env("MMQ_TUNE_SYSFS", "none")).ok();
+    let folder = scratch();
+    let ran = run(on_test_cuda(&folder, "doctor").env("MMQ_TUNE_SYSFS", "none")).ok();
     has(&ran.out, &["132 SMs", "checked a test kernel", "Ready: mmq-tune sweep --arch sm_90 --device 0"]);
 }
 
