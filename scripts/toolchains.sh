@@ -79,12 +79,12 @@ clang_22() {
     micromamba install -q -y -p "$1" -c conda-forge --no-deps clang-tools=22.1.0
 }
 
-# The llama.cpp tree inside one release of llama-cpp-sys-2.
+# tree DIR CRATE VERSION: the llama.cpp tree inside one release of a crate.
 tree() {
     cargo new -q --vcs none --name fetch "$1/fetch"
     printf '\n[workspace]\n' >>"$1/fetch/Cargo.toml"
-    (cd "$1/fetch" && cargo add -q "llama-cpp-sys-2@=$2" && cargo vendor -q >/dev/null)
-    mv "$1"/fetch/vendor/llama-cpp-sys-2/llama.cpp/* "$1/"
+    (cd "$1/fetch" && cargo add -q "$2@=$3" && cargo vendor -q >/dev/null)
+    mv "$1/fetch/vendor/$2"/llama.cpp/* "$1/"
     rm -rf "$1/fetch"
 }
 
@@ -105,8 +105,9 @@ once rocm rocm clang/bin/clang++-19 forky
 once clang-22 clang_22
 once rocm-7 rocm clang-22/bin/clang++-22 'experimental sid' rocm-device-libs-22
 for version in 0.1.153 0.1.155 0.1.159 0.1.161; do
-    once "llama.cpp-$version" tree "$version"
+    once "llama.cpp-$version" tree llama-cpp-sys-2 "$version"
 done
+once llama.cpp-sys-4-0.11.0 tree llama-cpp-sys-4 0.11.0
 once llama.cpp-python-0.3.38 python_tree 0.3.38
 
 {

@@ -18,6 +18,8 @@ use crate::workload::catalog;
 
 // The names that this and every earlier version write. Whatever has another name is the user's.
 
+/// The first file that we write into each folder of `trees/`.
+pub const TREE_MARK: &str = ".mmq-tune-tree";
 /// A folder of `modules/` or `builds/`: an architecture and a hash.
 static KEYED_FOLDER: LazyLock<Regex> = LazyLock::new(|| regex(r"^(sm_|gfx)[0-9a-z]+-[0-9a-f]{16}$"));
 /// A built file, the key that names it, or either while it is being written.
@@ -47,6 +49,8 @@ pub enum Part {
     Builds,
     /// `verify`'s models with random weights.
     Models,
+    /// The commits that `--llama-cpp` has fetched.
+    Trees,
 }
 
 /// A cache in use, which cannot be cleared meanwhile.
@@ -63,8 +67,10 @@ pub struct Entry {
     ours: Vec<PathBuf>,
 }
 
-/// The folder named, or the user's.
+/// The folder named, or that of `MMQ_TUNE_CACHE`, or the user's.
 pub fn location(named: Option<&Path>) -> Result<PathBuf> {
+    let from_environment = std::env::var_os("MMQ_TUNE_CACHE").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let named = named.or(from_environment.as_deref());
     let default = || etcetera::choose_base_strategy().map(|base| base.cache_dir().join("mmq-tune"));
     let root = named
         .map_or_else(default, |path| Ok(path.to_owned()))
@@ -134,11 +140,16 @@ impl Entry {
 fn our_paths(child: &DirEntry, part: Part) -> Option<Vec<PathBuf>> {
     let is_ours = match part {
         Part::Models => return is_model(child).then(|| vec![child.path()]),
+        Part::Trees => return is_tree(child).then(|| vec![child.path()]),
         Part::Modules => is_module_file,
         Part::Builds => is_build_output,
     };
     let is_keyed = is_folder_named(child, &KEYED_FOLDER);
     is_keyed.then(|| children(&child.path()).into_iter().filter(is_ours).map(|own| own.path()).collect())
+}
+
+fn is_tree(child: &DirEntry) -> bool {
+    child.file_type().is_ok_and(|kind| kind.is_dir()) && child.path().join(TREE_MARK).is_file()
 }
 
 fn is_module_file(child: &DirEntry) -> bool {

@@ -11,6 +11,7 @@ use crate::arguments::named;
 use crate::domain::Patch;
 use crate::emit;
 use crate::journal::Run;
+use crate::upstream::Tree;
 use crate::upstream::checkout::{Locked, Origin, Plan, RunPatches, names};
 
 #[derive(clap::Args)]
@@ -46,8 +47,9 @@ const DONE: Verbs = Verbs { apply: "Applied", revert: "Reverted", clear: "Remove
 const DRY_RUN: Verbs = Verbs { apply: "Would apply", revert: "Would revert", clear: "Would remove what is left of" };
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let run = arguments.run.as_deref().context("name the output folder of the sweep").and_then(read_run);
     let checkout = Locked::open(&arguments.llama_cpp)?;
+    let folder = arguments.run.as_deref().context("name the output folder of the sweep");
+    let run = folder.and_then(|folder| read_run(folder, &checkout.tree));
     if !arguments.dry_run {
         checkout.tidy()?;
     }
@@ -68,12 +70,12 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn read_run(folder: &Path) -> Result<RunPatches> {
+fn read_run(folder: &Path, tree: &Tree) -> Result<RunPatches> {
     let patches = emit::read_patches(folder)?;
     let run = Run::open(folder)?;
     let searched = run.jobs.iter().flat_map(|job| &job.policy.levers).map(|lever| lever.patch()).collect();
     let origin = Origin { arch: run.header.card.arch, fingerprint: run.header.sources.fingerprint.clone() };
-    RunPatches::new(origin, run.header.sources, &patches, searched)
+    RunPatches::new(origin, run.sources_in(tree), &patches, searched)
 }
 
 fn plan_apply(arguments: &Arguments, checkout: &Locked, run: &RunPatches) -> Result<Plan> {

@@ -18,7 +18,7 @@ use crate::sweep::plan::{self, Work};
 use crate::sweep::progress::Progress;
 use crate::tune::Problem;
 use crate::turns;
-use crate::upstream::{Target, Tree};
+use crate::upstream::Target;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -37,7 +37,7 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = arguments.options.with_spec()?;
-    let tree = Tree::open(options.llama_cpp.as_deref())?;
+    let tree = options.tree()?;
     let arch = super::arch_of(&options).context("name the GPU to build for with --arch")?;
     let target = Target::new(&tree, arch, arch.nominal_limits())?;
     let job = options.job(&tree, &target, Vec::new())?;

@@ -22,7 +22,7 @@ pub struct Arguments {
     /// What to do
     #[arg(value_enum, default_value = "list", ignore_case = true)]
     action: Action,
-    /// Which of modules, builds and models [default: all]
+    /// Which of modules, builds, models and trees [default: all]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Part>("part", name))]
     only: Vec<Part>,
     /// The cache's folder [default: ~/.cache/mmq-tune]

@@ -4,18 +4,37 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
+use itertools::Itertools;
 
-use crate::upstream::{Tree, lint};
+use crate::domain::Policy;
+use crate::levers;
+use crate::upstream::{Arch, Target, Tree, lint};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A llama.cpp or ggml checkout [default: the bundled sources]
-    #[arg(long, value_name = "DIR")]
+    /// A llama.cpp or ggml checkout, a git URL[@REF], or upstream's master or tag [default: the bundled sources]
+    #[arg(long, value_name = "DIR|URL")]
     llama_cpp: Option<PathBuf>,
+    /// The GPUs whose levers are listed; the tables of all are checked
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "sm_90,gfx1100")]
+    arch: Vec<Arch>,
+}
+
+/// The levers that work on `tree`, and a line for each whose anchor has moved. That is no fault of the tree's.
+fn levers_for(tree: &Tree, arch: Arch) -> Vec<String> {
+    let target = match Target::new(tree, arch, arch.nominal_limits()) {
+        Ok(target) => target,
+        Err(error) => return vec![format!("{arch}: no lever works: {error:#}")],
+    };
+    let (policy, left_out) = levers::usable(tree, &target, &Policy::default());
+    let working = format!("{arch}: these levers work: {}", policy.levers.iter().join(", "));
+    [working].into_iter().chain(left_out.iter().map(|lever| format!("{arch}: {lever}"))).collect()
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let lint = lint::lint(&Tree::open(arguments.llama_cpp.as_deref())?)?;
+    let tree = Tree::find(arguments.llama_cpp.as_deref(), None)?;
+    let lint = lint::lint(&tree)?;
+    arguments.arch.iter().flat_map(|arch| levers_for(&tree, *arch)).try_for_each(super::say)?;
     lint.unchecked.iter().chain(&lint.faults).try_for_each(super::say)?;
     let unchecked =
         if lint.unchecked.is_empty() { String::new() } else { format!(", {} not checked", lint.unchecked.len()) };

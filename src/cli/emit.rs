@@ -4,13 +4,16 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
-use crate::domain::Policy;
+use crate::arguments::{List, flatten, words};
+use crate::domain::{Policy, QuantType};
 use crate::emit;
 use crate::journal::{Journal, Run, file};
 use crate::sweep::conclude;
 use crate::sweep::policy::PolicyOptions;
 use crate::upstream::Tree;
+use crate::workload::type_names::{self, Types};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -22,11 +25,14 @@ pub struct Arguments {
     /// The sources that were measured, if they have moved [default: where the journal says]
     #[arg(long, value_name = "DIR")]
     llama_cpp: Option<PathBuf>,
+    /// Write the outputs for these of the run's types alone, or for those of a mix such as Q4_K_M [default: all]
+    #[arg(long, value_name = "LIST", value_parser = words)]
+    types: Vec<List<String>>,
     #[command(flatten)]
     policy: PolicyOptions,
 }
 
-pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) -> Result<ExitCode> {
     let beside = source.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     let (own_folder, journal) =
         if source.is_dir() { (source.as_path(), file::in_folder(&source)) } else { (beside, source.clone()) };
@@ -39,7 +45,7 @@ pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Resu
         emit::check_folder(out)?;
     }
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
-    let policy = policy.over(&run.job()?.policy);
+    let policy = Policy { types: chosen_types(&run, &tree, &flatten(&types))?, ..policy.over(&run.job()?.policy) };
     let summary = if is_in_place {
         conclude::write(&run, &tree, &policy, out)?.summary
     } else {
@@ -55,6 +61,24 @@ pub fn run(Arguments { run: source, out, llama_cpp, policy }: Arguments) -> Resu
     };
     super::say(summary)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// The run's types that `names` stand for. There are none, which means all, without any name.
+fn chosen_types(run: &Run, tree: &Tree, names: &[String]) -> Result<Vec<QuantType>> {
+    if names.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (done, targets) = (conclude::done_types(run)?, conclude::targets(run, tree)?);
+    let named = Types::new(tree, &targets[0]).select(names)?.types;
+    let (present, absent): (Vec<QuantType>, Vec<QuantType>) = named.into_iter().partition(|ty| done.contains(ty));
+    let is_asked_for = |ty: &QuantType| names.iter().any(|name| type_names::asks_for(name, *ty));
+    ensure!(
+        !present.is_empty() && !absent.iter().any(is_asked_for),
+        "the run has no {}; choose --types among {}",
+        absent.iter().join(", "),
+        done.iter().join(", ")
+    );
+    Ok(present)
 }
 
 fn is_same_file(one: &Path, other: &Path) -> bool {

@@ -49,7 +49,7 @@ enum Command {
     /// Compile a sweep's candidates into the cache and list their registers, with no GPU
     #[command(after_help = "Example:\n  mmq-tune build --arch gfx1100 --types q4_K --stock")]
     Build(build::Arguments),
-    /// Find rows that are illegal, duplicated or missing in a tree's tables
+    /// Find rows that are illegal, duplicated or missing in a tree's tables, and say which levers work on it
     #[command(after_help = "Example:\n  mmq-tune check --llama-cpp ~/llama.cpp")]
     Check(check::Arguments),
     /// Decide and write again from a run's journal, with other thresholds or levers
@@ -74,7 +74,7 @@ enum Command {
     /// Show the GPUs, compilers and sources found, and how to get what is missing
     #[command(after_help = "Example:\n  mmq-tune doctor")]
     Doctor(doctor::Arguments),
-    /// List or clear the compiled kernels, builds and models in the cache
+    /// List or clear the compiled kernels, builds, models and fetched trees in the cache
     #[command(after_help = "Example:\n  mmq-tune cache clear --only models")]
     Cache(cache::Arguments),
     /// Print the completions for a shell

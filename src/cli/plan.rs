@@ -14,7 +14,7 @@ use crate::journal::Job;
 use crate::levers::{self, Space};
 use crate::sweep::plan::{self, TypePlan};
 use crate::sweep::{Options, replayed};
-use crate::upstream::{Target, Tree};
+use crate::upstream::Target;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -31,7 +31,7 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
         let (_, tree, target, job) = replayed::prepare(&options, Vec::new())?;
         (tree, target, job)
     } else {
-        let tree = Tree::open(options.llama_cpp.as_deref())?;
+        let tree = options.tree()?;
         let arch = super::arch_of(&options).or_else(|_| {
             crate::note("no GPU found, so this is the plan for sm_90; --arch names another");
             "sm_90".parse()

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{LeverName, Levers, Setting};
+use super::{LeverName, Levers, QuantType, Setting};
 
 /// Which GPUs a change to a shared table reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
@@ -29,6 +29,15 @@ pub struct Policy {
     pub scope: TableScope,
     /// Accept AMD kernels past 256 vector registers where stock stays within them.
     pub allow_vgpr_overrun: bool,
+    /// If there are any, the outputs are for these of the run's types alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub types: Vec<QuantType>,
+}
+
+impl Policy {
+    pub fn writes(&self, ty: QuantType) -> bool {
+        self.types.is_empty() || self.types.contains(&ty)
+    }
 }
 
 impl Default for Policy {
@@ -40,6 +49,7 @@ impl Default for Policy {
             blas_margin: 10.0,
             scope: TableScope::default(),
             allow_vgpr_overrun: false,
+            types: Vec::new(),
         }
     }
 }

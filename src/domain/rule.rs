@@ -148,6 +148,12 @@ impl Rule {
         same.map(|condition| condition.bound)
     }
 
+    /// Whether its bounds leave `quantity` one value at most. Such a rule would only memorize a measured point.
+    pub fn names_one_value(&self, quantity: Quantity) -> bool {
+        let bounds = self.bound(quantity, Comparison::AtLeast).zip(self.bound(quantity, Comparison::AtMost));
+        bounds.is_some_and(|(least, most)| least >= most)
+    }
+
     /// The rule with this bound on a quantity, or with `None` without one.
     pub fn with_bound(mut self, quantity: Quantity, comparison: Comparison, bound: Option<u32>) -> Rule {
         self.when.retain(|other| (other.quantity, other.comparison) != (quantity, comparison));

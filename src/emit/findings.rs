@@ -122,7 +122,7 @@ impl<'a> Findings<'a> {
 
     /// The types that the run was to tune, and has not.
     pub fn unfinished(&self) -> Vec<QuantType> {
-        self.job.own_types().into_iter().filter(|ty| !self.tuning.contains_key(ty)).collect()
+        self.job.own_types().into_iter().filter(|ty| self.policy.writes(*ty) && !self.tuning.contains_key(ty)).collect()
     }
 
     pub fn results(&self) -> impl Iterator<Item = &PointResult> {
@@ -161,6 +161,16 @@ impl<'a> Findings<'a> {
         let models = workload.with_role(Role::Tuned).sorted_by_key(rank);
         let timed = models.map(|model| (model, model.ubatches.iter().filter_map(|n| time(model, *n)).collect_vec()));
         timed.filter(|(_, times)| !times.is_empty()).collect()
+    }
+
+    /// Those of [`Findings::models`] that stand for the others: each in the first type that can hold all of it.
+    pub fn first_models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
+        let whole_ones_first = self.models().into_iter().sorted_by_key(|(model, _)| !self.is_whole(model));
+        whole_ones_first.unique_by(|(model, _)| &model.name).collect()
+    }
+
+    pub fn is_whole(&self, model: &Model) -> bool {
+        self.title(model) == model.title()
     }
 
     /// A model's title, and how much of it was measured if that is not all.

@@ -55,7 +55,9 @@ fn check_cards(first: &Run, other: &Run) -> Result<()> {
 /// The runs of one card as one.
 fn join_shards(mut runs: Vec<Named>) -> Result<Named> {
     let shard = |(_, run): &Named| run.jobs.last().and_then(|job| job.shard);
-    let whole = |run: &Run| run.job().map(|job| Job { shard: None, arguments: Vec::new(), tree: None, ..job.clone() });
+    let whole = |run: &Run| {
+        run.job().map(|job| Job { shard: None, arguments: Vec::new(), tree: None, commit: None, ..job.clone() })
+    };
     runs.sort_by_key(|named| shard(named).map(|shard| shard.index));
     for (a, b) in runs.iter().tuple_windows() {
         let pair = format!("{} and {}", a.0, b.0);

@@ -8,7 +8,7 @@ use super::Shard;
 use super::verification::Verification;
 use crate::digest::digest;
 use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, is_default};
-use crate::upstream::{Arch, Limits, Sources};
+use crate::upstream::{Arch, Commit, Limits, Sources};
 
 pub const FORMAT: u32 = 2;
 
@@ -50,9 +50,12 @@ impl Header {
             ("of another card", self.card.title(), now.card.title()),
             ("with another driver", self.card.driver.clone(), now.card.driver.clone()),
             ("with another compiler", self.compiler.clone(), now.compiler.clone()),
-            ("of other sources", self.sources.fingerprint.clone(), now.sources.fingerprint.clone()),
         ];
-        facts.iter().find(|(_, then, now)| then != now).map(|(what, then, now)| format!("{what}: {then}, not {now}"))
+        let other_fact = facts.iter().find(|(_, then, now)| then != now);
+        let changed = self.sources.changed_files(&now.sources).join(", ");
+        other_fact
+            .map(|(what, then, now)| format!("{what}: {then}, not {now}"))
+            .or((!changed.is_empty()).then(|| format!("of other sources, which differ in {changed}")))
     }
 }
 
@@ -64,6 +67,9 @@ pub struct Job {
     /// `None` for the bundled sources.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree: Option<PathBuf>,
+    /// Where `tree` was fetched from, if it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<Commit>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shard: Option<Shard>,
     pub policy: Policy,

@@ -12,6 +12,7 @@ use super::format1;
 use super::record::{FORMAT, Header, Job, Record};
 use super::verification::Verification;
 use crate::domain::{Observation, QuantType};
+use crate::upstream::{Sources, Tree};
 
 /// A job with the most points that a sweep takes is shorter than this.
 const MAX_LINE_BYTES: u64 = 64 << 20;
@@ -158,6 +159,11 @@ impl Run {
 
     pub fn job(&self) -> Result<&Job> {
         self.jobs.last().context("the journal has no job; run the sweep again")
+    }
+
+    /// The measured files that this run's GPU reads in `tree`.
+    pub fn sources_in(&self, tree: &Tree) -> Sources {
+        self.header.sources.read_by(self.header.card.arch, tree)
     }
 
     pub fn records(&self, ty: QuantType) -> &[Record] {

@@ -1,7 +1,7 @@
 //! From a journal to its outputs: decide every type that is done, and write.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -15,6 +15,8 @@ use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
 use crate::upstream::{Target, Tree};
 
+const PASS_SOURCES: &str = "pass the sources that were measured with --llama-cpp";
+
 pub struct Written {
     /// What to tell the user.
     pub summary: String,
@@ -22,28 +24,32 @@ pub struct Written {
     pub interrupted: bool,
 }
 
-/// The tree that `run` was measured on: the one at `root`, or else the one that the journal names, without
-/// those of the run's `patches` that it has.
-pub fn measured_tree(run: &Run, root: Option<&Path>, patches: &BTreeMap<Patch, String>) -> Result<Tree> {
-    let root: Option<PathBuf> = root.map(Path::to_owned).or(run.job()?.tree.clone());
-    let remedy = "pass the sources that were measured with --llama-cpp";
-    let tree = Tree::open(root.as_deref()).with_context(|| format!("cannot read the run's sources; {remedy}"))?;
-    let tree = if root.is_some() {
-        Checkout::new(&tree, patches)
-            .measured_as(&run.header.sources)
-            .unpatched()?
-            .with_line_ends_of(&run.header.sources)
-    } else {
-        tree
+/// The tree that the user names, or else the one that the journal does, as it is now.
+pub fn tree_of(run: &Run, named: Option<&Path>, cache: Option<&Path>) -> Result<Tree> {
+    let job = run.job()?;
+    match (named, &job.commit) {
+        (Some(_), _) => Tree::find(named, cache),
+        (None, Some(commit)) if !job.tree.as_deref().is_some_and(Path::is_dir) => Tree::at_commit(commit, cache),
+        (None, _) => Tree::open(job.tree.as_deref()),
+    }
+}
+
+/// The tree that `run` was measured on: see [`tree_of`] and [`as_measured`].
+pub fn measured_tree(run: &Run, named: Option<&Path>, patches: &BTreeMap<Patch, String>) -> Result<Tree> {
+    let tree = tree_of(run, named, None).with_context(|| format!("cannot read the run's sources; {PASS_SOURCES}"))?;
+    as_measured(run, &tree, patches)
+}
+
+/// `tree` without those of the run's `patches` that it has. It fails if anything that was measured has changed.
+pub fn as_measured(run: &Run, tree: &Tree, patches: &BTreeMap<Patch, String>) -> Result<Tree> {
+    let sources = run.sources_in(tree);
+    let unpatched = match tree.root {
+        Some(_) => Checkout::new(tree, patches).measured_as(&sources).unpatched()?,
+        None => tree.clone(),
     };
-    let changed = run.header.sources.changed_files(&tree.sources());
-    ensure!(
-        changed.is_empty(),
-        "{} differs from the measured sources in {}; {remedy}",
-        tree.name(),
-        changed.iter().join(", ")
-    );
-    Ok(tree)
+    let changed = sources.changed_in(&unpatched.files).iter().map(|path| format!("{}{path}", tree.prefix)).join(", ");
+    ensure!(changed.is_empty(), "{} differs from the measured sources in {changed}; {PASS_SOURCES}", tree.name());
+    Ok(unpatched.with_line_ends_of(&sources))
 }
 
 /// One for each of the run's cards.
@@ -106,14 +112,16 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: 
     let (policy, left_out) = levers::usable(tree, &targets[0], &allowed);
     let done = done_types(run)?;
     let cards: Vec<Vec<Known>> = run.cards().map(|card| known(card, &done)).try_collect()?;
+    // All types are decided even if only some are written, so that those get the rules that were audited.
     let decisions = decide(&cards, targets, &policy);
-    let tuning: Tuning = done.iter().zip(&decisions).map(|(ty, decision)| (*ty, decision.tuning.clone())).collect();
+    let of_types = done.iter().zip(&decisions).filter(|(ty, _)| policy.writes(**ty));
+    let tuning: Tuning = of_types.map(|(ty, decision)| (*ty, decision.tuning.clone())).collect();
     let patches = Patcher { tree, target: &targets[0], tuning: &tuning, scope: policy.scope }.files()?;
 
     let mut all = Vec::new();
     for ((run, target), known) in run.cards().zip(targets).zip(cards) {
         let space = Space { target, policy: &policy };
-        let types = known.into_par_iter().zip(decisions.clone());
+        let types = known.into_par_iter().zip(decisions.clone()).filter(|(known, _)| policy.writes(known.problem.ty));
         all.push(Findings {
             run,
             job: run.job()?,

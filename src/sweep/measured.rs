@@ -24,7 +24,7 @@ use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::{self, Evidence, Problem, Search};
 use crate::turns::lock;
-use crate::upstream::{Target, Tree};
+use crate::upstream::{Repository, Target, Tree};
 
 /// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
 /// More of them keep the cores busier, but the first is done later, which counts when time is short.
@@ -37,7 +37,7 @@ fn types_per_gpu(options: &Options) -> usize {
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
     let stop = Stop::new(options.budget);
-    let tree = Tree::open(options.llama_cpp.as_deref())?;
+    let tree = tree_to_measure(&options)?;
     // The user's input is checked first, so that a mistake in it shows on any machine.
     let any_arch = options.arch.map_or_else(|| "sm_90".parse(), Ok)?;
     options.job(&tree, &Target::new(&tree, any_arch, any_arch.nominal_limits())?, Vec::new())?;
@@ -70,11 +70,14 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         tool,
         card,
         compiler: compiler.version().to_owned(),
-        sources: tree.sources(),
+        sources: tree.sources().read_by(arch, &tree),
         replay: false,
     };
 
     let peers = options.peers(&header)?;
+    if tree.root.is_none() {
+        crate::note(&format!("note: {}", header.sources.age_of_bundled()));
+    }
     let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
     left_out.iter().for_each(|lever| crate::note(&lever.to_string()));
     let space = Space { target: &target, policy: &policy };
@@ -127,6 +130,19 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         );
     }
     Ok(conclude::Written { interrupted: stop.interrupted(), ..conclude::finish(&run, &tree, &out)? })
+}
+
+/// A sweep that resumes stays with the commit that it began on, wherever the branch that it names is now.
+fn tree_to_measure(options: &Options) -> Result<Tree> {
+    let named = options.llama_cpp.as_deref().and_then(Repository::named).filter(|_| !options.fresh);
+    let begun_on = |named: Repository| {
+        let of_device = || devices::choose(None, &options.devices(), compile::build_hip_probe).ok()?[0].arch().ok();
+        let earlier = Run::open(&options.out_dir(options.arch.or_else(of_device)?)).ok()?;
+        earlier.job().ok()?.commit.clone().filter(|commit| commit.repository == named)
+    };
+    let Some(commit) = named.and_then(begun_on) else { return options.tree() };
+    crate::note(&format!("staying with {commit}; --fresh takes the newest"));
+    Tree::at_commit(&commit, options.cache.as_deref())
 }
 
 /// The folder's journal, ready for more records of `header`'s kind, and what it holds already.

@@ -14,7 +14,7 @@ use crate::domain::{LeverName, Policy, QuantType, Setting, Strategy};
 use crate::files::expand_home;
 use crate::journal::{Header, Job, Run, Shard};
 use crate::names;
-use crate::upstream::{Arch, Target, Tree};
+use crate::upstream::{Arch, Repository, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::NamedShape;
 use crate::workload::{catalog, spec, type_names};
@@ -27,8 +27,8 @@ pub struct Options {
     /// Device numbers; each gets a worker [default: the first that matches, discrete before integrated]
     #[arg(long, value_name = "N[,N...]", value_parser = devices)]
     device: Vec<List<u32>>,
-    /// A llama.cpp or ggml checkout, which is only read [default: the bundled sources]
-    #[arg(long, value_name = "DIR")]
+    /// A llama.cpp or ggml checkout, which is only read; or a git URL[@REF], or upstream's master or tag, which is fetched [default: the bundled sources]
+    #[arg(long, value_name = "DIR|URL")]
     pub llama_cpp: Option<PathBuf>,
     /// A TOML file whose keys are these flags, or a preset: default, quick, dense, moe [default: default]
     #[arg(long, value_name = "FILE|PRESET")]
@@ -130,7 +130,11 @@ impl Options {
         let mut options =
             parsed.map_err(|error| anyhow!("cannot read the spec {name}: {}", names::shorten(&first_line(error))))?;
 
-        let paths = [&mut options.llama_cpp, &mut options.out, &mut options.imatrix, &mut options.cache];
+        let is_folder = |named: &&mut PathBuf| spec.folder.join(named).exists() || Repository::named(named).is_none();
+        if let Some(named) = options.llama_cpp.as_mut().filter(is_folder) {
+            *named = spec.folder.join(&named);
+        }
+        let paths = [&mut options.out, &mut options.imatrix, &mut options.cache];
         paths
             .into_iter()
             .chain(options.replay.as_mut())
@@ -172,6 +176,10 @@ impl Options {
             policy: self.policy.or(other.policy),
             ..self
         }
+    }
+
+    pub fn tree(&self) -> Result<Tree> {
+        Tree::find(self.llama_cpp.as_deref(), self.cache.as_deref())
     }
 
     pub fn jobs(&self) -> usize {
@@ -220,6 +228,7 @@ impl Options {
         Ok(Job {
             arguments,
             tree: tree.root.as_deref().map(std::path::absolute).transpose()?,
+            commit: tree.commit.clone(),
             shard: self.shard,
             policy,
             strategy: Strategy {

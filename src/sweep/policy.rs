@@ -63,6 +63,7 @@ impl PolicyOptions {
             blas_margin: self.blas_margin.unwrap_or(base.blas_margin),
             scope: self.scope.unwrap_or(base.scope),
             allow_vgpr_overrun: self.allow_vgpr_overrun || base.allow_vgpr_overrun,
+            types: base.types.clone(),
         }
     }
 

@@ -12,7 +12,7 @@ use crate::domain::{Batch, Candidate, Observation, QuantType, TypeTuning};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::{self, Bench, Evidence, Problem, Request, Search};
-use crate::upstream::{Arch, Target, Tree};
+use crate::upstream::{Arch, Sources, Target, Tree};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
@@ -71,6 +71,7 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
     let tree = conclude::measured_tree(&recording, options.llama_cpp.as_deref(), &Default::default())?;
     let target = Target::new(&tree, card.arch, card.limits)?;
     let mut job = options.job(&tree, &target, arguments)?;
+    job.commit = tree.commit.clone().or(recording.job()?.commit.clone());
 
     let recorded = recording.by_type.keys().join(", ");
     let (present, absent): (Vec<QuantType>, Vec<QuantType>) =
@@ -120,7 +121,12 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         out.display()
     );
     journal.keep(None)?;
-    let start = [Record::Header(Header { replay: true, ..recording.header.clone() }), Record::Job(job.clone())];
+    let sources = Sources {
+        kernel_files: tree.sources().read_by(target.arch, &tree).kernel_files,
+        ..recording.header.sources.clone()
+    };
+    let start =
+        [Record::Header(Header { replay: true, sources, ..recording.header.clone() }), Record::Job(job.clone())];
     let done = job.own_types().into_iter().map(|ty| Record::Done { ty, job: job.digest(ty), gpu_seconds: 0.0 });
     start
         .into_iter()

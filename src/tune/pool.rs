@@ -4,7 +4,7 @@ use itertools::{Itertools, izip};
 use rayon::prelude::*;
 
 use super::fit::{Fitted, Fitter, PartRules};
-use crate::domain::{Comparison, TypeTuning};
+use crate::domain::{Comparison, Rule, TypeTuning};
 
 /// What one more rule must save, as a share of one type's time, summed over the types that take it.
 const RULE_PRICE: f64 = 0.01;
@@ -16,7 +16,9 @@ pub fn pool(fitters: &[Fitter], fitted: &[Fitted], most_rules: usize) -> Vec<Typ
     if options.len() <= 1 {
         return fitted.iter().map(|own| own.tuning.clone()).collect();
     }
-    let cautious = options.iter().map(|option| options.iter().fold(option.clone(), most_cautious)).collect_vec();
+    let cautious = options.iter().map(|option| options.iter().fold(option.clone(), most_cautious));
+    let is_too_narrow = |rule: &Rule| rule.when.iter().any(|condition| rule.names_one_value(condition.quantity));
+    let cautious = cautious.filter(|rules| !rules.values().any(is_too_narrow)).collect_vec();
     options = options.into_iter().chain(cautious).unique().collect();
 
     // What each type would make of each option, if it can take it at all.

@@ -21,6 +21,9 @@ pub const FIRST_WIDTH: Anchor = Anchor::in_function("mmq.cu", HOST, "int64_t nco
 pub const FIRST_MOE_WIDTH: Anchor = Anchor::in_function("mmq.cu", HOST, "int64_t ncols_opt = ne12;");
 const MOE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_args args =").nth(2, 2);
 
+/// Stream-k's blocks where they are no more than the pieces of work (ggml 0.28).
+pub const CAPPED_STREAM_K_BLOCKS: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "? ntiles_dst : std::min(nsm");
+
 /// Where J is picked, and for how many columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Selector {
@@ -57,6 +60,8 @@ pub struct Dialect {
     pub should_fuse: bool,
     /// On CUDA, `mmq-few` takes small batches, unless the weights' rows are short.
     pub has_few: bool,
+    /// See [`CAPPED_STREAM_K_BLOCKS`].
+    pub caps_stream_k_blocks: bool,
 }
 
 impl Dialect {
@@ -81,6 +86,7 @@ impl Dialect {
             has_fusion: header.contains("bool has_fusion>"),
             should_fuse: tree.version().first().is_some_and(|[_, major]| *major != "0"),
             has_few: tree.cuda_file("mmq-few.cu").is_ok(),
+            caps_stream_k_blocks: source.has(CAPPED_STREAM_K_BLOCKS),
         })
     }
 

@@ -1,14 +1,13 @@
 //! Tells whether two trees have the same kernels.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::checkout::line_ends::LineEnds;
-use super::cpp;
-use super::tree::{Tree, cuda_path};
+use super::{Arch, Tree, cpp};
 use crate::digest::digest;
 
 /// What a journal records of the sources that were measured.
@@ -17,22 +16,38 @@ pub struct Sources {
     pub fingerprint: String,
     pub ggml_version: String,
     pub prefix: String,
-    /// The hash of each file that decides a matmul's speed, by path below ggml's root.
+    /// The hash of each file that a matmul's kernels are compiled from, by path below ggml's root.
     pub kernel_files: BTreeMap<String, String>,
 }
 
 impl Sources {
-    /// The kernel files that differ in `other`, or that only one of the two has, as paths from the tree's root.
+    /// The kernel files that both have, and that differ, as paths from the tree's root. A file that only one has is
+    /// included by one that differs, or is for another GPU, or was not hashed by an earlier release.
     pub fn changed_files(&self, other: &Sources) -> Vec<String> {
-        let paths: BTreeSet<&String> = self.kernel_files.keys().chain(other.kernel_files.keys()).collect();
-        let differs = |path: &&String| self.kernel_files.get(*path) != other.kernel_files.get(*path);
-        paths.into_iter().filter(differs).map(|path| format!("{}{path}", other.prefix)).collect()
+        let differs = |(path, hash): &(&String, &String)| other.kernel_files.get(*path).is_some_and(|own| own != *hash);
+        self.kernel_files.iter().filter(differs).map(|(path, _)| format!("{}{path}", other.prefix)).collect()
     }
 
-    /// The kernel files that differ in more than their line ends, or that only one side has, below ggml's root.
-    pub(super) fn changed_in(&self, files: &BTreeMap<String, String>) -> Vec<String> {
-        let paths = self.kernel_files.keys().merge(files.keys().filter(|path| decides_speed(path))).dedup();
-        paths.filter(|path| files.get(*path).and_then(|text| self.as_measured(path, text)).is_none()).cloned().collect()
+    /// The kernel files that `files` lack, or that differ there in more than their line ends, below ggml's root.
+    pub fn changed_in(&self, files: &BTreeMap<String, String>) -> Vec<String> {
+        let is_changed = |path: &&String| files.get(*path).and_then(|text| self.as_measured(path, text)).is_none();
+        self.kernel_files.keys().filter(is_changed).cloned().collect()
+    }
+
+    /// What the user should know if these are the bundled sources.
+    pub fn age_of_bundled(&self) -> String {
+        format!(
+            "The bundled sources are ggml {}, and llama.cpp has since reached 1.0. Their patches may not fit master; \
+             a sweep with --llama-cpp master tunes that.",
+            self.ggml_version
+        )
+    }
+
+    /// Without the files that `tree` includes only for other GPUs than `arch`.
+    pub fn read_by(&self, arch: Arch, tree: &Tree) -> Sources {
+        let (mut own, others) = (self.clone(), tree.files_of_other_gpus(arch));
+        own.kernel_files.retain(|path, _| !others.contains(path));
+        own
     }
 
     /// The file at `path` as it was measured, if `text` differs from that in its line ends at most.
@@ -41,23 +56,6 @@ impl Sources {
         let converted = LineEnds::VARIANTS.iter().map(|line_ends| line_ends.convert(text));
         std::iter::once(text.to_owned()).chain(converted).find(|text| digest([text]) == *hash)
     }
-}
-
-/// Whether the file at `path`, below ggml's root, has a part in a matmul's speed.
-fn decides_speed(path: &str) -> bool {
-    const KERNEL_FILES: [&str; 9] = [
-        "mm",
-        "common.cuh",
-        "ggml-cuda.cu",
-        "quantize.",
-        "convert.",
-        "dequantize.",
-        "vecdotq.",
-        "vendors/",
-        "ggml-common.h",
-    ];
-    let name = path.trim_start_matches(&cuda_path("")).trim_start_matches("src/");
-    KERNEL_FILES.iter().any(|start| name.starts_with(start))
 }
 
 impl Tree {
@@ -79,12 +77,12 @@ impl Tree {
 
     pub fn sources(&self) -> Sources {
         let version = self.version().into_iter().map(|[_, number]| number).join(".");
-        let kernel_files = self.files.iter().filter(|(path, _)| decides_speed(path));
+        let kernel_files = self.matmul_files().into_iter().map(|path| (path.to_owned(), digest([&self.files[path]])));
         Sources {
             fingerprint: digest(self.files.iter().flat_map(|(path, text)| [path, text])),
             ggml_version: if version.is_empty() { "unknown".into() } else { version },
             prefix: self.prefix.clone(),
-            kernel_files: kernel_files.map(|(path, text)| (path.clone(), digest([text]))).collect(),
+            kernel_files: kernel_files.collect(),
         }
     }
 }

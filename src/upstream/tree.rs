@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::cpp::Program;
 use super::table::Table;
-use super::{TypeInfo, bundled, files, types};
+use super::{Commit, Repository, TypeInfo, bundled, files, types};
+use crate::cache::Root;
 use crate::domain::QuantType;
 
 /// The folder of the GPU kernels, below ggml's root.
@@ -16,9 +17,12 @@ pub const CUDA_DIR: &str = "src/ggml-cuda";
 /// Upstream's largest source is under 1 MiB.
 pub const MAX_SOURCE_MIB: u64 = 16;
 
+#[derive(Clone)]
 pub struct Tree {
     /// The folder that the user named; `None` for the bundled sources.
     pub root: Option<PathBuf>,
+    /// What `root` was fetched from, if it was.
+    pub commit: Option<Commit>,
     /// From the tree's root to ggml's: `ggml/` in llama.cpp, nothing in a checkout of ggml.
     pub prefix: String,
     /// By path below ggml's root.
@@ -45,10 +49,26 @@ fn read_source(path: &Path, name: &str) -> Result<String> {
 }
 
 impl Tree {
+    /// What `--llama-cpp` names: a checkout, or a repository, which is fetched into `cache`.
+    pub fn find(named: Option<&Path>, cache: Option<&Path>) -> Result<Tree> {
+        let Some(repository) = named.and_then(Repository::named) else { return Tree::open(named) };
+        let (commit, folder) = repository.fetch(&Root::open(cache)?)?;
+        Ok(Tree { commit: Some(commit), ..Tree::open(Some(&folder))? })
+    }
+
+    pub fn at_commit(commit: &Commit, cache: Option<&Path>) -> Result<Tree> {
+        let folder = commit.folder(&Root::open(cache)?)?;
+        Ok(Tree { commit: Some(commit.clone()), ..Tree::open(Some(&folder))? })
+    }
+
     /// The checkout at `root`, or without one the bundled sources.
     pub fn open(root: Option<&Path>) -> Result<Tree> {
         let Some(root) = root else { return Tree::new(None, "ggml/", bundled::kernels()?) };
-        ensure!(root.is_dir(), "{} is not a folder; --llama-cpp takes a llama.cpp or ggml checkout", root.display());
+        ensure!(
+            root.is_dir(),
+            "{} is not a folder; --llama-cpp takes a llama.cpp or ggml checkout, or a git URL",
+            root.display()
+        );
         let Some(prefix) = ["ggml/", ""].into_iter().find(|prefix| root.join(prefix).join(CUDA_DIR).is_dir()) else {
             bail!(
                 "{} has no ggml/{CUDA_DIR}; --llama-cpp takes the root of a llama.cpp or ggml checkout",
@@ -68,7 +88,7 @@ impl Tree {
     }
 
     pub fn new(root: Option<PathBuf>, prefix: &str, files: BTreeMap<String, String>) -> Result<Tree> {
-        let mut tree = Tree { root, prefix: prefix.to_owned(), files, types: Vec::new() };
+        let mut tree = Tree { root, commit: None, prefix: prefix.to_owned(), files, types: Vec::new() };
         ensure!(
             tree.table_names().next().is_some(),
             "{} is from before llama.cpp had MMQ tables ({CUDA_DIR}/mmq-config-*.cuh); update it to ggml 0.19 or later",

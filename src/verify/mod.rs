@@ -17,13 +17,12 @@ use itertools::Itertools;
 
 use crate::cache::{Part, Root};
 use crate::digest::digest;
-use crate::domain::Patch;
+use crate::domain::{Patch, QuantType};
 use crate::gpu::{self, devices};
 use crate::journal::record::FORMAT;
 use crate::journal::verification::{Test, Verification};
 use crate::journal::{Journal, Record, file};
 use crate::sweep::conclude;
-use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
 use crate::workload::type_names;
 use crate::{compile, emit, note};
@@ -45,10 +44,9 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
 
     // The checkout may have the patches applied already, or have moved on since the sweep.
-    let root = options.llama_cpp.as_deref().or(run.job()?.tree.as_deref()).map(Path::to_owned);
-    let tree = Tree::open(root.as_deref())?;
-    let checkout = Checkout::new(&tree, &patches).measured_as(&run.header.sources);
-    let (stock, measured) = (checkout.unpatched()?, conclude::measured_tree(&run, root.as_deref(), &patches));
+    let tree = conclude::tree_of(&run, options.llama_cpp.as_deref(), options.cache.as_deref())?;
+    let checkout = Checkout::new(&tree, &patches).measured_as(&run.sources_in(&tree));
+    let (stock, measured) = (checkout.unpatched()?, conclude::as_measured(&run, &tree, &patches));
     let measured = measured.or_else(|error| conclude::measured_tree(&run, None, &patches).map_err(|_| error))?;
     // An earlier release drew other patches from its journals. Those are verified as they are, and its report stays.
     let is_current = conclude::patches(&run, &measured, &policy)? == patches;
@@ -60,13 +58,14 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let chosen = Patch::chosen(patches.keys(), &options.only);
     ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 
-    let types = tree.types.iter().map(|info| info.ty).filter(|ty| run.by_type.contains_key(ty)).collect_vec();
+    let is_tuned = |ty: &QuantType| run.by_type.contains_key(ty) && policy.writes(*ty);
+    let types = tree.types.iter().map(|info| info.ty).filter(is_tuned).collect_vec();
     let first = run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
     let ty = options.ty.as_ref().map_or(Ok(*first), |name| type_names::resolve_one(name, &types))?;
     let subjects: Vec<Subject> =
         options.model.iter().unique().map(|model| Subject::find(model, ty, options.layers, &tree)).try_collect()?;
     let ubatches = options.ubatches()?;
-    let sources = Sources::open(root.as_deref())?;
+    let sources = Sources::open(tree.root.as_deref())?;
     let sources = [sources.clone().with(checkout.changes(&BTreeSet::new())?), sources.with(checkout.changes(&chosen)?)];
 
     let device = devices::choose_for(

@@ -43,8 +43,8 @@ pub struct Options {
     /// Which of table, moe, dense, fused, dispatch and dequantize [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
-    /// The llama.cpp checkout to build, which is only read [default: the sources that the run measured]
-    #[arg(long, value_name = "DIR")]
+    /// The llama.cpp checkout to build, which is only read, or a git URL[@REF] [default: the sources that the run measured]
+    #[arg(long, value_name = "DIR|URL")]
     pub llama_cpp: Option<PathBuf>,
     /// The device's number [default: the first of the run's architecture]
     #[arg(long, value_name = "N")]

@@ -68,20 +68,6 @@ fn patched_by_git(run: impl AsRef<Path>) -> TempDir {
     folder
 }
 
-fn git(folder: &TempDir, line: &str) -> Ran {
-    let mut git = Command::new("git");
-    git.env("GIT_CONFIG_GLOBAL", "/dev/null").args(["-c", "user.name=Test", "-c", "user.email=test@example.com"]);
-    run(git.args(line.split(' ')).current_dir(folder)).ok()
-}
-
-fn git_checkout() -> TempDir {
-    let folder = bundled_checkout();
-    for line in ["init -q", "add .", "commit -qm stock"] {
-        git(&folder, line);
-    }
-    folder
-}
-
 fn convert_to_crlf(folder: &TempDir) {
     for (path, bytes) in contents(folder) {
         if let Some(bytes) = bytes {

@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod decision;
 mod folders;
+mod following;
 mod journal;
 mod limits;
 mod manual;

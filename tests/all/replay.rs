@@ -77,6 +77,26 @@ fn emit_decides_again_for_other_levers_and_thresholds_and_removes_outdated_patch
 }
 
 #[test]
+fn emit_cuts_a_small_pull_request_from_a_full_run_and_its_report_is_as_short() {
+    let folder = scratch();
+    let emit = |flags: &str| tool_in(&folder, &format!("emit {} --out cut {flags}", REPLAYED.display()));
+    let file = |name: &str| read(folder.path().join("cut").join(name));
+    emit("--types Q6_K").ok();
+    assert!(csv_rows(folder.path().join("cut/results.csv")).iter().all(|row| row["type"] == "q6_K"));
+    let rows_of = |patch: &str| patch.lines().filter(|line| line.contains("CASE(GGML_TYPE_Q6_K")).count();
+    assert!(rows_of(&file("moe.patch")) > 0 && !file("moe.patch").contains("Q4_K"));
+    assert_eq!(rows_of(&file("moe.patch")), rows_of(&read(REPLAYED.join("moe.patch"))));
+    has(&file("report.md"), &["--types q6_K"]);
+
+    emit("--types q6_K --levers dense-width").ok();
+    let report = file("report.md");
+    assert!(report.len() < 16_000, "{}", report.len());
+    has(&report[..1500], &["NVIDIA H100", "ggml 0.26", "Llama-3-8B q6_K **1.", "The models' worst point"]);
+    emit("--types q5_K").fails(1, &["the run has no q5_K", "q4_K"]);
+    has(&file("tflops.svg"), &["\n1k\n", "\n2k\n"]);
+}
+
+#[test]
 fn a_replay_goes_beside_a_measured_run_and_refuses_what_was_not_recorded() {
     let folder = scratch();
     let measured = folder.path().join("generated/sm_90");

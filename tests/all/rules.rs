@@ -97,6 +97,24 @@ fn a_loss_on_shapes_that_the_user_did_not_name_adds_a_condition() {
 }
 
 #[test]
+fn a_gain_at_one_n_alone_gives_no_rule_for_that_n() {
+    let target = target(&TREE, "sm_90");
+    let rule = |gains_at: &[u32]| {
+        let time = |point: &Point, launch: Candidate, _: Stage| {
+            let is_narrowed = launch.row().is_some_and(|row| Some(row.j) != target.stock_row(point).map(|row| row.j));
+            let factor = if gains_at.contains(&point.n) { 0.5 } else { 2.0 };
+            Some(if is_narrowed { 100.0 * factor } else { 100.0 })
+        };
+        let job =
+            job(&target, "--types q4_K --shape m=512,k=2048 --ubatch 48,64,128,256 --levers dense-width --no-grid");
+        let rules = ModelGpu::new(&target, &time).sweep(&job).tuning.rules;
+        rules.get(&Choice::DenseWidth).map(|rule| rule.describe_conditions())
+    };
+    assert_eq!(rule(&(64..=128).collect_vec()).unwrap(), "n ≥ 64, n ≤ 128");
+    assert_eq!(rule(&[64]), None);
+}
+
+#[test]
 fn types_share_a_rule_unless_one_of_their_own_pays() {
     let target = target(&TREE, "sm_90");
     let time = blas_time(|point| match point.shape.ty.name() {

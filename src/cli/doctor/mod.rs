@@ -36,7 +36,7 @@ struct Doctor {
 /// Says what is there and what is missing. It fails if there are GPUs and none of them is ready.
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let journal = arguments.run.as_deref().map(bug_report::read_journal).transpose()?;
-    let tree = Tree::open(arguments.llama_cpp.as_deref())?;
+    let tree = Tree::find(arguments.llama_cpp.as_deref(), None)?;
     let mut doctor = Doctor { tree, report: BugReport::default(), ready: Vec::new(), has_failure: false };
     let amd = if cfg!(feature = "hip") { "with" } else { "without" };
     doctor.say(format!("mmq-tune {}, built {amd} AMD support", env!("CARGO_PKG_VERSION")))?;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{WIDTH, figure, font};
+use super::{WIDTH, figure, font, ubatch_label};
 use crate::domain::Family;
 use crate::domain::stats::mean;
 use crate::emit::Findings;
@@ -43,7 +43,7 @@ pub fn render(title: &str, findings: &Findings) -> Result<String> {
             let name = if family == Family::Moe { "MoE (MUL_MAT_ID)" } else { "Dense (MUL_MAT)" };
             area.draw_text(name, &middle(16), (left + cell * ubatches.len() as i32 / 2, ROW / 2))?;
             for (left, n) in (left..).step_by(cell as usize).zip(&ubatches) {
-                area.draw_text(&n.to_string(), &middle(13), (left + cell / 2, ROW + ROW / 2))?;
+                area.draw_text(&ubatch_label(*n), &middle(13), (left + cell / 2, ROW + ROW / 2))?;
                 for (row, of_type) in findings.types.iter().enumerate() {
                     let here = of_type.results.values().filter(|at| (at.point.n, at.point.family()) == (*n, family));
                     let gain = mean(here.map(|result| result.estimate.gain));

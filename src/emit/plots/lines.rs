@@ -4,7 +4,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use plotters::prelude::*;
 
-use super::{Area, INK, WIDTH, figure, font, label};
+use super::{Area, INK, WIDTH, figure, font, label, ubatch_label};
 use crate::emit::Findings;
 
 const PANEL_HEIGHT: u32 = 280;
@@ -36,7 +36,7 @@ fn draw(panel: &Panel, area: &Area, names: [&str; 2], title_length: usize) -> Re
         .x_label_area_size(36)
         .y_label_area_size(46)
         .build_cartesian_2d(first.floor() - 0.3..last.ceil() + 0.3, 0.0..1.08 * top)?;
-    let ubatch = |x: &f64| if x.fract() == 0.0 { format!("{:.0}", x.exp2()) } else { String::new() };
+    let ubatch = |x: &f64| if x.fract() == 0.0 { ubatch_label(x.exp2() as u32) } else { String::new() };
     chart
         .configure_mesh()
         .max_light_lines(0)

@@ -34,6 +34,11 @@ fn label(text: &str, most: usize) -> String {
     shown.chain((text.chars().count() > most).then_some('…')).collect()
 }
 
+/// Four digits do not fit between two ticks.
+fn ubatch_label(n: u32) -> String {
+    if n.is_multiple_of(1024) { format!("{}k", n / 1024) } else { n.to_string() }
+}
+
 /// An SVG file with this title, above what `draw` puts into `height` pixels.
 fn figure(title: &str, findings: &Findings, height: u32, draw: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
     const HEAD: u32 = 40;
@@ -63,9 +68,7 @@ pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
         let point = |time: &ModelTime| (time.n, [time.base_us, time.tuned_us()].map(|us| time.flops / us / 1e6));
         Panel { title: findings.title(model), points: times.iter().map(point).collect() }
     };
-    // Each model is shown in the first type that can hold all of it.
-    let models = findings.models().into_iter().sorted_by_key(|(model, _)| findings.title(model) != model.title());
-    let models = models.unique_by(|(model, _)| &model.name).take(MAX_PANELS);
+    let models = findings.first_models().into_iter().take(MAX_PANELS);
     let title = format!("TFLOPS of each model's matmuls, {card}");
     let mut plots = vec![
         (TFLOPS.into(), lines::render(&title, findings, "tuned", &models.map(tflops).collect_vec())?),

@@ -26,10 +26,7 @@ pub fn cards(findings: &Findings) -> String {
     };
     let models = |card: &Findings| {
         let name = escape(&card.run.header.card.name);
-        details(
-            &format!("Matmul speedup per model on {name}"),
-            &super::overview::model_table(card, 0..usize::MAX, 1500),
-        )
+        details(&format!("Matmul speedup per model on {name}"), &super::overview::model_table(card, 1500))
     };
     format!(
         "## Per card\n\nEvery change was confirmed on each card, and loses on none. These are geometric means over the models' \

@@ -16,6 +16,9 @@ use super::markdown::escape;
 /// GitHub takes 65,536 characters. This is in bytes, and leaves room for the user's own words.
 const MAX_BYTES: usize = 62_000;
 
+/// Room for about 70 points. `results.csv` has the others.
+const OPERATIONS_BYTES_PER_TYPE: usize = 8000;
+
 pub fn render(findings: &Findings) -> String {
     let names = findings.run.cards().map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch));
     let mut top = vec![format!("# MMQ tuning: {}\n", itertools::join(names, ", ")), verified::warnings(findings)];
@@ -44,6 +47,7 @@ pub fn render(findings: &Findings) -> String {
     top.push(setup);
     top.retain(|section| !section.is_empty());
     let top = top.join("\n");
-    let operations = operations::tables(findings, MAX_BYTES.saturating_sub(top.len() + end.len()));
+    let room = MAX_BYTES.saturating_sub(top.len() + end.len());
+    let operations = operations::tables(findings, room.min(findings.types.len() * OPERATIONS_BYTES_PER_TYPE));
     [top, operations, end].join("\n")
 }

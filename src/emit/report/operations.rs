@@ -15,14 +15,22 @@ const LEAST_BYTES: usize = 900;
 /// When not all points fit, these n go first.
 const PREFERRED_N: [u32; 5] = [512, 64, 2048, 128, 16];
 
-/// One folded table per type, within `budget` bytes in all.
+/// One folded table for each type with a changed point, within `budget` bytes in all.
 pub fn tables(findings: &Findings, budget: usize) -> String {
+    let types = findings.types.iter().filter(|of_type| changed(of_type).next().is_some()).collect_vec();
+    if types.is_empty() {
+        return String::new();
+    }
     let budget = budget.saturating_sub(HEADING.len() + 100);
-    let shown = findings.types.len().min(budget / LEAST_BYTES);
+    let shown = types.len().min(budget / LEAST_BYTES);
     let backend = if findings.target.arch.vendor() == Vendor::Amd { "ROCm" } else { "CUDA" };
-    let tables = findings.types.iter().take(shown).map(|of_type| table(of_type, backend, budget / shown)).join("\n");
-    let rest = if shown < findings.types.len() { "\nThe other types are in results.csv.\n" } else { "" };
+    let tables = types.iter().take(shown).map(|of_type| table(of_type, backend, budget / shown)).join("\n");
+    let rest = if shown < types.len() { "\nThe other types are in results.csv.\n" } else { "" };
     format!("{HEADING}{tables}{rest}")
+}
+
+fn changed(of_type: &TypeFindings) -> impl Iterator<Item = &PointResult> {
+    of_type.results.values().filter(|result| !result.unchanged())
 }
 
 fn table(of_type: &TypeFindings, backend: &str, budget: usize) -> String {
@@ -38,7 +46,7 @@ fn table(of_type: &TypeFindings, backend: &str, budget: usize) -> String {
         ])
     };
     let head = head(&["Backend", "GGML op", "Op parameters", "TFLOPS stock", "TFLOPS tuned", "Speedup"], 3);
-    let (all, room) = (of_type.results.len(), budget - 200);
+    let (all, room) = (changed(of_type).count(), budget - 200);
 
     // The points are chosen by n and never by result, and shown in order.
     let rank = |result: &&PointResult| {
@@ -49,17 +57,12 @@ fn table(of_type: &TypeFindings, backend: &str, budget: usize) -> String {
         used += line(result).len();
         used <= room
     };
-    let chosen = of_type
-        .results
-        .values()
-        .sorted_by_key(rank)
-        .take_while(fits)
-        .sorted_by_key(|result| result.point)
-        .collect_vec();
+    let chosen =
+        changed(of_type).sorted_by_key(rank).take_while(fits).sorted_by_key(|result| result.point).collect_vec();
     let count = if chosen.len() < all {
-        format!("{} of {all} points; results.csv has all", chosen.len())
+        format!("{} of {all} changed points; results.csv has all", chosen.len())
     } else {
-        format!("{all} points")
+        format!("{all} changed points")
     };
     details(&format!("{}: {count}", of_type.problem.ty), &within(room, head, chosen.into_iter().map(line), ""))
 }

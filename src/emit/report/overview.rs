@@ -1,22 +1,18 @@
 //! The top of the report: what changed, what it gains, and the worst point.
 
-use std::ops::Range;
-
 use itertools::Itertools;
 
-use crate::domain::{Patch, TypeTuning};
-use crate::emit::Findings;
+use crate::domain::stats::mean;
+use crate::domain::{Model, Patch, TypeTuning};
 use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::plots::{SPEEDUP, TFLOPS};
+use crate::emit::{Findings, TypeFindings};
 use crate::levers::LeftOut;
 use crate::tune::results::PointResult;
 
 /// The columns of the table of models, where the sweep has them.
 const USUAL_UBATCHES: [u32; 5] = [16, 64, 128, 512, 2048];
-
-/// Past this many models, the table shows the first and folds the rest.
-const OPEN_MODELS: usize = 10;
 
 fn purpose(patch: Patch) -> &'static str {
     match patch {
@@ -27,6 +23,29 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Dequantize => "converts weights for BLAS in larger thread blocks",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
     }
+}
+
+fn tree(Findings { run, job, .. }: &Findings) -> String {
+    let sources = &run.header.sources;
+    match (&job.commit, &job.tree) {
+        (Some(commit), _) => format!("ggml {}, at {commit}.", sources.ggml_version),
+        (None, Some(_)) => format!("ggml {}, from a checkout.", sources.ggml_version),
+        (None, None) => sources.age_of_bundled(),
+    }
+}
+
+/// The gain of each model, and the least gain at any of their points.
+fn gains(findings: &Findings) -> Vec<String> {
+    const MOST_MODELS: usize = 6;
+    let changed = findings.results().filter(|result| !result.unchanged());
+    let Some(worst) = changed.min_by(|a, b| a.estimate.gain.total_cmp(&b.estimate.gain)) else { return Vec::new() };
+    let gain = |(model, times): (&Model, Vec<ModelTime>)| {
+        format!("{} **{}**", escape(&findings.title(model)), mean_speedup(times.iter().map(|time| time.estimate.gain)))
+    };
+    vec![
+        format!("- Matmul speedup: {}.\n", findings.first_models().into_iter().take(MOST_MODELS).map(gain).join(", ")),
+        format!("- The models' worst point runs at {}: `{}`.\n", with_interval(worst.estimate), worst.point.describe()),
+    ]
 }
 
 pub fn summary(findings: &Findings) -> String {
@@ -55,7 +74,7 @@ pub fn summary(findings: &Findings) -> String {
             with_interval(worst.estimate)
         ));
     }
-    lines.concat()
+    [vec![format!("- {}\n", escape(&tree(findings)))], gains(findings), lines].concat().concat()
 }
 
 /// A few of these ubatches, to head a table.
@@ -69,13 +88,13 @@ pub fn columns(ubatches: impl Iterator<Item = u32>) -> Vec<u32> {
     }
 }
 
-/// The models numbered `shown`, within `budget` bytes.
-pub fn model_table(findings: &Findings, shown: Range<usize>, budget: usize) -> String {
-    let models = findings.models();
+/// Each model in one type, within `budget` bytes.
+pub fn model_table(findings: &Findings, budget: usize) -> String {
+    let models = findings.first_models();
     let columns = columns(models.iter().flat_map(|(_, times)| times).map(|time| time.n));
     let titles =
         [vec!["Model".to_owned(), "All ubatches".to_owned()], columns.iter().map(u32::to_string).collect()].concat();
-    let lines = models.iter().take(shown.end).skip(shown.start).map(|(model, times)| {
+    let lines = models.iter().map(|(model, times)| {
         let at = |n: &u32| mean_speedup(times.iter().filter(|time| time.n == *n).map(|time| time.estimate.gain));
         let overall = format!("**{}**", mean_speedup(times.iter().map(|time| time.estimate.gain)));
         row([escape(&findings.title(model)), overall].into_iter().chain(columns.iter().map(at)))
@@ -83,14 +102,29 @@ pub fn model_table(findings: &Findings, shown: Range<usize>, budget: usize) -> S
     within(budget, head(&titles, 1), lines, "models follow from the points in the CSV file")
 }
 
+/// A row for each type, whatever the number of models.
+fn type_table(findings: &Findings) -> String {
+    let models = findings.models();
+    let line = |of_type: &TypeFindings| {
+        let has_only_it = |model: &Model| model.ops.iter().all(|op| op.shape.ty == of_type.problem.ty);
+        let own = models.iter().filter(|(model, _)| has_only_it(model) && findings.is_whole(model));
+        let gains = own.map(|(_, times)| mean(times.iter().map(|time| time.estimate.gain))).collect_vec();
+        let (least, most) = gains.iter().copied().minmax().into_option()?;
+        let speedups = [mean_speedup(gains.iter().copied()), speedup(least), speedup(most)];
+        Some(row([of_type.problem.ty.to_string(), gains.len().to_string()].into_iter().chain(speedups)))
+    };
+    let titles = ["Type", "Models", "Geometric mean", "Least", "Most"];
+    head(&titles, 1) + &findings.types.iter().filter_map(line).collect::<String>()
+}
+
 pub fn models(findings: &Findings) -> String {
     let mut parts = vec![
         "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch, with gate and up as one operation. These are per-operation timings, \
          not tokens per second: a model also spends time elsewhere, and gains less.\n".to_owned(),
-        model_table(findings, 0..OPEN_MODELS, 3000),
+        model_table(findings, 3000),
     ];
-    if findings.models().len() > OPEN_MODELS {
-        parts.push(details("More models", &model_table(findings, OPEN_MODELS..usize::MAX, 9000)));
+    if findings.models().len() > findings.first_models().len() {
+        parts.push(type_table(findings));
     }
     parts.join("\n")
 }
@@ -146,7 +180,7 @@ pub fn best_ubatch(findings: &Findings) -> String {
             .min_by(|a, b| a.1.total_cmp(&b.1))
             .map_or_else(Default::default, |(n, us)| [n.to_string(), format!("{us:.1}")])
     };
-    let models = findings.models();
+    let models = findings.first_models();
     let lines = models.iter().map(|(model, times)| {
         row([
             [escape(&findings.title(model))].as_slice(),

@@ -124,6 +124,9 @@ pub fn reproduce(findings: &Findings) -> String {
             policy.scope
         );
         flags += if policy.allow_vgpr_overrun { " --allow-vgpr-overrun" } else { "" };
+        if !policy.types.is_empty() {
+            flags += &format!(" --types {}", policy.types.iter().join(","));
+        }
         text += &format!("\nThen, on its output folder:\n\n{}", markdown::command(flags.split(' ')));
     }
     let verified = findings.verified();

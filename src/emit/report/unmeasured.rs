@@ -76,7 +76,12 @@ pub fn not_measured(findings: &Findings) -> String {
         (!unfinished.is_empty())
             .then(|| format!("{unfinished}: the run ended before these types were done. They keep stock.")),
     );
-    let others = findings.target.types.keys().filter(|ty| !workload.types.contains(ty)).join(", ");
+    let others = findings
+        .target
+        .types
+        .keys()
+        .filter(|ty| !(workload.types.contains(ty) && findings.policy.writes(**ty)))
+        .join(", ");
     lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
     for (family, words) in [(Family::Moe, "MoE"), (Family::Dense, "Dense")] {
         let lacks = |of_type: &&TypeFindings| {

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::domain::{RowSet, RowTable, StreamK, TableScope, changed_widths};
 use crate::levers::Patcher;
-use crate::upstream::dialect::{FALLBACK_LIMIT, LAUNCH, Selector};
+use crate::upstream::dialect::{CAPPED_STREAM_K_BLOCKS, FALLBACK_LIMIT, LAUNCH, Selector};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, Table, file_name};
 use crate::upstream::{Anchor, Target};
@@ -40,6 +40,9 @@ pub fn anchors(target: &Target) -> Vec<Anchor<'_>> {
 
 /// The end of the expression that gives stream-k's blocks on NVIDIA, which is `nsm`.
 pub fn stream_k_blocks(target: &Target) -> Anchor<'static> {
+    if target.dialect.caps_stream_k_blocks {
+        return CAPPED_STREAM_K_BLOCKS;
+    }
     let pattern =
         if target.dialect.selector == Selector::Host { "? nsm * config.occupancy : nsm" } else { "? ntiles_dst : nsm" };
     Anchor::in_function("mmq.cuh", LAUNCH, pattern)

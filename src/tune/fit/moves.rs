@@ -209,7 +209,7 @@ impl RuleMoves<'_> {
         let bounds = limit.values.iter().copied().map(Some).chain((!limit.bound.is_threshold).then_some(None));
         bounds
             .map(|bound| rule.clone().with_bound(quantity, comparison, bound))
-            .filter(|rule| self.conditions(rule) <= MOST_CONDITIONS)
+            .filter(|rule| self.conditions(rule) <= MOST_CONDITIONS && !rule.names_one_value(quantity))
             .map(|rule| with_rule(tuning, self.form.choice, Some(rule)))
             .collect()
     }

@@ -59,7 +59,8 @@ impl<'a> Checkout<'a> {
 
     /// The tree without the patches.
     pub fn unpatched(&self) -> Result<Tree> {
-        Tree::new(self.tree.root.clone(), &self.tree.prefix, self.unpatched.clone())
+        let unpatched = Tree::new(self.tree.root.clone(), &self.tree.prefix, self.unpatched.clone())?;
+        Ok(Tree { commit: self.tree.commit.clone(), ..unpatched })
     }
 
     /// What to change so that exactly `wanted` of the run's patches are applied.

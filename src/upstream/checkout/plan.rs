@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 
 use super::record::{Entry, Origin};
@@ -84,8 +84,9 @@ impl Plan {
         own.sort_by_key(|entry| entry.patch);
 
         let changed = paths_in(tree, &run.sources.changed_in(&survey.base));
+        let with_what_fits = |error: anyhow::Error| anyhow!("{error:#}\n{}", what_fits(&survey, run));
         if !plan.applied.is_empty() && !force {
-            ensure_measured(&others, &changed)?;
+            ensure_measured(&others, &changed).map_err(with_what_fits)?;
         }
         // A record claims to be complete, so patches get none where unknown ones may have gone in with them.
         if changed.is_empty() || force {
@@ -93,7 +94,7 @@ impl Plan {
                 *entry = entry.clone().recorded(&run.origin, &survey.base);
             }
         }
-        plan.leaving(tree, &survey, [others, own].concat())
+        plan.leaving(tree, &survey, [others, own].concat()).map_err(with_what_fits)
     }
 
     /// Takes out the patches of `run`, or if the checkout has none of those, all that its record lists.
@@ -161,6 +162,17 @@ fn ensure_measured(others: &[Entry], changed: &str) -> Result<()> {
         "the kernel sources are not those that were measured: {changed}; sweep this checkout, or pass --force"
     );
     Ok(())
+}
+
+/// Says which of the run's patches apply to the sources as they are now, each by itself.
+fn what_fits(survey: &Survey, run: &RunPatches) -> String {
+    let fits = |entry: &Entry| patched(&survey.base, std::slice::from_ref(entry)).is_ok();
+    let (fitting, others): (Vec<Entry>, Vec<Entry>) = run.entries.iter().cloned().partition(fits);
+    match (names(&kinds(&fitting)), names(&kinds(&others))) {
+        (_, others) if others.is_empty() => "All of the run's patches still fit.".into(),
+        (fitting, _) if fitting.is_empty() => "None of the run's patches fits any more.".into(),
+        (fitting, others) => format!("These still fit, and --only takes them: {fitting}. These do not: {others}."),
+    }
 }
 
 /// With no record, only the journal's hashes can show a patch that the run folder no longer has. If each patch

@@ -14,7 +14,7 @@ use crate::upstream::tree::CUDA_DIR;
 /// A checkout that no other `apply` reads or writes meanwhile.
 pub struct Locked {
     root: PathBuf,
-    pub(super) tree: Tree,
+    pub tree: Tree,
     pub(super) record: Record,
     _lock: Option<File>,
 }

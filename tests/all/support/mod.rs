@@ -106,6 +106,21 @@ pub fn csv_rows(path: impl AsRef<Path>) -> Vec<HashMap<String, String>> {
     csv::Reader::from_path(path).unwrap().deserialize().map(Result::unwrap).collect()
 }
 
+pub fn git(folder: &TempDir, line: &str) -> Ran {
+    let mut git = Command::new("git");
+    git.env("GIT_CONFIG_GLOBAL", "/dev/null").args(["-c", "user.name=Test", "-c", "user.email=test@example.com"]);
+    run(git.args(line.split(' ')).current_dir(folder)).ok()
+}
+
+/// The same as [`bundled_checkout`], with one commit.
+pub fn git_checkout() -> TempDir {
+    let folder = bundled_checkout();
+    for line in ["init -q -b main", "add .", "commit -qm stock"] {
+        git(&folder, line);
+    }
+    folder
+}
+
 pub fn git_apply(checkout: impl AsRef<Path>, patch: impl AsRef<OsStr>) {
     run(Command::new("git").args(["apply", "--whitespace=nowarn"]).arg(patch).current_dir(&checkout)).ok();
 }

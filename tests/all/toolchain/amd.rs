@@ -58,9 +58,10 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
     has(&run(&mut on_test_gpu(&folder, line, &[])).ok().out, &["Test runtime", "mmq-config-rdna3.cuh"]);
     let out = folder.path().join("generated/gfx1100");
     let rows = csv_rows(out.join("results.csv"));
-    assert!(
-        rows.len() == 21 && rows.iter().all(|row| row["verdict"] == "faster" && row["tuned_row"].starts_with("t64"))
-    );
+    assert_eq!(rows.len(), 27);
+    for row in rows {
+        assert!(row["verdict"] == "faster" && row["tuned_row"].starts_with("t64"), "{row:?}");
+    }
     assert!(csv_rows(out.join("probes.csv")).iter().any(|row| row["tuned_kernel"] == "blas"));
     has(&read(out.join("report.md")), &["## Refused", "gfx1101"]);
 

@@ -44,7 +44,8 @@ fn candidates_compile_for_every_family() {
             "build --json --no-grid --arch {arch} --levers table --setting {setting} --shape type_a={ty},m=256,n=16,k=256"
         );
         let rows = rows(run(command(&line).env("CUDACXX", toolchains().join(format!("cuda-{cuda}/bin/nvcc")))));
-        assert!(rows.len() == 2 && rows.iter().all(|row| row["registers"].as_u64() > Some(24)), "{arch}: {rows:?}");
+        assert_eq!(rows.iter().filter(|row| row["J"] == 16).count(), 2, "{arch}: {rows:?}");
+        assert!(rows.iter().all(|row| row["registers"].as_u64() > Some(24)), "{arch}: {rows:?}");
     }
 }
 

@@ -23,7 +23,7 @@ fn time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
 fn dense_matrices_get_wide_fused_rows_and_experts_stay_on_narrow_ones() {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
     let target = target(&tree, "sm_90");
-    let models = "--model Llama-3-8B --model Qwen3-30B-A3B --ubatch 32,128,2048 --no-grid";
+    let models = "--model Llama-3-8B --model Qwen3-30B-A3B --no-grid";
     let job = job_on(&tree, &target, &format!("--types q4_K {models} --levers fused"));
     let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
     assert!(tuning.rules.contains_key(&Choice::FuseDense), "{tuning:?}");

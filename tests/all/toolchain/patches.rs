@@ -38,7 +38,7 @@ fn patched(version: &str, arch: &str) -> tempfile::TempDir {
 #[test]
 fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables() {
     for (version, arch) in iproduct!(
-        [OLD_TREE, NEW_TREE, NEWEST_TREE],
+        [OLD_TREE, NEW_TREE, NEWER_TREE, NEWEST_TREE],
         ["sm_61", "sm_90", "sm_120", "gfx906", "gfx942", "gfx1010", "gfx1100"]
     ) {
         let folder = checkout(version);
@@ -91,10 +91,11 @@ fn patches_for_a_crlf_checkout_apply_and_keep_its_line_ends() {
 /// The files that the patches change or add, but for the slow `mmvq.cu`.
 const PATCHED_UNITS: [&str; 6] = ["mmq.cu", "mmq-moe.cu", "ggml-cuda.cu", "convert.cu", "mmvf.cu", "mmf.cu"];
 
-/// The MMQ kernels in the object that was compiled last.
-fn kernels_in(checkout: &Path) -> usize {
+/// The J of the MMQ kernels in the object that was compiled last.
+fn kernels_in(checkout: &Path) -> Vec<u32> {
     let symbols = run(Command::new("nm").arg(checkout.join("test.o"))).ok().out;
-    symbols.lines().filter(|line| line.contains("__device_stub__") && line.contains("9mul_mat_qI")).count()
+    let kernel = regex::Regex::new(r"9mul_mat_qIL9ggml_type[0-9]+ELi([0-9]+)E").unwrap();
+    kernel.captures_iter(&symbols).map(|found| found[1].parse().unwrap()).sorted().dedup().collect()
 }
 
 #[test]
@@ -103,9 +104,9 @@ fn the_patched_newest_tree_compiles_for_cuda_and_gives_other_gpus_no_new_kernels
     compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "convert.cu"]);
     for unit in ["mmq-moe.cu", "mmq-fused.cu"] {
         compile_in_tree(folder.path(), &["sm_80", "sm_90"], &[unit]);
-        assert_eq!(kernels_in(folder.path()), 2, "{unit}");
+        assert_eq!(kernels_in(folder.path()), [16, 32], "{unit}");
         compile_in_tree(folder.path(), &["sm_89"], &[unit]);
-        assert_eq!(kernels_in(folder.path()), 0, "{unit}");
+        assert!(kernels_in(folder.path()).is_empty(), "{unit}");
     }
 }
 
@@ -115,7 +116,8 @@ fn the_patched_tree_compiles_for_several_cuda_archs_in_one_build() {
 }
 
 #[test]
-fn the_patched_old_tree_compiles_for_cuda() {
+fn the_patched_trees_of_other_ages_compile_for_cuda() {
+    compile_in_tree(patched(NEWER_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS[..2]);
     compile_in_tree(patched(OLD_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS[..3]);
 }
 
@@ -159,7 +161,7 @@ fn a_patch_that_no_longer_fits_is_left_out_by_name_and_the_others_are_written() 
     .unwrap();
     has(
         &tool_in(&folder, "emit run --llama-cpp .").ok().out,
-        &["dense-width is left out", "`ne1, ne1};`", "moe.patch", "dispatch.patch"],
+        &["Left out the lever dense-width", "`ne1, ne1};`", "moe.patch", "dispatch.patch"],
     );
     assert!(!folder.path().join("run/dense.patch").exists());
     git_apply(&folder, "run/moe.patch");
@@ -170,6 +172,8 @@ fn a_lever_that_a_tree_cannot_take_is_known_before_the_search() {
     for (version, arch, unfit) in [
         (NEW_TREE, "sm_90", vec![]),
         (NEW_TREE, "gfx906", vec![]),
+        (NEWER_TREE, "sm_90", vec![]),
+        (NEWER_TREE, "gfx1100", vec![]),
         (NEWEST_TREE, "sm_90", vec![]),
         (NEWEST_TREE, "gfx1100", vec![]),
         (OLD_TREE, "sm_90", vec![LeverName::DenseWidth]),

@@ -23,6 +23,23 @@ fn processes(folder: &Path) -> Vec<String> {
 }
 
 #[test]
+fn a_sweep_of_a_branch_resumes_on_its_first_commit_and_one_of_a_checkout_outlives_other_gpus_changes() {
+    let (repository, folder) = (git_checkout(), scratch());
+    let first = git(&repository, "rev-parse HEAD").out.trim().to_owned();
+    let branch = format!("--llama-cpp file://{}@main", repository.path().display());
+    sweep(&folder, &branch, &[]).ok();
+    edit(repository.path().join(CUDA_DIR).join("mmq.cuh"), "#pragma once", "#pragma once // moved on");
+    git(&repository, "commit -qam moved");
+    has(&sweep(&folder, &branch, &[]).ok().err, &[&format!("staying with commit {first}"), "1 of 1 types"]);
+
+    let checkout = format!("--llama-cpp {}", repository.path().display());
+    sweep(&folder, &checkout, &[]).fails(1, &["of other sources", "mmq.cuh"]);
+    git(&repository, &format!("checkout -q {first}"));
+    edit(repository.path().join(CUDA_DIR).join("mmq-config-ampere.cuh"), "static", "// NVIDIA's\nstatic");
+    has(&sweep(&folder, &checkout, &[]).ok().err, &["1 of 1 types"]);
+}
+
+#[test]
 fn a_journal_of_another_card_is_never_mixed_in_or_overwritten_in_silence() {
     let folder = scratch();
     sweep(&folder, "--null-test", &[]).ok();

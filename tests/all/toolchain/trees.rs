@@ -16,7 +16,7 @@ fn words(text: &str) -> Vec<String> {
 #[test]
 fn stock_tables_of_every_age_pass_and_a_row_that_is_set_to_itself_is_written_as_upstream_has_it() {
     has(&tool("check").ok().out, &["10 tables, 2277 rows, 0 faults"]);
-    for version in [OLD_TREE, "0.1.159", NEW_TREE, NEWEST_TREE] {
+    for version in [OLD_TREE, "0.1.159", NEW_TREE, NEWER_TREE, NEWEST_TREE] {
         has(&run(command("check --llama-cpp").arg(tree(version))).ok().out, &[" 0 faults"]);
         let sources = Tree::open(Some(&tree(version))).unwrap();
         for arch in ["sm_61", "sm_90", "gfx942", "gfx1030", "gfx1100", "gfx1201"] {

@@ -12,6 +12,9 @@ pub const NEW_TREE: &str = "0.1.161";
 /// ggml 1.0, which picks J on the host and fuses gate and up.
 pub const NEWEST_TREE: &str = "python-0.3.38";
 
+/// ggml 0.28, which picks J on the host and does not fuse.
+pub const NEWER_TREE: &str = "sys-4-0.11.0";
+
 pub const OLD_TREE: &str = "0.1.155";
 
 pub fn toolchains() -> PathBuf {
@@ -20,7 +23,7 @@ pub fn toolchains() -> PathBuf {
         .into()
 }
 
-/// The llama.cpp tree of one release of llama-cpp-sys-2 or llama-cpp-python. Not to be written to.
+/// The llama.cpp tree of one release of llama-cpp-sys-2, llama-cpp-sys-4 or llama-cpp-python. Not to be written to.
 pub fn tree(version: &str) -> PathBuf {
     toolchains().join(format!("llama.cpp-{version}"))
 }

@@ -1,0 +1,142 @@
+//! Following a tree that moves: git repositories as sources, and what makes a run stale.
+
+use std::path::Path;
+
+use mmq_tune::upstream::Repository;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const SMALL: &str = "sweep --replay --types q4_K --model Qwen3-30B-A3B --ubatch 128 --levers moe-width,dispatch";
+
+fn with_cache(folder: &TempDir, line: &str) -> Ran {
+    run(command(line).current_dir(folder).env("MMQ_TUNE_CACHE", folder.path().join("cache")))
+}
+
+fn head(repository: &TempDir) -> String {
+    git(repository, "rev-parse HEAD").out.trim().to_owned()
+}
+
+fn add_a_comment(checkout: &TempDir, name: &str) {
+    let path = checkout.path().join(CUDA_DIR).join(name);
+    std::fs::write(&path, read(&path) + "// a comment\n").unwrap();
+}
+
+#[test]
+fn a_name_is_split_into_a_url_and_a_ref() {
+    let upstream = "https://github.com/ggml-org/llama.cpp";
+    for (name, url, reference) in [
+        ("master", upstream, "master"),
+        ("b7000", upstream, "b7000"),
+        ("v1.0.0", upstream, "v1.0.0"),
+        ("https://example.org/a/b.git", "https://example.org/a/b.git", "HEAD"),
+        ("https://me@example.org/a/b@feature/x", "https://me@example.org/a/b", "feature/x"),
+        ("git@example.org:a/b", "git@example.org:a/b", "HEAD"),
+        ("git@example.org:a/b@v2", "git@example.org:a/b", "v2"),
+    ] {
+        let expected = Repository { url: url.into(), reference: reference.into() };
+        assert_eq!(Repository::named(Path::new(name)), Some(expected), "{name}");
+    }
+    for name in ["src", "llama.cpp", "nowhere@master"] {
+        assert_eq!(Repository::named(Path::new(name)), None, "{name}");
+    }
+}
+
+#[test]
+fn a_run_stays_with_the_commit_that_it_fetched_and_its_report_names_it() {
+    let (repository, folder) = (git_checkout(), scratch());
+    let (url, measured) = (format!("file://{}", repository.path().display()), head(&repository));
+    with_cache(&folder, &format!("{SMALL} --llama-cpp {url}@main --out run")).ok();
+    let report = read(folder.path().join("run/report.md"));
+    has(&report, &[&format!("commit {measured} of file://")]);
+
+    git(&repository, "tag -a -m first first");
+    add_a_comment(&repository, "mmq.cuh");
+    git(&repository, "commit -qam moved");
+    with_cache(&folder, &format!("emit run --llama-cpp {url}")).fails(1, &["differs", "mmq.cuh"]);
+    with_cache(&folder, &format!("emit run --llama-cpp {}@first", repository.path().display())).ok();
+    has(
+        &with_cache(&folder, "cache").ok().out,
+        &[&format!("trees/{measured}"), &format!("trees/{}", head(&repository))],
+    );
+
+    let own = folder.path().join("cache/trees/mine");
+    std::fs::create_dir(&own).unwrap();
+    with_cache(&folder, "cache clear --only trees").ok();
+    assert!(own.exists() && !own.with_file_name(&measured).exists());
+    has(&with_cache(&folder, "emit run").ok().err, &[&format!("fetching {measured}")]);
+    assert_eq!(read(folder.path().join("run/report.md")), report);
+}
+
+#[test]
+fn a_spec_takes_a_url_and_a_folder_named_master_stays_a_folder() {
+    let (repository, folder) = (git_checkout(), scratch());
+    std::fs::create_dir(folder.path().join("specs")).unwrap();
+    let spec = format!("version = 1\nllama-cpp = \"file://{}\"\n", repository.path().display());
+    std::fs::write(folder.path().join("specs/a.toml"), spec).unwrap();
+    has(&with_cache(&folder, "plan --arch sm_90 --types q4_K --spec specs/a.toml").ok().err, &["fetching HEAD"]);
+
+    std::os::unix::fs::symlink(repository.path(), folder.path().join("master")).unwrap();
+    assert!(!with_cache(&folder, "check --llama-cpp master").ok().err.contains("fetching"));
+}
+
+#[test]
+fn what_cannot_be_fetched_is_refused_with_its_cause() {
+    let (repository, folder) = (git_checkout(), scratch());
+    let url = format!("file://{}", repository.path().display());
+    for (name, words) in [
+        (format!("{url}@nowhere"), "cannot fetch nowhere of"),
+        (format!("{url}/missing"), "git says"),
+        (format!("{url}@--upload-pack=x"), "is no branch, tag or commit"),
+        (format!("{url}@"), "write URL@REF"),
+        ("https://me:secret@localhost/a".into(), "credential helper"),
+    ] {
+        let ran = with_cache(&folder, &format!("check --llama-cpp {name}")).fails(1, &[words]);
+        assert!(!ran.err.contains("secret"));
+    }
+}
+
+#[test]
+fn a_run_goes_stale_only_when_a_file_that_its_gpu_compiles_has_changed() {
+    let folder = scratch();
+    tool_in(&folder, &format!("{SMALL} --out run")).ok();
+    has(&read(folder.path().join("run/report.md")), &["bundled sources are ggml 0.26", "may not fit master"]);
+    for (name, is_stale) in [
+        ("mmq-config-rdna3.cuh", false),
+        ("vendors/hip.h", false),
+        ("fattn.cuh", false),
+        ("mmq-config-ampere.cuh", true),
+        ("vendors/cuda.h", true),
+        ("unary.cuh", true),
+    ] {
+        let checkout = bundled_checkout();
+        add_a_comment(&checkout, name);
+        for command in ["emit run", "apply run --dry-run"] {
+            let ran = tool_in(&folder, &format!("{command} --llama-cpp {}", checkout.path().display()));
+            _ = if is_stale { ran.fails(1, &[name]) } else { ran.ok() };
+        }
+    }
+}
+
+#[test]
+fn a_released_run_outlives_a_change_to_another_gpus_table_and_apply_says_which_patches_still_fit() {
+    let checkout = bundled_checkout();
+    let apply = |flags: &str| tool_in(&checkout, &format!("apply {} --llama-cpp . {flags}", RELEASED_RUN.display()));
+    add_a_comment(&checkout, "mmq-config-rdna3.cuh");
+    apply("--dry-run").ok();
+    add_a_comment(&checkout, "mmq.cu");
+    apply("").fails(1, &["mmq.cu", "All of the run's patches still fit"]);
+    edit(checkout.path().join(CUDA_DIR).join("mmq.cu"), "ne1, ne1};", "ne1, ne11};");
+    for flags in ["", "--force"] {
+        apply(flags).fails(1, &["These still fit", "table.patch, moe.patch", "These do not: dense.patch."]);
+    }
+}
+
+#[test]
+fn check_lists_the_levers_that_work_and_names_the_anchor_that_has_moved() {
+    let checkout = bundled_checkout();
+    let check = || tool_in(&checkout, "check --llama-cpp . --arch sm_86").ok().out;
+    has(&check(), &["sm_86: these levers work: table, stream-k, moe-width, moe-rows, dense-width, dispatch"]);
+    edit(checkout.path().join(CUDA_DIR).join("mmq.cu"), "ne1, ne1};", "ne1, ne11};");
+    has(&check(), &["moe-rows, dispatch", "dense-width is left out", "`ne1, ne1};`"]);
+}
