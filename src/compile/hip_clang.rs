@@ -35,6 +35,16 @@ fn versioned_roots() -> Vec<PathBuf> {
     roots
 }
 
+/// Once it is told where ROCm is, clang looks only there. A distribution keeps these libraries with clang's own files.
+fn find_device_libs(root: &Path, clang: &Path) -> Option<PathBuf> {
+    let of_clang = std::iter::once_with(|| ask(clang, &["-print-resource-dir"]).ok()).flatten();
+    let mut places = [root.to_owned()].into_iter().chain(of_clang.map(|dir| PathBuf::from(dir.trim())));
+    places.find_map(|place| {
+        let dirs = ["amdgcn/bitcode", "lib/amdgcn/bitcode", "lib/llvm/amdgcn/bitcode"].map(|dir| place.join(dir));
+        dirs.into_iter().find(|dir| dir.is_dir())
+    })
+}
+
 impl HipClang {
     pub fn find() -> Result<HipClang> {
         let named = ["ROCM_PATH", "HIP_PATH"].into_iter().filter_map(from_env);
@@ -67,12 +77,11 @@ impl HipClang {
             |name: &str| header.split_once(name).and_then(|(_, rest)| rest.split_whitespace().next()).unwrap_or("?");
         let hip = ["HIP_VERSION_MAJOR", "HIP_VERSION_MINOR", "HIP_VERSION_PATCH"].map(part).join(".");
 
-        let bitcode = ["amdgcn/bitcode", "lib/amdgcn/bitcode", "lib/llvm/amdgcn/bitcode"].map(|dir| root.join(dir));
         let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
         let library_dirs = ["lib", "lib64", &multiarch].map(|dir| root.join(dir));
         Ok(HipClang {
             version: format!("clang {clang}, HIP {hip}"),
-            device_libs: from_env("HIP_DEVICE_LIB_PATH").or_else(|| bitcode.into_iter().find(|dir| dir.is_dir())),
+            device_libs: from_env("HIP_DEVICE_LIB_PATH").or_else(|| find_device_libs(&root, &path)),
             library_dirs: library_dirs.into_iter().filter(|dir| dir.join("libamdhip64.so").exists()).collect(),
             path,
             root,

@@ -27,6 +27,27 @@ fn a_distributions_headers_do_not_shadow_those_of_the_chosen_rocm() {
     has(&run(on_test_gpu(&folder, "doctor", &[]).env("CPLUS_INCLUDE_PATH", system)).ok().out, &["Ready:"]);
 }
 
+/// Debian's packages are laid out so.
+#[test]
+fn the_device_libraries_may_lie_among_clangs_own_files() {
+    let folder = scratch();
+    let script = r#"
+        set -e
+        mkdir usr resources
+        ln -s "$0/rocm/include" "$0/rocm/share" usr/
+        ln -s "$0/clang/lib" usr/lib64
+        ln -s "$("$0/clang/bin/clang++-19" -print-resource-dir)/include" "$0/clang/lib/amdgcn" resources/
+        printf '#!/bin/sh\nexec "%s" -resource-dir "%s" "$@"' "$0/clang/bin/clang++-19" "$PWD/resources" >clang++
+        chmod +x clang++
+    "#;
+    run(Command::new("bash").args(["-c", script]).arg(toolchains()).current_dir(&folder)).ok();
+    let mut build = command("build --json --arch gfx1100 --stock --no-grid --shape type_a=q4_0,m=256,n=16,k=256");
+    for (name, path) in [("ROCM_PATH", "usr"), ("HIPCXX", "clang++"), ("MMQ_TUNE_CACHE", "cache")] {
+        build.env(name, folder.path().join(path));
+    }
+    assert!(run(&mut build).json()["rows"][0]["registers"].as_u64() > Some(24));
+}
+
 /// Links a program as the build script has ours linked, beside two ROCms that the loader does not know.
 #[test]
 fn the_binary_starts_with_the_rocm_that_hipconfig_names() {
