@@ -143,7 +143,7 @@ fn rows_of(
     }
     let mut built = build(&plan::of_type(space, job, ty).first_kernels)?;
     let mut tighter = Vec::new();
-    for race in plan::usual_races(space, &Problem::new(&job.workload, ty)) {
+    for race in plan::usual_races(space, &Problem::new(&job.workload, &job.strategy, ty)) {
         for kernel in race.first_kernels(&job.strategy) {
             let (Some(row), Some(Ok((_, resources)))) = (kernel.row(), built.get(&kernel)) else { continue };
             let settings = race.rows.occupancies(race.j, row.setting, resources.registers, &job.strategy);

@@ -1,6 +1,7 @@
 //! The words that all other folders share. Nothing here does I/O or imports anything else of ours.
 
 mod candidate;
+mod change;
 mod lever;
 mod point;
 mod policy;
@@ -16,6 +17,7 @@ mod width;
 mod workload;
 
 pub use candidate::{Blas, BlasType, Candidate, Kernel, Pick};
+pub use change::{Change, Changes};
 pub use lever::{LeverName, Levers, Patch};
 pub use point::{MAX_TOKENS, Point};
 pub use policy::{Policy, Strategy, TableScope};

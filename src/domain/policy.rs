@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{LeverName, Levers, QuantType, Setting};
+use super::{Changes, LeverName, Levers, QuantType, Setting};
 
 /// Which GPUs a change to a shared table reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
@@ -63,4 +63,7 @@ pub struct Strategy {
     pub null_test: bool,
     /// If there are any, these settings alone are tried, legal or not.
     pub settings: Vec<Setting>,
+    /// Another run's changes. If there are any, they alone are tried.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub carried: Option<Changes>,
 }

@@ -5,11 +5,13 @@
 use std::fmt;
 
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use super::{Op, Point, Width};
 
 /// Something about a point that a condition can test.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Quantity {
     N,
     M,
@@ -46,13 +48,14 @@ impl Quantity {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Comparison {
     AtLeast,
     AtMost,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Condition {
     pub quantity: Quantity,
     pub comparison: Comparison,
@@ -90,7 +93,7 @@ impl fmt::Display for Condition {
 /// Narrower tiles for a dense matrix whose work would leave SMs idle.
 ///
 /// A unit of *work* is one tile of 128 rows and up to 128 tokens, over 256 weights of k.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Narrowing {
     /// The tiles are halved until there is this much work per SM,
     pub work_per_sm: u32,
@@ -116,7 +119,8 @@ impl Narrowing {
 }
 
 /// What a rule answers where it holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Value {
     /// The choice itself says all: another kernel, or bf16.
     Yes,
@@ -127,7 +131,7 @@ pub enum Value {
     Blocks(u32),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Rule {
     pub value: Value,
     /// All must hold. They are sorted, so that equal rules compare equal.

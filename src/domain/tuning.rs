@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Patch, Point, QuantType, Rows, Rule, Value};
 
 /// A decision in upstream's code that a rule can overrule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Choice {
     /// Where it holds, MUL_MAT_ID also takes its own rows, if it has any.
     #[strum(to_string = "MoE's tiles")]
@@ -66,7 +69,8 @@ impl Choice {
 }
 
 /// A table that MMQ takes its rows from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "lowercase")]
 pub enum RowTable {
     /// Upstream's, which serves every launch that has no other.

@@ -1,9 +1,12 @@
 //! The *width* of an operation: the number of columns that upstream's selector picks J for.
 
+use serde::{Deserialize, Serialize};
+
 use super::Point;
 
 /// What MUL_MAT_ID takes as its width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Width {
     /// n, as if one expert got every token.
     Tokens,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::stats::{Estimate, mean};
-use crate::domain::{Counted, Model, Patch, Point, Policy, QuantType, Role, Tuning, TypeTuning};
+use crate::domain::{Changes, Counted, Model, Patch, Point, Policy, QuantType, Role, Tuning, TypeTuning};
 use crate::journal::verification::Verification;
 use crate::journal::{Job, Run};
 use crate::levers::{LeftOut, Patcher, Space};
@@ -77,6 +77,13 @@ impl TypeFindings {
 impl<'a> Findings<'a> {
     pub fn case<'b>(&'b self, TypeFindings { problem, evidence, .. }: &'b TypeFindings) -> Case<'b> {
         Case { space: Space { target: self.target, policy: &self.policy }, problem, evidence }
+    }
+
+    /// For each type that has any.
+    pub fn changes(&self) -> Changes {
+        let space = Space { target: self.target, policy: &self.policy };
+        let of_types = self.tuning.iter().map(|(ty, tuning)| (*ty, space.changes(*ty, tuning)));
+        of_types.filter(|(_, changes)| !changes.is_empty()).collect()
     }
 
     pub fn patcher(&self) -> Patcher<'_> {

@@ -1,5 +1,6 @@
 //! The outputs of a run, one file each.
 
+mod carried;
 mod csv;
 mod findings;
 pub mod markdown;
@@ -14,10 +15,11 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use crate::domain::{Patch, Policy};
+use crate::domain::{Changes, Patch, Policy};
 use crate::files;
 use crate::levers::tuned_table;
 use ownership::Found;
@@ -41,6 +43,8 @@ struct Decided<'a> {
     policy: &'a Policy,
     /// The outputs of this decision, which the next one may replace or remove.
     files: Vec<&'a str>,
+    /// For `sweep --from`.
+    changes: Changes,
 }
 
 /// A run's outputs, ready for a folder in which no file of the user's is in their way.
@@ -65,7 +69,11 @@ impl Outputs {
         files.extend(plots::render(findings)?);
         files.extend(findings.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));
         let names = std::iter::once(POLICY).chain(files.iter().map(|(name, _)| name.as_str())).collect();
-        let decided = serde_json::to_string_pretty(&Decided { policy: &findings.asked, files: names })?;
+        let decided = serde_json::to_string_pretty(&Decided {
+            policy: &findings.asked,
+            files: names,
+            changes: findings.changes(),
+        })?;
         // It is written first, so that a kill leaves no file of ours that it does not list.
         files.insert(0, (POLICY.into(), decided + "\n"));
 
@@ -121,6 +129,20 @@ fn read_patch(path: &Path) -> Result<String> {
 }
 
 pub fn read_policy(folder: &Path) -> Result<Option<Policy>> {
+    read_decided(folder)
+}
+
+/// `None` if the folder has no list of them, as those of the first release have not.
+pub fn read_changes(folder: &Path) -> Result<Option<Changes>> {
+    #[derive(Deserialize)]
+    struct Listed {
+        changes: Option<Changes>,
+    }
+    Ok(read_decided::<Listed>(folder)?.and_then(|listed| listed.changes))
+}
+
+/// Some of the keys of [`POLICY`], if the folder has that file.
+fn read_decided<T: DeserializeOwned>(folder: &Path) -> Result<Option<T>> {
     let path = folder.join(POLICY);
     let parse = || {
         serde_json::from_str(&read(&path)?)

@@ -5,10 +5,12 @@ use std::path::Path;
 use itertools::Itertools;
 
 use super::Findings;
+use super::carried::Outcome;
 use super::findings::{mean_speedup, with_interval};
 use crate::levers::LeftOut;
 
 const MAX_MODELS: usize = 15;
+const MAX_LOST: usize = 10;
 
 pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
     let card = &findings.run.header.card;
@@ -35,6 +37,11 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
             .worst()
             .map(|worst| format!("Worst point: {} at {}", with_interval(worst.estimate), worst.point.describe())),
     );
+    if let Some(outcome) = Outcome::of(findings) {
+        lines.push(outcome.heading());
+        lines.extend(outcome.lost.iter().take(MAX_LOST).map(|lost| format!("  {lost}")));
+        lines.extend((outcome.lost.len() > MAX_LOST).then(|| "  and more in the report".into()));
+    }
     for other in &findings.others {
         let worst = other.worst().map_or("nothing changes".into(), |worst| with_interval(worst.estimate));
         lines.push(format!("Worst point on {}: {worst}", other.run.header.card.name));

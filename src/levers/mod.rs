@@ -1,5 +1,6 @@
 //! The things that we tune. Each has a folder with its candidates, the forms of its rule, its anchors and its patch.
 
+mod changes;
 mod cpp;
 mod dense;
 mod dequantize;

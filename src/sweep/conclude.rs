@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
 use crate::emit::{self, Findings, TypeFindings};
-use crate::journal::Run;
+use crate::journal::{Job, Run};
 use crate::levers::{self, Patcher, Space};
 use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
@@ -83,10 +83,13 @@ struct Known {
 }
 
 fn known(card: &Run, types: &[QuantType]) -> Result<Vec<Known>> {
-    let workload = &card.job()?.workload;
+    let Job { workload, strategy, .. } = card.job()?;
     Ok(types
         .par_iter()
-        .map(|ty| Known { problem: Problem::new(workload, *ty), evidence: Evidence::new(card.observations(*ty)) })
+        .map(|ty| Known {
+            problem: Problem::new(workload, strategy, *ty),
+            evidence: Evidence::new(card.observations(*ty)),
+        })
         .collect())
 }
 

@@ -46,7 +46,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     let (device, arch) = (&devices[0], devices[0].arch()?);
     let target = Target::new(&tree, arch, device.limits)?;
     let job = options.job(&tree, &target, arguments)?;
-    crate::emit::check_folder(&options.out_dir(arch))?;
+    options.check_folder(&options.out_dir(arch))?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
     let builder = Builder::new(
@@ -203,7 +203,8 @@ fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
 }
 
 fn search<'a>(lab: &'a Lab, run: &Run, ty: QuantType, bench: &'a mut Live) -> Search<'a> {
-    let (problem, evidence) = (Problem::new(&lab.job.workload, ty), Evidence::new(run.observations(ty)));
+    let (problem, evidence) =
+        (Problem::new(&lab.job.workload, &lab.job.strategy, ty), Evidence::new(run.observations(ty)));
     Search { space: lab.space, problem, strategy: &lab.job.strategy, evidence, bench }
 }
 

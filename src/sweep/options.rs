@@ -1,6 +1,7 @@
 //! The arguments of `sweep`, `plan` and `build`: flags, over a spec, over the default preset.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
@@ -8,6 +9,7 @@ use bytesize::ByteSize;
 use clap::{Args, FromArgMatches};
 use itertools::Itertools;
 
+use super::carried::Carried;
 use super::policy::PolicyOptions;
 use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, with_home_in_paths, words};
 use crate::domain::{LeverName, Policy, QuantType, Setting, Strategy};
@@ -71,6 +73,9 @@ pub struct Options {
     /// Try only stock under another name; the sweep must then change nothing
     #[arg(long, conflicts_with = "setting", help_heading = "Search")]
     null_test: bool,
+    /// Time only what this run changes, against this tree's stock on this card, and keep what still wins [default: search]
+    #[arg(long, value_name = "RUN", conflicts_with_all = ["exhaustive", "setting", "null_test"], help_heading = "Search")]
+    from: Option<PathBuf>,
     /// Stop after this long, such as 10m, and write the types that are done [default: none]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration, help_heading = "Search")]
     pub budget: Option<Duration>,
@@ -102,7 +107,10 @@ pub struct Options {
 
     /// Whether the flags themselves say what to tune for. [`Options::with_spec`] sets it.
     #[arg(skip)]
-    pub names_workload: bool,
+    names_workload: bool,
+    /// What `--from` names. [`Options::with_spec`] reads it.
+    #[arg(skip)]
+    carried: Option<Arc<Carried>>,
 }
 
 impl Options {
@@ -114,7 +122,9 @@ impl Options {
             || self.imatrix.is_some()
             || !(self.model.is_empty() && self.shape.is_empty() && self.ubatch.is_empty() && self.guard.is_empty());
         let spec = self.spec.as_deref().map(Options::read_spec).transpose()?.unwrap_or_default();
-        Ok(self.or(spec).or(Options::read_spec("default")?))
+        let options = self.or(spec).or(Options::read_spec("default")?);
+        let carried = options.from.as_deref().map(Carried::read).transpose()?;
+        Ok(Options { carried: carried.map(Arc::new), ..options })
     }
 
     fn read_spec(name: &str) -> Result<Options> {
@@ -134,7 +144,7 @@ impl Options {
         if let Some(named) = options.llama_cpp.as_mut().filter(is_folder) {
             *named = spec.folder.join(&named);
         }
-        let paths = [&mut options.out, &mut options.imatrix, &mut options.cache];
+        let paths = [&mut options.from, &mut options.out, &mut options.imatrix, &mut options.cache];
         paths
             .into_iter()
             .chain(options.replay.as_mut())
@@ -165,6 +175,7 @@ impl Options {
             exhaustive: self.exhaustive || other.exhaustive,
             setting: or(self.setting, other.setting),
             null_test: self.null_test || other.null_test,
+            from: self.from.or(other.from),
             budget: self.budget.or(other.budget),
             confirm: or(self.confirm, other.confirm),
             shard: self.shard.or(other.shard),
@@ -212,6 +223,17 @@ impl Options {
         self.out.clone().unwrap_or_else(|| Path::new("generated").join(format!("{arch}{shard}")))
     }
 
+    /// Refuses a folder that the outputs may not go into, before any work.
+    pub fn check_folder(&self, out: &Path) -> Result<()> {
+        self.carried.iter().try_for_each(|carried| carried.refuse_as_output(out))?;
+        crate::emit::check_folder(out)
+    }
+
+    /// Whether the workload is to be a recording's own.
+    pub fn takes_recorded_workload(&self) -> bool {
+        !self.names_workload && self.carried.is_none()
+    }
+
     /// What these options ask of `tree`. They must have been through [`Options::with_spec`].
     pub fn job(&self, tree: &Tree, target: &Target, arguments: Vec<String>) -> Result<Job> {
         let request = Request {
@@ -223,7 +245,15 @@ impl Options {
             imatrix: self.imatrix.as_deref(),
             with_grid: !self.no_grid,
         };
-        let mut policy = self.policy.over(&Policy::default());
+        let mut workload = assemble(&request, tree, target)?;
+        if let Some(carried) = &self.carried {
+            if !self.names_workload {
+                workload = carried.workload_beside(workload);
+            }
+            carried.narrow(&mut workload)?;
+        }
+        let carried = self.carried.as_deref();
+        let mut policy = self.policy.over(&carried.map_or_else(Policy::default, |carried| carried.policy.clone()));
         policy.levers.retain(|lever| !self.null_test || *lever == LeverName::Table);
         Ok(Job {
             arguments,
@@ -235,8 +265,9 @@ impl Options {
                 exhaustive: self.exhaustive,
                 null_test: self.null_test,
                 settings: self.setting.clone(),
+                carried: carried.map(|carried| carried.changes.clone()),
             },
-            workload: assemble(&request, tree, target)?,
+            workload,
         })
     }
 }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use crate::domain::{Candidate, QuantType};
 use crate::journal::Job;
 use crate::levers::Space;
-use crate::tune::{Case, Evidence, Problem, Race, races};
+use crate::tune::{Case, Evidence, Problem, Race, carried_kernels, races};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
 const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.88, 5.4];
@@ -47,7 +47,13 @@ pub fn usual_races<'a>(space: Space<'a>, problem: &Problem) -> Vec<Race<'a>> {
 }
 
 pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
-    let problem = Problem::new(&job.workload, ty);
+    let problem = Problem::new(&job.workload, &job.strategy, ty);
+    if problem.carried.is_some() {
+        let kernels = carried_kernels(&Case { space, problem: &problem, evidence: &Evidence::default() });
+        let first_kernels = kernels.into_iter().sorted().dedup().collect_vec();
+        let expected = Work { kernels: first_kernels.len(), timings: TIMINGS_PER_POINT * problem.points.len() };
+        return TypePlan { ty, first_kernels, expected };
+    }
     let (races, mode) = (usual_races(space, &problem), usize::from(job.strategy.exhaustive));
     let of_races =
         races.iter().flat_map(|race| race.first_kernels(&job.strategy).into_iter().chain(race.stock_kernel()));

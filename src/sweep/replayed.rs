@@ -48,7 +48,7 @@ fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> 
         types.iter().map(|ty| Copying { bench: Replay::new(recording, *ty), copies: Vec::new() }).collect_vec();
     let mut searches = Vec::new();
     for (ty, bench) in types.iter().zip(&mut benches) {
-        let problem = Problem::new(&job.workload, *ty);
+        let problem = Problem::new(&job.workload, &job.strategy, *ty);
         searches.push(Search { space, problem, strategy: &job.strategy, evidence: Evidence::default(), bench });
     }
     searches.par_iter_mut().try_for_each(Search::run)?;
@@ -81,10 +81,10 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
         "the recording has no {}; choose --types among {recorded}",
         absent.iter().join(", ")
     );
-    if options.names_workload {
-        job.workload.keep_kinds_of(&recording.job()?.workload);
-    } else {
+    if options.takes_recorded_workload() {
         job.workload = recording.job()?.workload.clone();
+    } else {
+        job.workload.keep_kinds_of(&recording.job()?.workload);
     }
     job.workload.keep_types(&present);
     Ok((recording, tree, target, job))
@@ -104,7 +104,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
     ensure!(options.confirm.is_empty(), "--confirm measures, which a replay cannot; leave one of the two out");
     ensure!(!job.strategy.null_test, "--null-test measures, which a replay cannot; leave one of the two out");
     let out = out_dir(&options, target.arch);
-    crate::emit::check_folder(&out)?;
+    options.check_folder(&out)?;
     let policy = levers::usable(&tree, &target, &job.policy).0;
     let observations = search(&recording, Space { target: &target, policy: &policy }, &job)?;
     let asked = job.workload.reported_points();

@@ -3,8 +3,8 @@
 use super::evidence::Screened;
 use super::{Evidence, Problem};
 use crate::domain::stats::{Estimate, gain_of};
-use crate::domain::{Candidate, Kernel, Pick, Point};
-use crate::levers::Space;
+use crate::domain::{Candidate, Kernel, Pick, Point, TypeTuning};
+use crate::levers::{Part, Space};
 
 /// A close call gets more confirmation samples until it has this many.
 const MAX_SAMPLES: usize = 32;
@@ -72,6 +72,11 @@ impl Case<'_> {
                 None => self.space.usual_pick(point),
             }
         })
+    }
+
+    /// `base` with what another run has decided for `part`, if only that is tried.
+    pub fn carried(&self, part: &Part, base: &TypeTuning) -> Option<TypeTuning> {
+        Some(self.space.with_changes(self.problem.ty, part, base, self.problem.carried.as_ref()?))
     }
 
     /// Why `candidate` may not be used, whatever its speed.

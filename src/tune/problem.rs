@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::{Itertools, iproduct};
 
 use super::Evidence;
-use crate::domain::{Point, QuantType, Role, Runs, Shape, Workload};
+use crate::domain::{Change, Point, QuantType, Role, Runs, Shape, Strategy, Workload};
 use crate::levers::Part;
 
 /// What the grid is worth beside the user's models.
@@ -25,15 +25,18 @@ pub struct Problem {
     /// Those of them that `results.csv` has.
     pub reported: BTreeSet<Point>,
     pub shapes: BTreeSet<Shape>,
+    /// Another run's changes, if they alone are tried.
+    pub carried: Option<Vec<Change>>,
 }
 
 impl Problem {
-    pub fn new(workload: &Workload, ty: QuantType) -> Problem {
+    pub fn new(workload: &Workload, strategy: &Strategy, ty: QuantType) -> Problem {
         let workload = workload.of_type(ty);
         let points = workload.all_points();
         let fitted = [Role::Tuned, Role::Grid].into_iter().flat_map(|role| workload.points(role).into_keys()).collect();
         let shapes = points.iter().map(|point| point.shape).collect();
-        Problem { ty, reported: workload.reported_points(), workload, points, fitted, shapes }
+        let carried = strategy.carried.as_ref().map(|changes| changes.get(&ty).cloned().unwrap_or_default());
+        Problem { ty, carried, reported: workload.reported_points(), workload, points, fitted, shapes }
     }
 
     /// The fitted shapes at the n that `part` wants beside the ubatches.

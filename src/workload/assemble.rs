@@ -17,6 +17,8 @@ const MAX_POINTS: usize = 200_000;
 /// Rows shorter than MMQ's kernel for a few tokens takes, and the batches that it takes of longer ones.
 const SHORT_ROW: u32 = 1024;
 const FEW_TOKENS: [u32; 2] = [16, 24];
+/// The name of the guard that has such rows.
+pub const SHORT_ROWS: &str = "short rows";
 
 pub struct Request<'a> {
     /// Names from the catalog, and paths of GGUF files.
@@ -193,7 +195,7 @@ impl Assembler<'_> {
         for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
             let ends = class.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
             let shapes = ends.into_option().into_iter().flat_map(<[Shape; 2]>::from).dedup();
-            let (name, ops) = ("short rows".into(), shapes.map(|shape| Counted { shape, count: 1 }).collect_vec());
+            let (name, ops) = (SHORT_ROWS.into(), shapes.map(|shape| Counted { shape, count: 1 }).collect_vec());
             let flops = ops.iter().map(Counted::flops_per_token).sum();
             self.workload.models.push(Model { name, ops, ubatches: FEW_TOKENS.into(), flops, role: Role::Guard });
         }

@@ -140,3 +140,40 @@ fn check_lists_the_levers_that_work_and_names_the_anchor_that_has_moved() {
     edit(checkout.path().join(CUDA_DIR).join("mmq.cu"), "ne1, ne1};", "ne1, ne11};");
     has(&check(), &["moe-rows, dispatch", "dense-width is left out", "`ne1, ne1};`"]);
 }
+
+#[test]
+fn from_times_only_a_runs_changes_and_keeps_those_that_still_win() {
+    let folder = scratch();
+    let journal = |run: &str| read(folder.path().join(run).join("run.jsonl"));
+    tool_in(&folder, "sweep --replay --types q4_K --out first").ok();
+    assert!(read(folder.path().join("first/report.md")).ends_with("sweep --from RUN --out checked\n```\n"));
+    let same = tool_in(&folder, "sweep --replay --from first --out same").ok();
+    assert!(!same.out.contains("dropped"), "{}", same.out);
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch"] {
+        assert_eq!(read(folder.path().join("same").join(patch)), read(folder.path().join("first").join(patch)));
+    }
+    assert!(2 * journal("same").len() < journal("first").len());
+
+    std::fs::write(folder.path().join("other.jsonl"), with_slower_blas(&journal("first"), 10)).unwrap();
+    let other = tool_in(&folder, "sweep --replay other.jsonl --from first --out other").ok();
+    has(&other.out, &["q4_K: dropped BLAS in place of MMQ (n ≥ 384)", "moe.patch"]);
+    assert!(!folder.path().join("other/dispatch.patch").exists());
+    let report = read(folder.path().join("other/report.md"));
+    has(&report, &["## Carried over", "dropped BLAS"]);
+    tool_in(&folder, "emit other").ok();
+    assert_eq!(read(folder.path().join("other/report.md")), report);
+
+    tool_in(&folder, "sweep --replay --from first --out first").fails(1, &["is the run that --from names"]);
+    tool_in(&folder, "sweep --replay --from first --types q8_0 --out x").fails(1, &["among q4_K"]);
+}
+
+#[test]
+fn from_takes_a_journal_of_the_first_release_and_drops_a_rule_that_no_fit_could_give() {
+    let folder = scratch();
+    let from = |run: &Path| tool_in(&folder, &format!("sweep --replay --out out --from {}", run.display())).ok().out;
+    has(&from(&repository("tests/fixtures/journal-v1.jsonl")), &["Kept 1 of the other run's 1 changes", "moe.patch"]);
+    let edited = folder.path().join("edited");
+    std::fs::rename(folder.path().join("out"), &edited).unwrap();
+    edit(edited.join("policy.json"), "\"percent\": ", "\"percent\": 7");
+    has(&from(&edited), &["Kept 0 of", "Nothing changes"]);
+}

@@ -49,14 +49,7 @@ fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() 
     let folder = scratch();
     let first = read(REPLAYED.join("run.jsonl"));
     let other = |name: &str, blas_takes: u64| {
-        let slowed = |line: &str| {
-            let mut record: serde_json::Value = serde_json::from_str(line).unwrap();
-            for ns in record.pointer_mut("/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten() {
-                *ns = (ns.as_u64().unwrap() * blas_takes).into();
-            }
-            record.to_string().replace("H100 80GB HBM3", "H200") + "\n"
-        };
-        std::fs::write(folder.path().join(name), first.lines().map(slowed).collect::<String>()).unwrap();
+        std::fs::write(folder.path().join(name), with_slower_blas(&first, blas_takes)).unwrap();
         tool_in(&folder, &format!("merge {} {name} --out with-{name}", REPLAYED.display())).ok();
         folder.path().join(format!("with-{name}"))
     };

@@ -30,6 +30,7 @@ pub fn render(findings: &Findings) -> String {
         verified::models(findings),
         cards::cards(findings),
         overview::models(findings),
+        overview::carried(findings),
         generality::generality(findings),
         unmeasured::not_measured(findings),
         overview::plots(),

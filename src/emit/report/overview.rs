@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use crate::domain::stats::mean;
 use crate::domain::{Model, Patch, TypeTuning};
+use crate::emit::carried::Outcome;
 use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::plots::{SPEEDUP, TFLOPS};
@@ -127,6 +128,17 @@ pub fn models(findings: &Findings) -> String {
         parts.push(type_table(findings));
     }
     parts.join("\n")
+}
+
+pub fn carried(findings: &Findings) -> String {
+    let Some(outcome) = Outcome::of(findings) else { return String::new() };
+    let head = format!("## Carried over\n\n{}\n\n", outcome.heading());
+    within(
+        4000,
+        head,
+        outcome.lost.iter().map(|lost| format!("- {}.\n", escape(lost))),
+        "follow from both runs' policy.json",
+    )
 }
 
 pub fn plots() -> String {

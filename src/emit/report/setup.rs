@@ -131,10 +131,25 @@ pub fn reproduce(findings: &Findings) -> String {
     }
     let verified = findings.verified();
     let commands = verified.iter().map(|verification| &verification.arguments).unique().map(command);
-    text + &within(
+    text += &within(
         MAX_COMMAND_BYTES + 100,
         String::new(),
         commands.map(|command| format!("\n{command}")),
         "commands are in run.jsonl",
+    );
+    if !findings.patches.is_empty() {
+        text += &check_elsewhere(findings);
+    }
+    text
+}
+
+fn check_elsewhere(Findings { job, .. }: &Findings) -> String {
+    let fetched = job.commit.as_ref().map(|commit| format!("{}@{}", commit.repository.url, commit.id));
+    let tree = fetched.or(job.tree.as_ref().map(|_| "DIR".into()));
+    let mut words = vec!["mmq-tune", "sweep", "--from", "RUN", "--out", "checked"];
+    words.extend(tree.iter().flat_map(|tree| ["--llama-cpp", tree]));
+    format!(
+        "\nTo check these changes on your own card or a newer tree, with this run's folder as RUN:\n\n{}",
+        markdown::command(words)
     )
 }

@@ -79,10 +79,7 @@ impl<'a> Fitter<'a> {
 
     pub fn fit(&self) -> Fitted {
         let slots = [self.moves.row_slots(), self.moves.rule_slots()].concat();
-        let mut starts = self.moves.starts(&self.base);
-        // Without a rule, only the shared table has anything to fit.
-        starts.retain(|start| *start != self.base || self.part.rules.is_empty());
-        let states = starts.into_iter().map(|start| self.state(start));
+        let states = self.starts().into_iter().map(|start| self.state(start));
         let by_promise = states.sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
         // Own rows start with every J, which costs more than they end with. So each kind of start is followed.
         let kinds = by_promise.into_group_map_by(|start| self.kind_of(&start.variants.whole));
@@ -94,6 +91,16 @@ impl<'a> Fitter<'a> {
         let distinct = settled.dedup_by(|a, b| a.variants.whole == b.variants.whole).take(STARTS_FOLLOWED);
         let ends = distinct.filter_map(|state| self.remove_objections(state, &slots));
         ends.chain([self.unchanged()]).min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
+    }
+
+    fn starts(&self) -> Vec<TypeTuning> {
+        if let Some(carried) = self.judges[0].case.carried(self.part, &self.base) {
+            return Vec::from_iter((carried != self.base).then_some(carried));
+        }
+        let mut starts = self.moves.starts(&self.base);
+        // Without a rule, only the shared table has anything to fit.
+        starts.retain(|start| *start != self.base || self.part.rules.is_empty());
+        starts
     }
 
     /// Whether `tuning` has rows of its own, and the choices that it has a rule for.

@@ -12,8 +12,8 @@ use itertools::Itertools;
 use super::decide::{Draft, decide_part};
 use super::judge::{Case, Judge, Mode, Need};
 use super::{Bench, Evidence, Problem};
-use crate::domain::{Candidate, LeverName, Levers, Policy, Stage, Strategy, TypeTuning};
-use crate::levers::Space;
+use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, Stage, Strategy, TypeTuning};
+use crate::levers::{RowSpace, Space};
 
 pub use race::{Race, races};
 pub use settle::settle;
@@ -30,6 +30,21 @@ const SMALLER_SETS: [&[LeverName]; 4] = [
     &[LeverName::Dispatch],
 ];
 
+/// The kernels of another run's rows that are legal here, each with stock's for its J.
+pub fn carried_kernels(case: &Case) -> Vec<Candidate> {
+    let (space, ty) = (case.space, case.problem.ty);
+    let mut kernels = Vec::new();
+    for tuning in space.parts().iter().filter_map(|part| case.carried(part, &TypeTuning::STOCK)) {
+        for change in space.changes(ty, &tuning) {
+            let Change::Row { table, row } = change else { continue };
+            let rows = RowSpace::new(space, ty, RowSet { table, fallback: row.fallback });
+            let settings = [row.setting].into_iter().chain(rows.stock_setting(row.j));
+            kernels.extend(settings.map(|setting| rows.kernel(row.j, setting)));
+        }
+    }
+    kernels
+}
+
 pub struct Search<'a> {
     pub space: Space<'a>,
     pub problem: Problem,
@@ -45,6 +60,9 @@ impl Search<'_> {
 
     /// Finds and confirms the best tuning of this type by itself. [`settle`] then makes the types agree.
     pub fn run(&mut self) -> Result<()> {
+        if self.problem.carried.is_some() {
+            return self.run_carried();
+        }
         // These compile while the harness does, before we can see where MMQ runs.
         self.build(race::first_kernels(&races(&self.case(), self.space), self.strategy))?;
         self.audit_stock()?;
@@ -56,6 +74,15 @@ impl Search<'_> {
             self.confirm(Space { policy: &policy, ..self.space }, &finalists)?;
         }
         Ok(())
+    }
+
+    /// Times only another run's changes against stock, and so has nothing to scout.
+    fn run_carried(&mut self) -> Result<()> {
+        self.build(carried_kernels(&self.case()))?;
+        self.audit_stock()?;
+        self.time_stock()?;
+        self.bench.scouting_is_over();
+        self.confirm(self.space, &[])
     }
 
     /// Confirms here all that another card has confirmed, so that a merge can judge that card's changes on this one.

@@ -28,7 +28,10 @@ impl Search<'_> {
     }
 
     fn to_screen(&self, space: Space, part: &Part, base: &TypeTuning, finalists: &[Finalists]) -> Vec<Need> {
-        let tunings = with_every_value(part, base);
+        let tunings = match self.case().carried(part, base) {
+            Some(carried) => vec![base.clone(), carried],
+            None => with_every_value(part, base),
+        };
         let sets = part
             .rows
             .into_iter()

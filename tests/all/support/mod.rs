@@ -125,6 +125,18 @@ pub fn git_apply(checkout: impl AsRef<Path>, patch: impl AsRef<OsStr>) {
     run(Command::new("git").args(["apply", "--whitespace=nowarn"]).arg(patch).current_dir(&checkout)).ok();
 }
 
+/// A journal of an invented card, on which BLAS takes `factor` times as long.
+pub fn with_slower_blas(journal: &str, factor: u64) -> String {
+    let slowed = |line: &str| {
+        let mut record: serde_json::Value = serde_json::from_str(line).unwrap();
+        for ns in record.pointer_mut("/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten() {
+            *ns = (ns.as_u64().unwrap() * factor).into();
+        }
+        record.to_string().replace("H100 80GB HBM3", "H200") + "\n"
+    };
+    journal.lines().map(slowed).collect()
+}
+
 /// The folder of one replay of the bundled recording, for the tests that only read it.
 pub static REPLAYED: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = kept("replayed");

@@ -75,7 +75,7 @@ impl<'a> ModelGpu<'a> {
         let mut benches: Vec<ModelBench> = job.workload.types.iter().map(bench).collect();
         let mut searches = Vec::new();
         for bench in &mut benches {
-            let problem = Problem::new(&job.workload, bench.ty);
+            let problem = Problem::new(&job.workload, &job.strategy, bench.ty);
             let evidence = Evidence::new(earlier.iter().filter(|observation| observation.ty() == problem.ty));
             searches.push(Search { space, problem, strategy: &job.strategy, evidence, bench });
         }

@@ -52,3 +52,14 @@ fn gate_and_up_are_one_point_and_every_lever_for_them_ends_in_a_small_patch() {
     tool_in(&folder, "apply out --llama-cpp .").ok();
     tool_in(&folder, "check --llama-cpp .").ok();
 }
+
+#[test]
+fn a_run_on_the_bundled_sources_is_carried_to_the_newest_tree() {
+    let folder = checkout(NEWEST_TREE);
+    let workload = "--types q4_K --shape m=1024,k=4096 --ubatch 512,2048 --no-grid";
+    tool_in(&folder, &format!("sweep --replay {workload} --levers dispatch --out old")).ok();
+    let ran = run(&mut on_test_cuda(&folder, "sweep --from old --llama-cpp . --out new")).ok();
+    has(&ran.out, &["of the other run's 1 changes", "dispatch.patch"]);
+    tool_in(&folder, "apply old --llama-cpp .").fails(1, &["not those that were measured"]);
+    tool_in(&folder, "apply new --llama-cpp .").ok();
+}
