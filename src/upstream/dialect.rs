@@ -31,7 +31,7 @@ pub enum Selector {
     Tokens,
     /// There, for the `ncols_opt` that [`HOST`] passes (ggml 0.26).
     Width,
-    /// In [`HOST`], which then cuts the work into tiles of that J (ggml 1.0).
+    /// In [`HOST`], which then cuts the work into tiles of that J (from ggml 0.28 on).
     Host,
 }
 

@@ -86,7 +86,18 @@ fn emit_cuts_a_small_pull_request_from_a_full_run_and_its_report_is_as_short() {
     let rows_of = |patch: &str| patch.lines().filter(|line| line.contains("CASE(GGML_TYPE_Q6_K")).count();
     assert!(rows_of(&file("moe.patch")) > 0 && !file("moe.patch").contains("Q4_K"));
     assert_eq!(rows_of(&file("moe.patch")), rows_of(&read(REPLAYED.join("moe.patch"))));
-    has(&file("report.md"), &["--types q6_K"]);
+    let counted = git(&folder, "apply --numstat cut/moe.patch").out;
+    let sum = |column: usize| {
+        counted.lines().map(|line| line.split('\t').nth(column).unwrap().parse::<u32>().unwrap()).sum::<u32>()
+    };
+    let row = format!(
+        "| `moe.patch` | {} | {} | {} | {} |",
+        counted.lines().count(),
+        sum(0),
+        sum(1),
+        rows_of(&file("moe.patch"))
+    );
+    has(&file("report.md"), &["--types q6_K", &row]);
 
     emit("--types q6_K --levers dense-width").ok();
     let report = file("report.md");

@@ -2,6 +2,7 @@
 
 mod cards;
 mod changes;
+mod costs;
 mod generality;
 mod operations;
 mod overview;
@@ -35,6 +36,7 @@ pub fn render(findings: &Findings) -> String {
         unmeasured::not_measured(findings),
         overview::plots(),
         overview::patches(findings),
+        costs::costs(findings),
     ]);
     let (setup, end) = (setup::setup(findings), setup::reproduce(findings));
     // With many cards and verified models, these give way.

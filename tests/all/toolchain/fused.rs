@@ -1,4 +1,4 @@
-//! The fit of the fused kernel's rules and rows, on invented samples. Only ggml 1.0 has that kernel.
+//! The fit of the fused kernel's rules and rows, on invented samples. The bundled sources lack that kernel.
 
 use mmq_tune::domain::{Candidate, Choice, Family, Point, RowSet, RowTable, Stage, Value, Width};
 use mmq_tune::upstream::Tree;

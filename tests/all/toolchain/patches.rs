@@ -43,7 +43,7 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
     ) {
         let folder = checkout(version);
         let patches = patches_for(folder.path(), arch);
-        let fuses = version == NEWEST_TREE && ["sm_90", "sm_120"].contains(&arch);
+        let fuses = [NEWER_TREE, NEWEST_TREE].contains(&version) && ["sm_90", "sm_120"].contains(&arch);
         assert_eq!(patches.len(), 4 + usize::from(version != OLD_TREE) + usize::from(fuses), "{version} {arch}");
         // Patches get in each other's way two at a time.
         for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
@@ -117,7 +117,7 @@ fn the_patched_tree_compiles_for_several_cuda_archs_in_one_build() {
 
 #[test]
 fn the_patched_trees_of_other_ages_compile_for_cuda() {
-    compile_in_tree(patched(NEWER_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS[..2]);
+    compile_in_tree(patched(NEWER_TREE, "sm_90").path(), &["sm_90"], &["mmq.cu", "mmq-fused.cu"]);
     compile_in_tree(patched(OLD_TREE, "sm_90").path(), &["sm_90"], &PATCHED_UNITS[..3]);
 }
 

@@ -12,7 +12,7 @@ pub const NEW_TREE: &str = "0.1.161";
 /// ggml 1.0, which picks J on the host and fuses gate and up.
 pub const NEWEST_TREE: &str = "python-0.3.38";
 
-/// ggml 0.28, which picks J on the host and does not fuse.
+/// ggml 0.28, which already fuses, and counts stream-k's blocks in its own way.
 pub const NEWER_TREE: &str = "sys-4-0.11.0";
 
 pub const OLD_TREE: &str = "0.1.155";

@@ -22,6 +22,12 @@ ggml_backend_buffer_usage ggml_backend_buffer_get_usage(ggml_backend_buffer_t) {
     return GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
 }
 
+#ifdef TREE_FUSES
+// Such a tree has these in ggml-cuda.cu.
+struct ggml_cuda_stream_context {};
+ggml_backend_cuda_context::ggml_backend_cuda_context(const int device) : device(device) {}
+#endif
+
 // The largest request is that for the quantized activations.
 struct counting_pool : ggml_cuda_pool {
     size_t largest = 0;
