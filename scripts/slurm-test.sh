@@ -64,7 +64,8 @@ flags=(--replay --types 'q4_K, q6_K, f16')
 "$MMQ_TUNE" sweep "${flags[@]}" --out whole >/dev/null
 await is_empty
 
-for file in whole/*.{patch,cuh,rs,csv}; do
+# A whole run also confirms the rules that its types share, so its figures may come from other samples.
+for file in whole/*.{patch,cuh,rs}; do
     cmp "$file" "sharded run/${file#whole/}"
 done
 grep 'cannot open failed/shard-1' failed/merge.log

@@ -275,8 +275,8 @@ fn kernel_key(symbol: &str) -> Option<KernelKey> {
     let (j, rest) = rest.split_once("ELb")?;
     let flags = rest.split_once("EEv")?.0.split("Lb").map(|flag| flag.starts_with('1')).collect_vec();
     let (fallback, fused) = match flags[..] {
-        [fallback] | [fallback, false] => (fallback, false),
-        [fallback, fused, false] => (fallback, fused),
+        [fallback] => (fallback, false),
+        [fallback, fused] | [fallback, fused, false] => (fallback, fused),
         _ => return None,
     };
     Some(KernelKey { type_id: type_id.parse().ok()?, j: j.parse().ok()?, fallback, fused })

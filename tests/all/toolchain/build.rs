@@ -50,6 +50,14 @@ fn candidates_compile_for_every_family() {
 }
 
 #[test]
+fn a_fused_row_is_found_in_its_module_on_a_tree_whose_kernel_has_fewer_arguments() {
+    let line = "build --json --no-grid --arch sm_90 --levers fused --setting nthreads=128,I=64";
+    let mut build = command(&format!("{line} --shape type_a=q4_K,m=256,n=32,k=256,glu=1 --llama-cpp"));
+    let rows = rows(run(build.arg(tree(NEWER_TREE))));
+    assert!(rows.iter().any(|row| row["fused"] == true && row["registers"].as_u64() > Some(24)), "{rows:?}");
+}
+
+#[test]
 fn an_occupancy_is_built_only_if_its_cap_binds() {
     // Each row of a J is a compile of its own, and this GPU's shared memory leaves few of them.
     let rows = rows(tool("build --json --no-grid --arch sm_86 --levers table --shape type_a=q8_0,m=256,n=32,k=256"));
