@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Patch, Point, QuantType, Rows, Rule, Value};
+use super::{Patch, Point, QuantType, Rows, Rule, Setting, Value};
 
 /// A decision in upstream's code that a rule can overrule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, Serialize, Deserialize)]
@@ -117,6 +117,22 @@ impl TypeTuning {
     /// What the rule for `choice` answers at `point`, if there is one that holds there.
     pub fn value(&self, choice: Choice, point: &Point, sms: u32) -> Option<Value> {
         self.rules.get(&choice).filter(|rule| rule.holds(point, sms)).map(|rule| rule.value)
+    }
+
+    /// With these rows in `set`, which has `stock` when no patch is applied.
+    pub fn with_rows(&self, set: RowSet, stock: &Rows, rows: Rows) -> TypeTuning {
+        let mut tuning = self.clone();
+        tuning.rows.remove(&set);
+        tuning.rows.extend((rows != *stock).then_some((set, rows)));
+        tuning
+    }
+
+    /// The same for one row: with this setting for `j`, or with `None` without a row for it.
+    pub fn with_row(&self, set: RowSet, stock: &Rows, j: u32, setting: Option<Setting>) -> TypeTuning {
+        let mut rows = self.rows.get(&set).unwrap_or(stock).clone();
+        rows.remove(&j);
+        rows.extend(setting.map(|setting| (j, setting)));
+        self.with_rows(set, stock, rows)
     }
 
     /// The patches that it needs, in order.

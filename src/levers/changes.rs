@@ -61,19 +61,9 @@ impl RuleForm {
 
 impl RowSpace<'_> {
     fn set_if_legal(&self, tuning: &mut TypeTuning, j: u32, setting: Option<Setting>) {
-        let changed = self.with_row(tuning, j, setting);
+        let changed = tuning.with_row(self.set, &self.stock(), j, setting);
         if self.is_legal(&changed) {
             *tuning = changed;
         }
-    }
-
-    /// `tuning` with this setting for `j`, or with `None` without a row for it.
-    fn with_row(&self, tuning: &TypeTuning, j: u32, setting: Option<Setting>) -> TypeTuning {
-        let (mut tuning, stock) = (tuning.clone(), self.stock());
-        let mut rows = tuning.rows.remove(&self.set).unwrap_or(stock.clone());
-        rows.remove(&j);
-        rows.extend(setting.map(|setting| (j, setting)));
-        tuning.rows.extend((rows != stock).then_some((self.set, rows)));
-        tuning
     }
 }

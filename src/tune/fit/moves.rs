@@ -233,17 +233,11 @@ impl SetMoves<'_> {
     }
 
     fn with_rows(&self, tuning: &TypeTuning, rows: Rows) -> TypeTuning {
-        let mut tuning = tuning.clone();
-        tuning.rows.remove(&self.rows.set);
-        tuning.rows.extend((rows != self.stock).then_some((self.rows.set, rows)));
-        tuning
+        tuning.with_rows(self.rows.set, &self.stock, rows)
     }
 
     fn with_row(&self, tuning: &TypeTuning, j: u32, setting: Option<Setting>) -> TypeTuning {
-        let mut rows = self.current(tuning).clone();
-        rows.remove(&j);
-        rows.extend(setting.map(|setting| (j, setting)));
-        self.with_rows(tuning, rows)
+        tuning.with_row(self.rows.set, &self.stock, j, setting)
     }
 
     /// A stock row that is too large for this device stays, since others may still use it.

@@ -27,8 +27,10 @@ pub struct Entry<'a> {
     /// It is a point of the user's models.
     is_reported: bool,
     stock_launch: Candidate,
-    /// What the earlier parts have it run, with all patches and with this part's alone. That is not this part's to answer for.
-    inherited: [Candidate; 2],
+    /// What the earlier parts have it run, which is not this part's to answer for.
+    inherited: Candidate,
+    /// The same, with only this part's patch applied.
+    inherited_alone: Candidate,
     /// Of the candidates that have been tried here. A fit asks for them many thousand times.
     outlooks: Vec<(Candidate, Outlook)>,
 }
@@ -152,9 +154,8 @@ impl<'a> Scoreboard<'a> {
         let is_worth_a_try = self.has_own_table && entry.has_tried_j_of(candidate);
         let is_unscreened = entry.duty == Duty::Fit && outlook == Outlook::Untimed && !is_worth_a_try;
         let alone = variants.alone.as_ref().map(|alone| entry.candidate(alone)).filter(|alone| *alone != candidate);
-        let [inherited, inherited_alone] = entry.inherited;
-        let accepted = (candidate == inherited || (entry.accepts(candidate, outlook) && !is_unscreened))
-            && alone.is_none_or(|alone| alone == inherited_alone || entry.accepts(alone, entry.outlook(alone)));
+        let accepted = (candidate == entry.inherited || (entry.accepts(candidate, outlook) && !is_unscreened))
+            && alone.is_none_or(|alone| alone == entry.inherited_alone || entry.accepts(alone, entry.outlook(alone)));
         (candidate, Score { time: entry.time(candidate, outlook), objections: u32::from(!accepted) })
     }
 
@@ -204,7 +205,8 @@ fn entries_of<'a>(judge: &'a Judge<'a>, part: &Part, base: &TypeTuning) -> Vec<E
             weight,
             duty,
             is_reported: problem.reported.contains(&point),
-            inherited: [base, &base_alone].map(|tuning| judge.case.space.candidate(tuning, &point, stock)),
+            inherited: judge.case.space.candidate(base, &point, stock),
+            inherited_alone: judge.case.space.candidate(&base_alone, &point, stock),
             stock_launch: judge.case.space.launch(&TypeTuning::STOCK, &point, stock),
             outlooks: tried.map(|candidate| (candidate, judge.outlook(Need { point, candidate }, stock))).collect(),
         });
