@@ -34,6 +34,7 @@ struct mt_choice {
     int32_t fusion;
     const void * table; // an mt_table, which runs MMQ unless there is a `row`
     void * row;
+    void * mmvq; // a candidate's ggml_cuda_mul_mat_vec_q
     int32_t J;
     int32_t stream_k_blocks;   // per SM
     int32_t bf16;              // BLAS computes in it
@@ -53,6 +54,8 @@ struct mt_launch {
     int32_t I;
     int32_t stream_k;
     int32_t shared_bytes;
+    int32_t mmvq_warps; // 0 if MMVQ did not run, or did not tell its block
+    int32_t mmvq_rows;
     uint64_t scratch_bytes;
 };
 

@@ -61,6 +61,11 @@ void mt_note_launch(const int J, const bool fallback, const int nthreads, const 
     mt_seen.shared_bytes = shared_bytes;
 }
 
+void mt_note_block(const int warps, const int rows) {
+    mt_seen.mmvq_warps = warps;
+    mt_seen.mmvq_rows = rows;
+}
+
 int mt_stream_k_blocks() {
     return mt_chosen.stream_k_blocks;
 }

@@ -28,6 +28,14 @@ static void mt_mul_mat_q(ggml_backend_cuda_context & ctx, const ggml_tensor * sr
     mt_call(run, ctx, src0, src1, ids, dst, fusion);
 }
 
+static void mt_mul_mat_vec_q(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1,
+                             const ggml_tensor * ids, ggml_tensor * dst,
+                             const ggml_cuda_mm_fusion_args_host * fusion = nullptr) {
+    mt_seen.kernel = MT_MMVQ;
+    auto * run = mt_chosen.mmvq ? (decltype(&ggml_cuda_mul_mat_vec_q))mt_chosen.mmvq : ggml_cuda_mul_mat_vec_q;
+    run(ctx, src0, src1, ids, dst, fusion);
+}
+
 // The float kernels are built only when a sweep has float types, so nothing else may ask for them.
 static bool mt_is_float(const ggml_type type) {
     return !ggml_is_quantized(type);
@@ -54,7 +62,7 @@ static bool mt_is_float(const ggml_type type) {
 
 #define ggml_cuda_mul_mat_q mt_mul_mat_q
 #define ggml_cuda_mul_mat_q_few(...) (mt_seen.kernel = MT_MMQ_FEW, ggml_cuda_mul_mat_q_few(__VA_ARGS__))
-#define ggml_cuda_mul_mat_vec_q(...) (mt_seen.kernel = MT_MMVQ, ggml_cuda_mul_mat_vec_q(__VA_ARGS__))
+#define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q
 #define ggml_cuda_mul_mat_vec_f(...) (mt_seen.kernel = MT_MMVF, ggml_cuda_mul_mat_vec_f(__VA_ARGS__))
 #define ggml_cuda_mul_mat_f(...) (mt_seen.kernel = MT_MMF, ggml_cuda_mul_mat_f(__VA_ARGS__))
 #define ggml_get_to_bf16_cuda(...) (mt_seen.bf16 = true, ggml_get_to_bf16_cuda(__VA_ARGS__))

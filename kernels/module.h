@@ -7,16 +7,25 @@ struct mt_table {
     void * fusion_is_efficient; // ggml_cuda_mmq_fusion_is_efficient, or null if the tree does not fuse
 };
 
+// Finds a kernel among some of a table's, as mt_row_entry does.
+using mt_find_row = void * (*)(int type, int J, bool fallback, bool fused);
+
+// Defined by table.cu. A part that is tuned goes before stock's, which may have other kernels for the same J.
+bool mt_add_part(mt_find_row find, bool is_tuned);
+
 extern "C" {
 
 // Defined by the harness. The overlay's launch_mul_mat_q calls it with what it is about to launch.
 void mt_note_launch(int J, bool fallback, int nthreads, int occupancy, int I, bool stream_k, int shared_bytes);
 
+// The same for MMVQ.
+void mt_note_block(int warps, int rows);
+
 // Defined by the harness, for the places in upstream's code where a lever lets the candidate set a number.
 int mt_stream_k_blocks();
 int mt_dequantize_blocks();
 
-// Defined by every module: launch_mul_mat_q for that key, or null.
+// Defined by every module of MMQ: launch_mul_mat_q for that key, or null.
 void * mt_row_entry(int type, int J, bool fallback, bool fused);
 
 // Defined by a module of one type's whole table.

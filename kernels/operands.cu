@@ -3,6 +3,7 @@
 #include "operands.cuh"
 
 #include "ggml-backend-impl.h"
+#include "mmvq.cuh"
 
 #include <algorithm>
 #include <cstring>
@@ -14,6 +15,7 @@ operands current;
 // The tree's quantizers are slow, so each type quantizes this much once, and rows are drawn from its blocks.
 constexpr int64_t SAMPLE_ROWS = 32;
 constexpr int64_t SAMPLE_ROW_LENGTH = 4096;
+constexpr int64_t SAMPLE_WEIGHTS = SAMPLE_ROWS * SAMPLE_ROW_LENGTH;
 constexpr float WEIGHT_RANGE = 0.1f;
 
 // Models have a few activation channels that are thousands of times larger than the rest.
@@ -43,10 +45,21 @@ void device_buffer::release() {
     *this = {};
 }
 
-static __global__ void mt_fill_weights(char * weights, const char * pool, const size_t row_bytes, const int64_t first) {
-    const char * from = pool + pool_row(first + blockIdx.x) * row_bytes;
-    for (size_t i = threadIdx.x; i < row_bytes; i += BLOCK) {
-        weights[blockIdx.x * row_bytes + i] = from[i];
+// Fills `to` with `count` values, in blocks that are drawn from `sample`.
+template <typename Value>
+static __global__ void mt_draw_blocks(Value * to, const size_t count, const Value * sample, const size_t sample_blocks,
+                                      const size_t per_block) {
+    const size_t i = blockIdx.x * size_t(BLOCK) + threadIdx.x;
+    if (i < count) {
+        to[i] = sample[scramble(i / per_block) % sample_blocks * per_block + i % per_block];
+    }
+}
+
+template <typename Word>
+static __global__ void mt_fill_weights(Word * weights, const Word * pool, const size_t row_words, const int64_t first) {
+    const Word * from = pool + pool_row(first + blockIdx.x) * row_words;
+    for (size_t i = threadIdx.x; i < row_words; i += BLOCK) {
+        weights[blockIdx.x * row_words + i] = from[i];
     }
 }
 
@@ -79,7 +92,7 @@ static const std::vector<char> & quantized_sample(const ggml_type type) {
     sample.resize(SAMPLE_ROWS * ggml_row_size(type, SAMPLE_ROW_LENGTH));
     const std::string path = current.samples + "/" + ggml_type_name(type);
     if (!std::ifstream(path).read(sample.data(), sample.size())) {
-        std::vector<float> values(SAMPLE_ROWS * SAMPLE_ROW_LENGTH);
+        std::vector<float> values(SAMPLE_WEIGHTS);
         for (size_t i = 0; i < values.size(); ++i) {
             values[i] = WEIGHT_RANGE * noise(i);
         }
@@ -100,24 +113,39 @@ static void upload(device_buffer & to, const void * from, const size_t bytes) {
     CUDA_CHECK(cudaStreamSynchronize(current.stream));
 }
 
-// Uploads the pool rows twice: as blocks, and as the floats that the tree's CPU dequantizer makes of them.
-static void upload_pool() {
+// Uploads the type's sample twice: as blocks, and as the floats that the tree's CPU dequantizer makes of them.
+static void upload_sample() {
     operands & o = current;
     const std::vector<char> & sample = quantized_sample(o.type);
-    const size_t block_bytes = ggml_type_size(o.type);
-    std::vector<char> blocks(POOL_ROWS * ggml_row_size(o.type, o.k));
-    for (size_t b = 0; b < blocks.size() / block_bytes; ++b) {
-        memcpy(&blocks[b * block_bytes], &sample[scramble(b) % (sample.size() / block_bytes) * block_bytes],
-               block_bytes);
-    }
-    upload(o.pool, blocks.data(), blocks.size());
+    std::vector<float> floats(SAMPLE_WEIGHTS);
     if (o.type == GGML_TYPE_F32) {
-        upload(o.pool_floats, blocks.data(), blocks.size());
-        return;
+        memcpy(floats.data(), sample.data(), sample.size());
+    } else {
+        ggml_get_type_traits(o.type)->to_float(sample.data(), floats.data(), floats.size());
     }
-    std::vector<float> floats(POOL_ROWS * o.k);
-    ggml_get_type_traits(o.type)->to_float(blocks.data(), floats.data(), floats.size());
-    upload(o.pool_floats, floats.data(), floats.size() * sizeof(float));
+    upload(o.sample, sample.data(), sample.size());
+    upload(o.sample_floats, floats.data(), floats.size() * sizeof(float));
+}
+
+// Draws the pool's rows from the sample. `per_block` is the size of a block of weights in `Value`s.
+template <typename Value>
+static void draw_pool(const device_buffer & pool, const device_buffer & sample, const size_t per_block) {
+    const operands & o = current;
+    const size_t count = POOL_ROWS * o.k / ggml_blck_size(o.type) * per_block;
+    mt_draw_blocks<<<(count + BLOCK - 1) / BLOCK, BLOCK, 0, o.stream>>>(
+        (Value *)pool.data, count, (const Value *)sample.data, SAMPLE_WEIGHTS / ggml_blck_size(o.type), per_block);
+}
+
+// The size of a row must be a multiple of `Word`'s.
+template <typename Word>
+static void fill_weights() {
+    const operands & o = current;
+    const int64_t rows = o.m * o.matrices();
+    for (int64_t tensor = 0; tensor < o.copies * o.tensors_per_copy(); ++tensor) {
+        mt_fill_weights<<<rows, BLOCK, 0, o.stream>>>((Word *)(o.weights.data + tensor * o.tensor_bytes),
+                                                      (const Word *)o.pool.data,
+                                                      ggml_row_size(o.type, o.k) / sizeof(Word), tensor * rows);
+    }
 }
 
 using request = std::pair<device_buffer *, size_t>;
@@ -162,16 +190,17 @@ uint64_t mt_set_weights(const mt_weights * weights) {
     o.copies = std::clamp<int64_t>((rotation + copy_bytes - 1) / copy_bytes, 1, 64);
 
     if (const size_t missing = reserve_all({{&o.weights, o.copies * copy_bytes},
+                                            {&o.sample, ggml_row_size(o.type, SAMPLE_WEIGHTS)},
+                                            {&o.sample_floats, SAMPLE_WEIGHTS * sizeof(float)},
                                             {&o.pool, POOL_ROWS * row_bytes},
                                             {&o.pool_floats, POOL_ROWS * o.k * sizeof(float)}})) {
         return missing;
     }
-    upload_pool();
+    upload_sample();
+    draw_pool<char>(o.pool, o.sample, ggml_type_size(o.type));
+    draw_pool<float>(o.pool_floats, o.sample_floats, ggml_blck_size(o.type));
     CUDA_CHECK(cudaMemsetAsync(o.weights.data, 0, o.copies * copy_bytes, o.stream));
-    for (int64_t tensor = 0; tensor < o.copies * o.tensors_per_copy(); ++tensor) {
-        mt_fill_weights<<<rows, BLOCK, 0, o.stream>>>(o.weights.data + tensor * o.tensor_bytes, o.pool.data, row_bytes,
-                                                      tensor * rows);
-    }
+    row_bytes % 4 == 0 ? fill_weights<int32_t>() : fill_weights<char>();
     CUDA_CHECK(cudaGetLastError());
     return 0;
 }
@@ -244,8 +273,10 @@ uint64_t mt_set_batch(const mt_batch * batch) {
 
     // BLAS needs most: the weights as floats, and two copies of activations and output. The rest is stream-k's
     // partial tiles, and room for MMQ's reads past its activations.
+    // Quantized weights never go to BLAS in a small batch, which keeps an output matrix within a small card.
     const size_t columns = o.output_columns();
-    const size_t scratch = (o.m * o.k + 2 * columns * (o.k + MATRIX_ROW_PADDING + o.m)) * sizeof(float) + (64 << 20);
+    const size_t converted = ggml_is_quantized(o.type) && o.n <= MMVQ_MAX_BATCH_SIZE ? 0 : o.m * o.k;
+    const size_t scratch = (converted + 2 * columns * (o.k + MATRIX_ROW_PADDING + o.m)) * sizeof(float) + (64 << 20);
     const size_t id_bytes = o.experts ? o.routings * columns * sizeof(int32_t) : 0;
     if (const size_t missing = reserve_all({{&o.activations, o.activation_columns() * o.k * sizeof(float)},
                                             {&o.ids, id_bytes},

@@ -40,7 +40,8 @@ struct operands {
 
     // `products` holds the outputs of gate and up, where those do not fuse.
     device_buffer products;
-    device_buffer weights, pool, pool_floats, activations, ids, output, reference, scratch, eviction;
+    device_buffer sample, sample_floats, pool, pool_floats;
+    device_buffer weights, activations, ids, output, reference, scratch, eviction;
 
     ggml_context * tensors = nullptr;
     ggml_backend_buffer_type_t buffer_type = nullptr;

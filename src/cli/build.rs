@@ -27,7 +27,7 @@ pub struct Arguments {
     /// Build only the stock rows that the points launch
     #[arg(long)]
     stock: bool,
-    /// Also build the harness and the stock tables, which a sweep needs and which take minutes
+    /// Also build the harness, the stock tables and MMVQ's blocks, which a sweep needs and which take minutes
     #[arg(long)]
     harness: bool,
     /// Print the rows as JSON
@@ -53,7 +53,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     )?;
     let policy = levers::usable(&tree, &target, &job.policy).0;
     let space = Space { target: &target, policy: &policy };
-    let (floats, types): (Vec<QuantType>, Vec<QuantType>) = job.own_types().iter().partition(|ty| ty.is_float());
+    let types = job.own_types().into_iter().filter(|ty| target.types.contains_key(ty)).collect_vec();
 
     let expected = |ty: &QuantType| {
         if arguments.stock {
@@ -65,8 +65,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let progress = Progress::new(Work { kernels: types.iter().map(expected).sum(), timings: 0 });
     if arguments.harness {
         builder.harness()?;
-        floats.first().map(|_| builder.float_kernels()).transpose()?;
+        job.own_types().iter().find(|ty| ty.is_float()).map(|_| builder.float_kernels()).transpose()?;
         turns::each(&types, |ty| builder.stock_table(*ty).map(drop)).into_iter().collect::<Result<()>>()?;
+        let with_blocks = job.own_types().into_iter().filter(|ty| space.tunes_mmvq(*ty));
+        turns::each(with_blocks, |ty| builder.mmvq_blocks(ty).map(drop)).into_iter().collect::<Result<()>>()?;
     }
     let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, space, &job, *ty, arguments.stock, &progress)?));
     let built: Vec<(QuantType, BTreeMap<Candidate, BuiltRow>)> =

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::{columns, say};
-use crate::domain::{Point, Role, Shape};
+use crate::domain::{Point, Role, Shape, TypeTuning};
 use crate::journal::Job;
 use crate::levers::{self, Space};
 use crate::sweep::plan::{self, TypePlan};
@@ -45,33 +45,34 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     job.workload.keep_types(&own);
     let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
     job.workload.notes.extend(left_out.iter().map(ToString::to_string));
-    let plans = own.iter().map(|ty| plan::of_type(Space { target: &target, policy: &policy }, &job, *ty)).collect_vec();
+    let space = Space { target: &target, policy: &policy };
+    let plans = own.iter().map(|ty| plan::of_type(space, &job, *ty)).collect_vec();
     let cores = options.jobs();
     if json {
         job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));
-        say(as_json(&target, &job, &plans, cores))?;
+        say(as_json(space, &job, &plans, cores))?;
     } else {
-        say(as_text(&target, &job, &plans, cores))?;
+        say(as_text(space, &job, &plans, cores))?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn point_json(target: &Target, point: &Point, count: u32) -> Value {
+fn point_json(space @ Space { target, .. }: Space, point: &Point, count: u32) -> Value {
     let shape = point.shape;
     json!({
         "op": shape.op.name(), "type": shape.ty, "m": shape.m, "k": shape.k, "n": point.n,
         "experts": shape.experts(), "used": shape.used(), "b": shape.op.experts().map(|experts| experts.b()),
-        "routing": point.routing_name(), "count": count,
+        "routing": point.routing_name(), "count": count, "kernel": space.usual_pick(point).kernel,
         "J": target.stock_row(point).map(|row| row.j), "fallback": shape.fallback(),
     })
 }
 
-fn as_json(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> Value {
+fn as_json(space @ Space { target, .. }: Space, job: &Job, plans: &[TypePlan], cores: usize) -> Value {
     let workload = &job.workload;
     let list = |points: BTreeMap<Point, u32>, keep: fn(&Shape) -> bool| {
         let kept = points.into_iter().filter(|(point, _)| keep(&point.shape));
         let in_order = kept.sorted_by_key(|(point, _)| workload.types.iter().position(|ty| *ty == point.shape.ty));
-        in_order.map(|(point, count)| point_json(target, &point, count)).collect_vec()
+        in_order.map(|(point, count)| point_json(space, &point, count)).collect_vec()
     };
     let candidates = plans.iter().flat_map(|plan| {
         plan.first_kernels.iter().filter_map(|kernel| super::build::row_json(target, plan.ty, *kernel))
@@ -96,17 +97,21 @@ fn as_json(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> Valu
     })
 }
 
+/// MMQ's J, or another kernel's name.
+fn stock_launch(space: Space, point: &Point) -> String {
+    let launch = space.launch(&TypeTuning::STOCK, point, space.usual_pick(point));
+    launch.row().map_or(launch.to_string(), |row| row.j.to_string())
+}
+
 /// `points` are those of one shape, with how often the models run each.
-fn shape_line(target: &Target, points: &[(Point, u32)]) -> Vec<String> {
+fn shape_line(space: Space, points: &[(Point, u32)]) -> Vec<String> {
     let (Point { shape, .. }, count) = points[0];
     let experts = shape
         .op
         .experts()
         .map_or(String::new(), |experts| format!("{} of {}, b={}", experts.used, experts.count, experts.b()));
     let each_n = points.iter().map(|(point, _)| point).unique_by(|point| point.n);
-    let reached = each_n
-        .map(|point| target.stock_row(point).map_or(point.n.to_string(), |row| format!("{}:{}", point.n, row.j)))
-        .join(" ");
+    let reached = each_n.map(|point| format!("{}:{}", point.n, stock_launch(space, point))).join(" ");
     let [gated, fallback] = [shape.op.is_gated(), shape.fallback()].map(|is| if is { "yes" } else { "" }.to_owned());
     vec![
         shape.ty.to_string(),
@@ -130,14 +135,14 @@ fn type_line(plan: &TypePlan, points: usize) -> Vec<String> {
     [plan.ty.to_string()].into_iter().chain(counts).chain(widths).collect()
 }
 
-fn as_text(target: &Target, job: &Job, plans: &[TypePlan], cores: usize) -> String {
+fn as_text(space @ Space { target, .. }: Space, job: &Job, plans: &[TypePlan], cores: usize) -> String {
     let workload = &job.workload;
     let points = workload.points(Role::Tuned).into_iter();
     let points =
         points.sorted_by_key(|(point, _)| workload.types.iter().position(|ty| *ty == point.shape.ty)).collect_vec();
     let shapes = columns(
-        &["type", "m", "k", "experts", "gate and up", "count", "fallback", "n:J of the stock row"],
-        points.chunk_by(|a, b| a.0.shape == b.0.shape).map(|of_shape| shape_line(target, of_shape)),
+        &["type", "m", "k", "experts", "gate and up", "count", "fallback", "n:stock's kernel, or the J of its MMQ row"],
+        points.chunk_by(|a, b| a.0.shape == b.0.shape).map(|of_shape| shape_line(space, of_shape)),
     );
     let types = columns(
         &["type", "points", "candidates", "with occupancies", "timings", "J in reach", "J in reach, fallback"],

@@ -10,8 +10,15 @@ use crate::verify::{Options, verify};
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let mut sound = true;
-    for verification in verify(&options, super::arguments())? {
+    let verifications = verify(&options, super::arguments())?;
+    if let Some(ops) = verifications.first().and_then(|first| first.backend_ops.as_ref()) {
+        say(tokens::backend_ops(ops))?;
+    }
+    for verification in verifications {
         say(format!("{}: {}", verification.model, tokens::logits(verification.logits)))?;
+        if let Some(found) = &verification.perplexity {
+            say(format!("{}: {}", verification.model, tokens::perplexity(found, &found.text)))?;
+        }
         if !verification.tests.is_empty() {
             say(columns(&tokens::COLUMNS, verification.tests.iter().map(|test| tokens::cells(test).to_vec())))?;
         }

@@ -5,11 +5,13 @@ mod code_object;
 mod device_table;
 mod harness;
 mod hip_clang;
+mod mmvq;
 mod nvcc;
 mod overlay;
 mod rows;
 mod self_test;
 mod table;
+mod unit;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,9 +20,6 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use tempfile::TempDir;
 
 use crate::cache::{Part, Root};
 use crate::digest::digest;
@@ -34,7 +33,7 @@ pub use device_table::check_device_table;
 use hip_clang::HipClang;
 pub use rows::BuiltRow;
 pub use self_test::build_self_test;
-pub use table::TableSources;
+pub use table::TunedTable;
 
 /// What tells one `mul_mat_q` in a module from the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -192,36 +191,6 @@ impl<'a> Builder<'a> {
         flags.extend(self.compiler.location_flags(language));
         flags.extend(overlay::COMMON_FLAGS.iter().chain(&["-c", source, "-o", object]).map(|flag| (*flag).to_owned()));
         run(self.compiler.path(), folder, &flags).with_context(|| format!("cannot compile {source}"))
-    }
-
-    /// The object of one source file, and the facts that `read` takes from it and from the compiler's log.
-    fn object<T: Serialize + DeserializeOwned>(
-        &self,
-        source: &Edited,
-        path: &str,
-        key: &str,
-        rank: usize,
-        read: impl FnOnce(&Path, &str) -> Result<T>,
-    ) -> Result<(PathBuf, T)> {
-        self.cache.get_or_build(&format!("object-{key}"), || {
-            let _turn = self.cores.take(rank);
-            let folder = overlay::write(source)?;
-            let log = self.compile(folder.path(), path, Language::of(path), "unit.o")?;
-            let facts = read(folder.path(), &log)?;
-            Ok((folder, "unit.o", facts))
-        })
-    }
-
-    /// Links objects of the cache into a new scratch folder.
-    fn link_objects(&self, objects: &[PathBuf], blas: bool, module: &str) -> Result<TempDir> {
-        // nvcc passes paths through a shell, so it gets plain names.
-        let folder = crate::children::scratch()?;
-        let names: Vec<String> = (0..objects.len()).map(|index| format!("{index}.o")).collect();
-        for (object, name) in objects.iter().zip(&names) {
-            std::fs::copy(object, folder.path().join(name))?;
-        }
-        self.link(folder.path(), &names, blas, module)?;
-        Ok(folder)
     }
 
     fn link(&self, folder: &Path, objects: &[String], blas: bool, module: &str) -> Result<()> {

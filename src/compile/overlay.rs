@@ -3,29 +3,37 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use tempfile::TempDir;
 
+use crate::domain::QuantType;
 use crate::upstream::dialect::{LAUNCH, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
+use crate::upstream::small_batches::instantiated;
+use crate::upstream::table::file_name;
 use crate::upstream::tree::cuda_path;
-use crate::upstream::{Anchor, Target};
+use crate::upstream::{Anchor, Target, regex};
 
 /// Flags for every compiler and language. Paths are relative, so that no module depends on where it was built.
 pub const COMMON_FLAGS: &[&str] =
     &["-DNDEBUG", "-D_GNU_SOURCE", "-Iinclude", "-Isrc", "-Isrc/ggml-cuda", "-include", "src/ggml-version.h"];
+
+/// The one header of ours that upstream's files come to include.
+pub const MODULE_H: &str = include_str!("../../kernels/module.h");
 
 /// Our own sources, which go into the tree's kernel folder under `mmq-tune/`.
 const KERNELS: &[(&str, &str)] = &[
     ("abi.h", include_str!("../../kernels/abi.h")),
     ("harness.cu", include_str!("../../kernels/harness.cu")),
     ("hooks.cuh", include_str!("../../kernels/hooks.cuh")),
-    ("instance.cu", include_str!("../../kernels/instance.cu")),
-    ("module.h", include_str!("../../kernels/module.h")),
+    ("module.h", MODULE_H),
     ("operands.cu", include_str!("../../kernels/operands.cu")),
     ("operands.cuh", include_str!("../../kernels/operands.cuh")),
+    ("part.cu", include_str!("../../kernels/part.cu")),
     ("reference.cu", include_str!("../../kernels/reference.cu")),
     ("route.cu", include_str!("../../kernels/route.cu")),
     ("rows.cu", include_str!("../../kernels/rows.cu")),
+    ("rows.cuh", include_str!("../../kernels/rows.cuh")),
     ("table.cu", include_str!("../../kernels/table.cu")),
 ];
 
@@ -44,10 +52,10 @@ pub fn own_path(name: &str) -> String {
 
 /// The text of one of our sources and of those of ours that it can see, for a cache key.
 pub fn own_texts(name: &str) -> impl Iterator<Item = &'static str> {
-    let is_module = ["rows.cu", "instance.cu", "table.cu"].contains(&name);
+    let is_module = ["rows.cu", "part.cu", "table.cu"].contains(&name);
     let is_seen = move |other: &str| match other {
         "module.h" => true,
-        "rows.cu" if name == "instance.cu" => true,
+        "rows.cuh" => is_module,
         _ => other == name || !(is_module || other.ends_with(".cu")),
     };
     KERNELS.iter().filter(move |(other, _)| is_seen(other)).map(|(_, text)| *text)
@@ -66,10 +74,33 @@ pub fn for_modules<'a>(mut source: Edited<'a>, target: &Target) -> Result<Edited
     if target.arch.warp_size() == 32 && source.has(GCN_TILING) {
         source.replace(TILED_LAUNCH, "GGML_ASSERT(!force_tiling);\n    if constexpr (false)")?;
     }
+    empty_other_tables(&mut source, target)?;
     Ok(source)
 }
 
-/// The same, with `ggml-cuda.cu` telling the harness which kernel it picks, and `mmq.cu` taking a candidate's J.
+/// Other GPUs' rows are never looked up, and would take a third of the time that a module spends on its headers.
+fn empty_other_tables(source: &mut Edited, target: &Target) -> Result<()> {
+    let row = regex(r"(?m)^[ \t]*CASE\(.*\);");
+    for name in source.tree.table_names().filter(|name| target.tables.iter().all(|table| table.name != *name)) {
+        let emptied = row.replace_all(source.text(&file_name(name))?, "").into_owned();
+        source.write(&file_name(name), emptied);
+    }
+    Ok(())
+}
+
+/// Has the switch on the type in `file` instantiate `template` for `types` alone. The other cases are never taken.
+pub fn keep_types(source: &mut Edited, file: &str, template: &str, types: &[QuantType]) {
+    let Ok(mut text) = source.text(file).map(str::to_owned) else { return };
+    let is_kept = |enumerator: &String| types.iter().any(|ty| ty.enumerator() == *enumerator);
+    let all = instantiated(&text, template).into_iter().map(str::to_owned).collect_vec();
+    let Some(stand_in) = all.iter().find(|enumerator| is_kept(enumerator)).or(all.first()) else { return };
+    for enumerator in all.iter().filter(|enumerator| !is_kept(enumerator)) {
+        text = text.replace(&format!("{template}<{enumerator}>"), &format!("{template}<{stand_in}>"));
+    }
+    source.write(file, text);
+}
+
+/// [`for_modules`], with `ggml-cuda.cu` telling the harness which kernel it picks, and `mmq.cu` taking a candidate's J.
 pub fn for_harness<'a>(source: Edited<'a>, target: &Target) -> Result<Edited<'a>> {
     let mut source = for_modules(source, target)?;
     source.insert_before(BELOW_INCLUDES, "#include \"mmq-tune/hooks.cuh\"")?;

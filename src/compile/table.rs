@@ -1,123 +1,119 @@
 //! Builds one type's whole MMQ into a module: its tables, its tile selector and its padding.
+//!
+//! The kernels of the shared table take over a minute together. So they are compiled in parts, side by side, and a tuned
+//! table keeps stock's kernels for each J that it leaves alone.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::{Builder, overlay};
-use crate::digest::digest;
+use super::unit::Unit;
+use super::{Builder, Language, overlay};
 use crate::domain::{Candidate, QuantType, Resources, Row};
-use crate::turns;
+use crate::upstream::Anchor;
 use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
 
-/// A table's module, and the kernels that it also hands out one by one.
-pub type BuiltTable = (PathBuf, BTreeMap<Candidate, Resources>);
+/// More would spend their time on the headers.
+const PARTS: usize = 3;
 
-pub struct TableSources<'a> {
+const SWITCH_ON_J: Anchor = Anchor::in_function("mmq.cuh", "mul_mat_q_switch_J", "switch (");
+
+/// Stock's module, and the kernels that it also hands out one by one.
+pub type StockTable = (PathBuf, BTreeMap<Candidate, Resources>);
+
+pub struct TunedTable<'a> {
     pub whole: Edited<'a>,
-    /// With only the edits that reach the kernels of the shared table. Those take minutes to compile, and are often
-    /// stock's.
+    /// With only the edits that reach the kernels of the shared table.
     pub shared: Edited<'a>,
+    /// The shared table's rows for each J whose kernels are not stock's.
+    pub rebuilt_rows: Vec<Row>,
 }
 
-impl Builder<'_> {
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Stock,
+    Tuned,
+}
+
+impl<'a> Builder<'a> {
     /// The kernels that [`Builder::stock_table`] hands out, and that so need no module of their own.
-    /// A native FP4 table has two kernels for each row, which the compiler's counts do not tell apart.
     pub fn stock_kernels(&self, ty: QuantType) -> Vec<Candidate> {
-        let mut kernels = Vec::new();
-        for fallback in [false, true].into_iter().filter(|_| !self.target.native_fp4(ty)) {
-            for (&j, &setting) in self.target.stock(ty, fallback) {
-                let row = Row { fallback, j, setting };
-                kernels.push(Candidate::Row(row));
-                kernels.extend((!fallback && self.target.fused.contains(&ty)).then_some(Candidate::fused(row)));
-            }
-        }
-        kernels
+        self.kernels_of(ty, &self.stock_rows(ty))
     }
 
-    pub fn stock_table(&self, ty: QuantType) -> Result<BuiltTable> {
-        self.table(ty, TableSources { whole: Edited::new(self.tree), shared: Edited::new(self.tree) })
+    pub fn stock_table(&self, ty: QuantType) -> Result<StockTable> {
+        let mut units = self.stock_parts(ty)?;
+        let kernels = units.iter().flat_map(|unit| &unit.kernels).map(|(_, kernel)| *kernel).collect_vec();
+        units.push(self.host(ty, Edited::new(self.tree))?);
+        let (module, resources) = self.link_table(ty, &units)?;
+        Ok((module, kernels.into_iter().zip(resources).collect()))
     }
 
-    pub fn table(&self, ty: QuantType, sources: TableSources) -> Result<BuiltTable> {
-        let exported = if sources.shared.changed.is_empty() { self.stock_kernels(ty) } else { Vec::new() };
-        let exported = exported.into_iter().map(|kernel| (ty, kernel)).collect_vec();
-        let units = self.units(ty, sources, &exported)?;
-        let key = format!("table-{ty}-{}", digest(units.iter().map(|unit| &unit.key)));
-        let build = || {
-            let objects = turns::each(&units, |unit| {
-                let read = |folder: &Path, log: &str| {
-                    self.resources_in_object(folder, log, if unit.exports { &exported } else { &[] })
-                };
-                self.object(&unit.source, &unit.path, &unit.key, self.rank(ty), read)
-            });
-            let (objects, resources): (Vec<PathBuf>, Vec<Vec<Resources>>) =
-                objects.into_iter().collect::<Result<_>>()?;
-            let kernels = exported.iter().map(|(_, kernel)| *kernel).zip(resources.concat());
-            Ok((self.link_objects(&objects, false, "table.so")?, "table.so", kernels.collect()))
-        };
-        self.cache.get_or_build(&key, build).with_context(|| format!("cannot build the {ty} table"))
-    }
-
-    /// The shared table's kernels, the host's code, and the file of each table that a patch adds.
-    fn units<'s>(
+    pub fn tuned_table(
         &self,
         ty: QuantType,
-        sources: TableSources<'s>,
-        exported: &[(QuantType, Candidate)],
-    ) -> Result<Vec<Unit<'s>>> {
-        let mut shared = overlay::for_modules(sources.shared, self.target)?;
-        self.export_rows(&mut shared, exported);
-        shared.write(
-            "instance.inc",
-            format!("#include \"template-instances/mmq-instance-{}.cu\"\n", ty.name().to_lowercase()),
-        );
-        let mut whole = overlay::for_modules(sources.whole, self.target)?;
+        TunedTable { whole, shared, rebuilt_rows }: TunedTable<'a>,
+    ) -> Result<PathBuf> {
+        let added_sources =
+            whole.changed.keys().filter(|name| name.ends_with(".cu") && self.tree.cuda_file(name).is_err());
+        let with_hooks = overlay::for_modules(whole.clone(), self.target)?;
+        let mut units = added_sources.map(|name| Unit::new(cuda_path(name), with_hooks.clone())).collect_vec();
+        units.extend(self.parts(ty, shared, &rebuilt_rows, Side::Tuned)?);
+        units.extend(self.stock_parts(ty)?);
+        units.push(self.host(ty, whole)?);
+        Ok(self.link_table(ty, &units)?.0)
+    }
+
+    fn link_table(&self, ty: QuantType, units: &[Unit]) -> Result<(PathBuf, Vec<Resources>)> {
+        let linked = self.link_units(&format!("table-{ty}"), units, false, self.rank(ty));
+        linked.with_context(|| format!("cannot build the {ty} table"))
+    }
+
+    fn stock_rows(&self, ty: QuantType) -> Vec<Row> {
+        let of_class = |fallback: bool| {
+            self.target.stock(ty, fallback).iter().map(move |(&j, &setting)| Row { fallback, j, setting })
+        };
+        [false, true].into_iter().flat_map(of_class).collect()
+    }
+
+    /// A row without fallback also serves the fused launch, where the type has one.
+    fn kernels_of(&self, ty: QuantType, rows: &[Row]) -> Vec<Candidate> {
+        let fusing = rows.iter().filter(|row| !row.fallback && self.target.fused.contains(&ty));
+        rows.iter().copied().map(Candidate::Row).chain(fusing.copied().map(Candidate::fused)).collect()
+    }
+
+    fn stock_parts(&self, ty: QuantType) -> Result<Vec<Unit<'a>>> {
+        self.parts(ty, Edited::new(self.tree), &self.stock_rows(ty), Side::Stock)
+    }
+
+    /// Both fallback variants of a J are in one part, since on some trees they share their limit of shared memory.
+    fn parts(&self, ty: QuantType, source: Edited<'a>, rows: &[Row], side: Side) -> Result<Vec<Unit<'a>>> {
+        let widths = rows.iter().map(|row| row.j).sorted().dedup().collect_vec();
+        let source = overlay::for_modules(source, self.target)?;
+        let mut parts = Vec::new();
+        for first in 0..PARTS.min(widths.len()) {
+            let own_widths = widths[first..].iter().step_by(PARTS).collect_vec();
+            let own_rows = rows.iter().copied().filter(|row| own_widths.contains(&&row.j)).collect_vec();
+            let kernels = self.kernels_of(ty, &own_rows).into_iter().map(|kernel| (ty, kernel)).collect_vec();
+            let mut source = source.clone();
+            self.export_rows(&mut source, &kernels);
+            source.write("part.inc", format!("#define MT_IS_TUNED {}\n", side == Side::Tuned));
+            let mut part = Unit::own("part.cu", source);
+            (part.language, part.kernels) = (Language::GpuRows, kernels);
+            parts.push(part);
+        }
+        Ok(parts)
+    }
+
+    fn host(&self, ty: QuantType, source: Edited<'a>) -> Result<Unit<'a>> {
+        let mut source = overlay::for_modules(source, self.target)?;
+        source.insert_before(SWITCH_ON_J, "#define launch_mul_mat_q mt_launch_from_part")?;
         let fusion_test = if self.target.dialect.has_fusion { "ggml_cuda_mmq_fusion_is_efficient" } else { "nullptr" };
-        whole.write("fusion.inc", format!("#define MT_FUSION_IS_EFFICIENT {fusion_test}\n"));
-
-        let mut units =
-            vec![Unit { exports: true, ..Unit::own("instance.cu", shared) }, Unit::own("table.cu", whole.clone())];
-        for name in whole.changed.keys().filter(|name| name.ends_with(".cu") && self.tree.cuda_file(name).is_err()) {
-            units.push(Unit::new(cuda_path(name), whole.clone(), overlay::own_texts("table.cu")));
-        }
-        Ok(units)
-    }
-
-    /// AMD's counts are read from a linked module.
-    fn resources_in_object(
-        &self,
-        folder: &Path,
-        log: &str,
-        kernels: &[(QuantType, Candidate)],
-    ) -> Result<Vec<Resources>> {
-        if kernels.is_empty() {
-            return Ok(Vec::new());
-        }
-        self.link(folder, &["unit.o".into()], false, "unit.so")?;
-        self.resources(&folder.join("unit.so"), log, kernels)
-    }
-}
-
-/// One source file of a module.
-struct Unit<'a> {
-    source: Edited<'a>,
-    path: String,
-    key: String,
-    /// It has the kernels that the module hands out.
-    exports: bool,
-}
-
-impl<'a> Unit<'a> {
-    fn new(path: String, source: Edited<'a>, own_texts: impl Iterator<Item = &'static str>) -> Unit<'a> {
-        let key = digest([path.clone(), digest(overlay::edits(&source)), digest(own_texts)]);
-        Unit { source, path, key, exports: false }
-    }
-
-    fn own(name: &str, source: Edited<'a>) -> Unit<'a> {
-        Unit::new(overlay::own_path(name), source, overlay::own_texts(name))
+        let instances = format!("template-instances/mmq-instance-{}.cu", ty.name().to_lowercase());
+        source.write("table.inc", format!("#include \"{instances}\"\n#define MT_FUSION_IS_EFFICIENT {fusion_test}\n"));
+        Ok(Unit::own("table.cu", source))
     }
 }

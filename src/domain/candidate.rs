@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Row, Setting, StreamK};
+use super::{Block, Row, Setting, StreamK};
 
 /// Upstream's matmul paths. The numbers are those of `kernels/abi.h`.
 #[derive(
@@ -47,6 +47,8 @@ pub struct Pick {
     pub kernel: Kernel,
     /// MMQ multiplies gate and up in one launch.
     pub fused: bool,
+    /// MMVQ's block, where that has been seen.
+    pub block: Option<Block>,
 }
 
 /// What BLAS computes in.
@@ -81,7 +83,9 @@ pub enum Candidate {
     /// MMQ with this row, launched once for gate and up together. Make one with [`Candidate::fused`].
     Fused(Row),
     Blas(Blas),
-    /// Any kernel but MMQ and BLAS. Make one with [`Candidate::of_kernel`].
+    /// MMVQ with this block.
+    Mmvq(Block),
+    /// Any kernel but MMQ and BLAS, as upstream has it. Make one with [`Candidate::of_kernel`].
     Kernel(Kernel),
 }
 
@@ -101,6 +105,7 @@ impl Candidate {
             Candidate::Stock | Candidate::Twin => None,
             Candidate::Row(_) | Candidate::Fused(_) => Some(Kernel::Mmq),
             Candidate::Blas(_) => Some(Kernel::Blas),
+            Candidate::Mmvq(_) => Some(Kernel::Mmvq),
             Candidate::Kernel(kernel) => Some(kernel),
         }
     }
@@ -110,6 +115,10 @@ impl Candidate {
             Candidate::Row(row) | Candidate::Fused(row) => Some(row),
             _ => None,
         }
+    }
+
+    pub fn block(self) -> Option<Block> {
+        if let Candidate::Mmvq(block) = self { Some(block) } else { None }
     }
 
     pub fn is_fused(self) -> bool {
@@ -135,12 +144,14 @@ impl Candidate {
         match self {
             Candidate::Row(row) => row.describe(),
             Candidate::Fused(row) => format!("fused, {}", row.describe()),
+            Candidate::Mmvq(block) => format!("MMVQ with {}", block.describe()),
             other => other.to_string(),
         }
     }
 }
 
-/// A row, `fused-` and a row, a kernel's name, or `blas` with any of `-bf16` and `-x8` for the blocks dequantized.
+/// A row, `fused-` and a row, `mmvq-` and a block, a kernel's name, or `blas` with any of `-bf16` and `-x8` for the
+/// blocks dequantized.
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -148,6 +159,7 @@ impl fmt::Display for Candidate {
             Candidate::Twin => f.write_str("twin"),
             Candidate::Row(row) => row.fmt(f),
             Candidate::Fused(row) => write!(f, "fused-{row}"),
+            Candidate::Mmvq(block) => write!(f, "mmvq-{block}"),
             Candidate::Kernel(kernel) => kernel.fmt(f),
             Candidate::Blas(Blas { compute, dequantize_blocks }) => {
                 f.write_str(if *compute == BlasType::Bf16 { "blas-bf16" } else { "blas" })?;
@@ -163,6 +175,9 @@ impl FromStr for Candidate {
     fn from_str(text: &str) -> Result<Candidate> {
         if let Some(row) = text.strip_prefix("fused-") {
             return row.parse().map(Candidate::fused);
+        }
+        if let Some(block) = text.strip_prefix("mmvq-") {
+            return block.parse().map(Candidate::Mmvq);
         }
         if let Some(options) = text.strip_prefix("blas") {
             return parse_blas(options).map(Candidate::Blas).with_context(|| format!("`{text}` names no candidate"));

@@ -40,6 +40,8 @@ pub enum LeverName {
     BlasType,
     /// The block size of the kernels that dequantize the weights for BLAS.
     Dequantize,
+    /// The warps and rows of MMVQ's block.
+    Mmvq,
 }
 
 pub type Levers = BTreeSet<LeverName>;
@@ -68,6 +70,7 @@ pub enum Patch {
     Fused,
     Dispatch,
     Dequantize,
+    Mmvq,
 }
 
 impl Patch {
@@ -93,6 +96,7 @@ impl LeverName {
             LeverName::Fused => Patch::Fused,
             LeverName::Dispatch | LeverName::BlasType => Patch::Dispatch,
             LeverName::Dequantize => Patch::Dequantize,
+            LeverName::Mmvq => Patch::Mmvq,
         }
     }
 }

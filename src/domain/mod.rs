@@ -1,5 +1,6 @@
 //! The words that all other folders share. Nothing here does I/O or imports anything else of ours.
 
+mod block;
 mod candidate;
 mod change;
 mod lever;
@@ -16,6 +17,7 @@ mod weight_type;
 mod width;
 mod workload;
 
+pub use block::{Block, MAX_SMALL_N};
 pub use candidate::{Blas, BlasType, Candidate, Kernel, Pick};
 pub use change::{Change, Changes};
 pub use lever::{LeverName, Levers, Patch};

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Family, Op, Routing, Shape, shape};
+use super::{Family, MAX_SMALL_N, Op, Routing, Shape, shape};
 
 pub const MAX_TOKENS: u32 = 16384;
 
@@ -35,6 +35,15 @@ impl Point {
 
     pub fn family(&self) -> Family {
         self.shape.op.family()
+    }
+
+    pub fn is_small_batch(&self) -> bool {
+        self.n <= MAX_SMALL_N
+    }
+
+    /// The weights that it reads. `None` for several tokens of experts, where that depends on the routing.
+    pub fn weights_read(&self) -> Option<f64> {
+        (self.n == 1 || self.family() == Family::Dense).then(|| self.shape.flops_per_token() / 2.0)
     }
 
     pub fn flops(&self) -> f64 {

@@ -7,7 +7,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Op, Point, Width};
+use super::{Block, Op, Point, Width};
 
 /// Something about a point that a condition can test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -129,6 +129,9 @@ pub enum Value {
     CappedWidth(Width, u32),
     Narrow(Narrowing),
     Blocks(u32),
+    Block(Block),
+    /// The least n that a kernel takes.
+    FromTokens(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -175,6 +178,8 @@ impl Rule {
                 Some(format!("up to {most_splits} times narrower, for {work_per_sm} units of work per SM"))
             }
             Value::Blocks(blocks) => Some(format!("{blocks} blocks of weights per thread block")),
+            Value::Block(block) => Some(block.describe()),
+            Value::FromTokens(n) => Some(format!("n = {n}")),
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Candidate, Kernel, Pick, Point, QuantType};
+use super::{Block, Candidate, Kernel, Pick, Point, QuantType};
 
 /// What a kernel takes of the GPU.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,7 +27,7 @@ pub struct Reading {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
-    /// Correctness alone, at a ragged n and with empty experts.
+    /// Correctness alone, at ragged sizes and with empty experts.
     Gate,
     /// Correctness alone, on activations with outliers.
     Outliers,
@@ -69,6 +69,9 @@ pub struct Batch {
     /// Upstream has MMQ multiply gate and up in one launch.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fused: bool,
+    /// The block that upstream gives MMVQ.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub block: Option<Block>,
     /// Launched from the host, not replayed as graphs.
     #[serde(default, skip_serializing_if = "is_default")]
     pub direct: bool,
@@ -85,13 +88,13 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(point: Point, stage: Stage, Pick { kernel, fused }: Pick) -> Batch {
+    pub fn new(point: Point, stage: Stage, Pick { kernel, fused, block }: Pick) -> Batch {
         let (ns, checks, faults) = Default::default();
-        Batch { point, stage, kernel, fused, direct: false, ns, checks, faults, unsettled: None, reading: None }
+        Batch { point, stage, kernel, fused, block, direct: false, ns, checks, faults, unsettled: None, reading: None }
     }
 
     pub fn pick(&self) -> Pick {
-        Pick { kernel: self.kernel, fused: self.fused }
+        Pick { kernel: self.kernel, fused: self.fused, block: self.block }
     }
 }
 

@@ -20,10 +20,19 @@ pub enum Choice {
     FuseDense,
     #[strum(to_string = "fuse experts' gate and up")]
     FuseMoe,
+    #[strum(to_string = "where mmq-few starts")]
+    FewStart,
+    #[strum(to_string = "MMVQ in place of MMQ")]
+    MmqToMmvq,
     #[strum(to_string = "MMQ in place of MMVQ")]
     MmvqToMmq,
-    #[strum(to_string = "MMQ in place of MMVQ for MoE")]
+    /// Or `mmq-few`, where that follows MMVQ.
+    #[strum(to_string = "MMVQ ends earlier for MoE")]
     MoeMmvqToMmq,
+    #[strum(to_string = "MMQ in place of mmq-few")]
+    FewToMmq,
+    #[strum(to_string = "MMQ in place of mmq-few for MoE")]
+    MoeFewToMmq,
     #[strum(to_string = "MMQ in place of BLAS")]
     BlasToMmq,
     #[strum(to_string = "MMQ in place of BLAS for MoE")]
@@ -40,6 +49,13 @@ pub enum Choice {
     BlasType,
     #[strum(to_string = "dequantizing for BLAS")]
     Dequantize,
+    /// At n = 1 it serves experts too.
+    #[strum(to_string = "MMVQ at n = {0}")]
+    MmvqBlock(u32),
+    #[strum(to_string = "MMVQ at n = 1 on short rows")]
+    MmvqShortRows,
+    #[strum(to_string = "MMVQ for several tokens of experts")]
+    MmvqExperts,
 }
 
 impl Choice {
@@ -49,7 +65,12 @@ impl Choice {
             Choice::DenseWidth => Patch::Dense,
             Choice::FuseDense | Choice::FuseMoe => Patch::Fused,
             Choice::Dequantize => Patch::Dequantize,
-            Choice::MmvqToMmq
+            Choice::MmvqBlock(_) | Choice::MmvqShortRows | Choice::MmvqExperts => Patch::Mmvq,
+            Choice::FewStart
+            | Choice::FewToMmq
+            | Choice::MoeFewToMmq
+            | Choice::MmqToMmvq
+            | Choice::MmvqToMmq
             | Choice::MoeMmvqToMmq
             | Choice::BlasToMmq
             | Choice::MoeBlasToMmq

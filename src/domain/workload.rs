@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Point, QuantType, Recorded, Routing, Shape, is_default};
+use super::{MAX_SMALL_N, Point, QuantType, Recorded, Routing, Shape, is_default};
 
 /// A shape of a model, and how often one pass through the model runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -33,6 +33,10 @@ pub enum Role {
 pub struct Model {
     pub name: String,
     pub ops: Vec<Counted>,
+    /// The matrix that gives the logits. A small batch wants them for every token, and a prompt for its last alone,
+    /// so only small batches run it here.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Shape>,
     pub ubatches: Vec<u32>,
     /// The FLOPs per token of all its matrices, those that are not among `ops` included.
     pub flops: f64,
@@ -66,7 +70,12 @@ impl Counted {
 }
 
 impl Model {
-    /// The share of the model's FLOPs that `keep` accepts.
+    /// The shapes of its layers, and its output.
+    pub fn shapes(&self) -> impl Iterator<Item = Shape> {
+        self.ops.iter().map(|op| op.shape).chain(self.output)
+    }
+
+    /// The share of the FLOPs of the model's layers that `keep` accepts.
     pub fn share(&self, keep: impl Fn(&Counted) -> bool) -> f64 {
         self.ops.iter().filter(|op| keep(op)).map(Counted::flops_per_token).sum::<f64>() / self.flops
     }
@@ -96,7 +105,8 @@ impl Workload {
     /// What `model` runs at `n` tokens. Recorded routing, where there is one, takes all the weight.
     pub fn runs(&self, model: &Model, n: u32) -> Vec<Runs> {
         let mut runs = Vec::new();
-        for &Counted { shape, count } in &model.ops {
+        let output = model.output.filter(|_| n <= MAX_SMALL_N).map(|shape| Counted { shape, count: 1 });
+        for Counted { shape, count } in model.ops.iter().copied().chain(output) {
             let recorded = self.recorded.as_ref().filter(|recorded| recorded.experts() == shape.experts());
             let routings = match (shape.op.experts(), recorded.filter(|_| model.role == Role::Tuned)) {
                 (None, _) => vec![(Routing::Uniform, 1.0)],
@@ -143,6 +153,10 @@ impl Workload {
         self.reported_points().into_iter().chain(others).collect()
     }
 
+    pub fn has_small_batches(&self) -> bool {
+        self.with_role(Role::Tuned).flat_map(|model| &model.ubatches).any(|n| *n <= MAX_SMALL_N)
+    }
+
     /// The part of the workload that has one type.
     pub fn of_type(&self, ty: QuantType) -> Workload {
         let mut part = Workload { notes: Vec::new(), ..self.clone() };
@@ -164,7 +178,10 @@ impl Workload {
     /// Drops all but `types`.
     pub fn keep_types(&mut self, types: &[QuantType]) {
         self.types.retain(|ty| types.contains(ty));
-        self.models.iter_mut().for_each(|model| model.ops.retain(|op| types.contains(&op.shape.ty)));
-        self.models.retain(|model| !model.ops.is_empty());
+        for model in &mut self.models {
+            model.ops.retain(|op| types.contains(&op.shape.ty));
+            model.output.take_if(|shape| !types.contains(&shape.ty));
+        }
+        self.models.retain(|model| model.shapes().next().is_some());
     }
 }

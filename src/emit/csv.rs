@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
+use super::Findings;
 use crate::domain::Kernel;
 use crate::domain::stats::Verdict;
 use crate::tune::results::{PointResult, Side};
 
-const COLUMNS: [&str; 24] = [
+const COLUMNS: [&str; 28] = [
     "op",
     "type",
     "m",
@@ -31,6 +32,10 @@ const COLUMNS: [&str; 24] = [
     "base_fused",
     "tuned_fused",
     "tuned_blas",
+    "base_block",
+    "tuned_block",
+    "base_gbps",
+    "tuned_gbps",
 ];
 
 /// `results.csv` for the first card of a run, `results-2.csv` for the second.
@@ -38,13 +43,16 @@ pub fn file_name(stem: &str, card: usize) -> String {
     if card == 0 { format!("{stem}.csv") } else { format!("{stem}-{}.csv", card + 1) }
 }
 
-pub fn render<'a>(results: impl Iterator<Item = &'a PointResult>) -> Result<String> {
+pub fn render<'a>(findings: &Findings, results: impl Iterator<Item = &'a PointResult>) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(COLUMNS)?;
     for result in results {
         let PointResult { point, base, tuned, estimate } = *result;
         let ratio = |gain: f64| format!("{:.4}", gain.exp());
         let row = |side: Side| side.launch.row().map_or(String::new(), |row| row.to_string());
+        let block = |side: Side| side.block.map_or(String::new(), |block| block.to_string());
+        let bytes = findings.bytes_read(&point).filter(|_| point.is_small_batch());
+        let gbps = |side: Side| bytes.map_or(String::new(), |bytes| format!("{:.1}", bytes / side.us / 1e3));
         let fields: [String; COLUMNS.len()] = [
             point.shape.op.name().into(),
             point.shape.ty.to_string(),
@@ -70,6 +78,10 @@ pub fn render<'a>(results: impl Iterator<Item = &'a PointResult>) -> Result<Stri
             base.launch.is_fused().to_string(),
             tuned.launch.is_fused().to_string(),
             if tuned.kernel() == Kernel::Blas { tuned.launch.to_string() } else { String::new() },
+            block(base),
+            block(tuned),
+            gbps(base),
+            gbps(tuned),
         ];
         writer.write_record(fields)?;
     }

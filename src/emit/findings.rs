@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::stats::{Estimate, mean};
-use crate::domain::{Changes, Counted, Model, Patch, Point, Policy, QuantType, Role, Tuning, TypeTuning};
+use crate::domain::{Changes, Counted, MAX_SMALL_N, Model, Patch, Point, Policy, QuantType, Role, Tuning, TypeTuning};
 use crate::journal::verification::Verification;
 use crate::journal::{Job, Run};
 use crate::levers::{LeftOut, Patcher, Space};
 use crate::tune::results::{self, PointResult};
 use crate::tune::{Case, Decision, Evidence, Problem};
 use crate::upstream::{Target, Tree};
+
+/// A model counts as whole if this share of its work was measured.
+const WHOLE: f64 = 0.95;
 
 pub struct TypeFindings {
     pub problem: Problem,
@@ -46,11 +49,17 @@ pub struct Findings<'a> {
 pub struct ModelTime {
     pub n: u32,
     pub flops: f64,
+    /// Of the weights that are read, where that is known.
+    pub bytes: Option<f64>,
     pub base_us: f64,
     pub estimate: Estimate,
 }
 
 impl ModelTime {
+    pub fn is_prompt(self) -> bool {
+        self.n > MAX_SMALL_N
+    }
+
     pub fn tuned_us(self) -> f64 {
         self.base_us * (-self.estimate.gain).exp()
     }
@@ -148,6 +157,10 @@ impl<'a> Findings<'a> {
             .min_by(|a, b| a.estimate.gain.total_cmp(&b.estimate.gain))
     }
 
+    pub fn bytes_read(&self, point: &Point) -> Option<f64> {
+        Some(point.weights_read()? * self.tree.type_info(point.shape.ty).ok()?.bytes_per_weight()?)
+    }
+
     /// Each model that has a measured point, with its time at each ubatch. Those of the first type come first.
     pub fn models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
         let workload = &self.job.workload;
@@ -162,7 +175,8 @@ impl<'a> Findings<'a> {
                 .collect_vec();
             let base_us = parts.iter().map(|(runs, result)| runs * result.base.us).sum::<f64>();
             let flops = parts.iter().map(|(runs, result)| runs * result.point.flops()).sum();
-            (base_us > 0.0).then(|| ModelTime { n, flops, base_us, estimate: results::total(&parts) })
+            let bytes = parts.iter().map(|(runs, result)| Some(runs * self.bytes_read(&result.point)?)).sum();
+            (base_us > 0.0).then(|| ModelTime { n, flops, bytes, base_us, estimate: results::total(&parts) })
         };
         let rank = |model: &&Model| workload.types.iter().position(|ty| model.ops.iter().any(|op| op.shape.ty == *ty));
         let models = workload.with_role(Role::Tuned).sorted_by_key(rank);
@@ -177,21 +191,28 @@ impl<'a> Findings<'a> {
     }
 
     pub fn is_whole(&self, model: &Model) -> bool {
-        self.title(model) == model.title()
+        self.measured_share(model) >= WHOLE
+    }
+
+    fn measured_share(&self, model: &Model) -> f64 {
+        let is_measured = |point: Point| self.types.iter().any(|of_type| of_type.results.contains_key(&point));
+        model.share(|op: &Counted| model.ubatches.iter().any(|n| is_measured(op.shape.at(*n))))
     }
 
     /// A model's title, and how much of it was measured if that is not all.
     pub fn title(&self, model: &Model) -> String {
-        let measured = |op: &Counted| {
-            self.types
-                .iter()
-                .any(|of_type| model.ubatches.iter().any(|n| of_type.results.contains_key(&op.shape.at(*n))))
-        };
-        match model.share(measured) {
-            share if share < 0.95 => format!("{} ({:.0}% of its matmul work)", model.title(), 100.0 * share),
-            _ => model.title(),
+        if self.is_whole(model) {
+            return model.title();
         }
+        format!("{} ({:.0}% of its matmul work)", model.title(), 100.0 * self.measured_share(model))
     }
+}
+
+/// `models` with only their times for prompts, and without those that have none.
+pub fn prompts(mut models: Vec<(&Model, Vec<ModelTime>)>) -> Vec<(&Model, Vec<ModelTime>)> {
+    models.iter_mut().for_each(|(_, times)| times.retain(|time| time.is_prompt()));
+    models.retain(|(_, times)| !times.is_empty());
+    models
 }
 
 /// The geometric mean of some gains as a speedup, or a dash if there are none.

@@ -3,6 +3,7 @@
 mod carried;
 mod csv;
 mod findings;
+mod generation;
 pub mod markdown;
 mod ownership;
 mod plots;
@@ -63,8 +64,8 @@ impl Outputs {
             (REPORT.into(), report::render(findings)),
         ];
         for (index, card) in findings.cards().enumerate() {
-            files.push((csv::file_name("results", index), csv::render(card.results())?));
-            files.push((csv::file_name("probes", index), csv::render(card.probes())?));
+            files.push((csv::file_name("results", index), csv::render(card, card.results())?));
+            files.push((csv::file_name("probes", index), csv::render(card, card.probes())?));
         }
         files.extend(plots::render(findings)?);
         files.extend(findings.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));

@@ -6,11 +6,38 @@ use itertools::Itertools;
 
 use super::Findings;
 use super::carried::Outcome;
-use super::findings::{mean_speedup, with_interval};
+use super::findings::{mean_speedup, prompts, speedup, with_interval};
+use super::generation::{Generation, of_the_card};
 use crate::levers::LeftOut;
 
-const MAX_MODELS: usize = 15;
+const MAX_MODELS: usize = 10;
 const MAX_LOST: usize = 10;
+
+/// `heading` over the first `most` of `lines`; nothing if there are none.
+fn section(heading: String, lines: Vec<String>, most: usize) -> Vec<String> {
+    let more = (lines.len() > most).then(|| format!("and {} more in the report", lines.len() - most));
+    let heading = (!lines.is_empty()).then_some(heading);
+    heading.into_iter().chain(lines.into_iter().take(most).chain(more).map(|line| format!("  {line}"))).collect()
+}
+
+fn prompt_lines(findings: &Findings) -> Vec<String> {
+    let lines = prompts(findings.models()).into_iter().map(|(model, times)| {
+        format!("{}  {}", mean_speedup(times.iter().map(|time| time.estimate.gain)), findings.title(model))
+    });
+    let heading =
+        "Speedup of each model's matmuls in a prompt, geometric mean over the ubatches (not tokens per second):";
+    section(heading.into(), lines.collect(), MAX_MODELS)
+}
+
+fn generation_lines(findings: &Findings) -> Vec<String> {
+    let lines = Generation::of(findings, findings.models()).into_iter().map(|model| {
+        let rates =
+            model.bandwidth().map_or(String::new(), |own| format!(": {:.0} to {:.0} GB/s", own.stock, own.tuned));
+        format!("{}  {}{rates}", speedup(model.time.estimate.gain), model.title)
+    });
+    let heading = format!("In generation, with the weights read in GB/s{}:", of_the_card(findings));
+    section(heading, lines.collect(), MAX_MODELS)
+}
 
 pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
     let card = &findings.run.header.card;
@@ -19,18 +46,8 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
     if findings.patches.is_empty() {
         lines.push("Nothing changes: no candidate gains enough without a loss elsewhere.".into());
     } else {
-        lines.push("Speedup of each model's matmuls, geometric mean over the ubatches (not tokens per second):".into());
-        let models = findings.models();
-        for (model, times) in models.iter().take(MAX_MODELS) {
-            lines.push(format!(
-                "  {}  {}",
-                mean_speedup(times.iter().map(|time| time.estimate.gain)),
-                findings.title(model)
-            ));
-        }
-        lines.extend(
-            (models.len() > MAX_MODELS).then(|| format!("  and {} more in the report", models.len() - MAX_MODELS)),
-        );
+        lines.extend(prompt_lines(findings));
+        lines.extend(generation_lines(findings));
     }
     lines.extend(
         findings

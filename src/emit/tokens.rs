@@ -2,7 +2,7 @@
 
 use super::findings::with_interval;
 use crate::domain::stats::Verdict;
-use crate::journal::verification::{Logits, Test};
+use crate::journal::verification::{BackendOps, Logits, Perplexity, Test};
 
 pub const COLUMNS: [&str; 6] =
     ["Test", "Microbatch size", "t/s stock", "t/s patched", "Speedup (95% interval)", "Verdict"];
@@ -16,5 +16,19 @@ pub fn cells(test: &Test) -> [String; COLUMNS.len()] {
 pub fn logits(Logits { error, stock_error, tolerance, .. }: Logits) -> String {
     format!(
         "the logits are within an NMSE of {error:.1e} of stock's; the tolerance is {tolerance:.1e}, and stock is {stock_error:.1e} from itself at another ubatch"
+    )
+}
+
+pub fn backend_ops(BackendOps { types, passed, total, .. }: &BackendOps) -> String {
+    let types = if types.len() > 6 { format!("{} types", types.len()) } else { itertools::join(types, ", ") };
+    format!("test-backend-ops passes {passed} of its {total} tests of matmuls in {types}")
+}
+
+/// `text` is the file's name, as the reader is to see it.
+pub fn perplexity(found: &Perplexity, text: &str) -> String {
+    let Perplexity { ubatch, stock, patched, kl_divergence, same_top_percent, .. } = found;
+    format!(
+        "on {text} at ubatch {ubatch}, the perplexity is {patched:.4} against stock's {stock:.4}; the mean KL divergence \
+         is {kl_divergence:.6}, and the top token is the same in {same_top_percent:.1}%"
     )
 }

@@ -39,6 +39,7 @@ pub struct Choice {
     pub fusion: Fusion,
     pub table: *const c_void,
     pub row: *mut c_void,
+    pub mmvq: *mut c_void,
     pub j: i32,
     pub stream_k_blocks: i32,
     pub bf16: i32,
@@ -59,6 +60,8 @@ pub struct Launch {
     pub i: u32,
     pub stream_k: i32,
     pub shared_bytes: u32,
+    pub mmvq_warps: u32,
+    pub mmvq_rows: u32,
     pub scratch_bytes: u64,
 }
 

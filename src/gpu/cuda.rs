@@ -52,6 +52,10 @@ fn describe(ordinal: i32) -> Result<Device> {
         get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
         get(Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
     );
+    let kilohertz = get(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE).unwrap_or(0);
+    let bus_bits = get(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH).unwrap_or(0);
+    // The memory moves data on both edges of its clock.
+    let bandwidth = (2 * u64::from(kilohertz) * u64::from(bus_bits / 8) / 1_000_000) as u32;
     Ok(Device {
         ordinal: ordinal as u32,
         visibility: Visibility::only(Vendor::Nvidia, ordinal as u32),
@@ -60,6 +64,7 @@ fn describe(ordinal: i32) -> Result<Device> {
         pci: format!("{domain:04x}:{bus:02x}:{slot:02x}.0"),
         driver: super::sensors::nvidia_driver().map_or(cuda.clone(), |driver| format!("{driver} ({cuda})")),
         memory_bytes,
+        bandwidth: (bandwidth > 0).then_some(bandwidth),
         integrated: get(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
         limits: Limits {
             sms: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,

@@ -27,6 +27,8 @@ pub struct Device {
     pub pci: String,
     pub driver: String,
     pub memory_bytes: u64,
+    /// In GB/s. HIP's figures do not give it.
+    pub bandwidth: Option<u32>,
     /// It shares the host's memory.
     pub integrated: bool,
     pub limits: Limits,

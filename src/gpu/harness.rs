@@ -12,7 +12,7 @@ use super::abi::{self, Choice, Comparison, Fusion};
 use super::protocol::{Arm, Launch, Setup, Task};
 use super::runtime::Handle;
 use super::visibility::ONLY_DEVICE;
-use crate::domain::{Activations, Blas, BlasType, Candidate, Family, Kernel, Op, Row, Setting, Shape};
+use crate::domain::{Activations, Blas, BlasType, Block, Candidate, Family, Kernel, Op, Row, Setting, Shape};
 
 pub struct Harness {
     set_weights: unsafe extern "C" fn(&abi::Weights) -> u64,
@@ -77,10 +77,16 @@ impl Harness {
     /// Loads the modules of an arm.
     pub fn choice(&mut self, task: &Task, arm: &Arm) -> Result<Choice> {
         let mut choice = choice_of(arm.candidate, task.point.family());
-        if task.point.shape.ty.is_float() {
-            return self.library(&task.table, RTLD_GLOBAL).map(|_| choice);
+        if let Some((block, path)) = arm.candidate.block().zip(arm.module.as_ref()) {
+            let module = self.library(path, RTLD_LOCAL)?;
+            // SAFETY: the type is that of the function in the lever's `candidate.cu.in`.
+            choice.mmvq = unsafe { module.get::<unsafe extern "C" fn() -> *mut c_void>(format!("mt_mmvq_{block}"))?() };
         }
-        let table = self.library(&task.table, RTLD_LOCAL)?;
+        let Some(table) = &task.table else { return Ok(choice) };
+        if task.point.shape.ty.is_float() {
+            return self.library(table, RTLD_GLOBAL).map(|_| choice);
+        }
+        let table = self.library(table, RTLD_LOCAL)?;
         // SAFETY: the type is that of module.h.
         choice.table = unsafe { table.get::<unsafe extern "C" fn() -> *const c_void>("mt_table_entry")?() };
         if let Some((row, path)) = arm.candidate.row().zip(arm.module.as_ref()) {
@@ -145,6 +151,7 @@ fn choice_of(candidate: Candidate, family: Family) -> Choice {
         },
         table: null(),
         row: null_mut(),
+        mmvq: null_mut(),
         j: candidate.row().map_or(0, |row| row.j as i32),
         stream_k_blocks: candidate.row().map_or(1, |row| row.setting.stream_k_blocks() as i32),
         bf16: (blas.compute == BlasType::Bf16).into(),
@@ -174,6 +181,8 @@ impl Loaded<'_> {
             bf16: raw.bf16 != 0,
             synchronizes: raw.synchronizes != 0,
             row: (kernel == Kernel::Mmq).then_some(Row { fallback: raw.fallback != 0, j: raw.j, setting }),
+            block: (kernel == Kernel::Mmvq && raw.mmvq_warps > 0)
+                .then_some(Block { warps: raw.mmvq_warps, rows: raw.mmvq_rows }),
             shared_bytes: raw.shared_bytes,
             scratch_bytes: raw.scratch_bytes,
         }

@@ -59,6 +59,7 @@ fn describe(probe: &libloading::Library, ordinal: i32, driver: &str) -> Result<D
         pci: text(&found.pci),
         driver: driver.to_owned(),
         memory_bytes: found.memory_bytes,
+        bandwidth: None,
         integrated: found.integrated != 0,
         limits: Limits {
             sms: found.compute_units,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Visibility;
-use crate::domain::{Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
+use crate::domain::{Block, Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
 use crate::upstream::Vendor;
 
 /// The first line to a worker.
@@ -44,7 +44,7 @@ pub struct Setup {
 pub struct Arm {
     /// MMQ as a bare kernel runs the task's table.
     pub candidate: Candidate,
-    /// The module of its row, if it has one.
+    /// The module of its row or block, if it has one.
     pub module: Option<PathBuf>,
 }
 
@@ -67,8 +67,8 @@ pub struct Timing {
 pub struct Task {
     pub point: Point,
     pub type_id: u32,
-    /// The module of the type's whole table; for a float type, the float kernels.
-    pub table: PathBuf,
+    /// The module of the type's whole table; for a float type, the float kernels. A type that only MMVQ runs has none.
+    pub table: Option<PathBuf>,
     pub arms: Vec<Arm>,
     pub checks: u32,
     pub outliers: bool,
@@ -88,12 +88,14 @@ pub struct Launch {
     /// MMQ's row, and its shared memory.
     pub row: Option<Row>,
     pub shared_bytes: u32,
+    /// MMVQ's.
+    pub block: Option<Block>,
     pub scratch_bytes: u64,
 }
 
 impl Launch {
     pub fn pick(&self) -> Pick {
-        Pick { kernel: self.kernel, fused: self.fused }
+        Pick { kernel: self.kernel, fused: self.fused, block: self.block }
     }
 
     /// The compiled kernel that ran, if it was MMQ.

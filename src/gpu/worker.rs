@@ -83,8 +83,8 @@ impl Worker {
         let mut outcome = Outcome::default();
         for (index, (arm, choice)) in task.arms.iter().zip(&choices).enumerate() {
             send(&self.replies, &Reply::Running(Some(index)))?;
-            let can_run =
-                !repeats_baseline(arm.candidate, &outcome) && (arm.module.is_some() || loaded.supports(*choice));
+            let can_run = !repeats_baseline(arm.candidate, &outcome)
+                && (arm.candidate.row().is_some() || loaded.supports(*choice));
             outcome.arms.push(match can_run.then(|| check(loaded, *choice, task)) {
                 Some(ArmResult::Passed { launch, .. }) if !obeyed(arm.candidate, launch) => ArmResult::Unsupported,
                 result => result.unwrap_or(ArmResult::Unsupported),
@@ -132,6 +132,7 @@ fn repeats_baseline(candidate: Candidate, outcome: &Outcome) -> bool {
 fn obeyed(candidate: Candidate, launch: Launch) -> bool {
     let has_form = match candidate {
         Candidate::Row(_) | Candidate::Fused(_) => launch.fused == candidate.is_fused(),
+        Candidate::Mmvq(block) => launch.block == Some(block),
         // One matmul per expert need not reach BLAS at all.
         Candidate::Blas(blas) => launch.synchronizes || launch.bf16 || blas.compute == BlasType::Stock,
         Candidate::Stock | Candidate::Twin | Candidate::Kernel(_) => true,

@@ -79,13 +79,20 @@ fn new_workload(OldWorkload { types, models, recorded, notes }: OldWorkload) -> 
     for OldModel { name, ops, ubatches, flops, guard } in models {
         let ops = ops.iter().map(|op| Ok(Counted { shape: op.shape.parse::<Point>()?.shape, count: op.count }));
         let role = if guard { Role::Guard } else { Role::Tuned };
-        workload.models.push(Model { name, ops: ops.collect::<anyhow::Result<_>>()?, ubatches, flops, role });
+        workload.models.push(Model {
+            name,
+            ops: ops.collect::<anyhow::Result<_>>()?,
+            output: None,
+            ubatches,
+            flops,
+            role,
+        });
     }
     Ok(workload)
 }
 
 fn old_workload(Workload { types, models, recorded, notes }: Workload) -> OldWorkload {
-    let models = models.into_iter().map(|Model { name, ops, ubatches, flops, role }| OldModel {
+    let models = models.into_iter().map(|Model { name, ops, ubatches, flops, role, .. }| OldModel {
         name,
         ops: ops.iter().map(old_op).collect(),
         ubatches,

@@ -18,6 +18,9 @@ pub struct Card {
     pub arch: Arch,
     pub driver: String,
     pub limits: Limits,
+    /// Of its memory, in GB/s, if the driver tells it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<u32>,
     /// The silicon's architecture, if `HSA_OVERRIDE_GFX_VERSION` hid it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overridden_from: Option<String>,

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::digest;
-use crate::domain::Patch;
 use crate::domain::stats::{self, Estimate};
+use crate::domain::{Patch, QuantType};
 
 /// A test is slower if its whole interval lies below this speedup.
 pub const SLOWER_THAN: f64 = 0.99;
@@ -26,6 +26,34 @@ pub struct Verification {
     pub logits: Logits,
     /// Empty if the logits differ.
     pub tests: Vec<Test>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend_ops: Option<BackendOps>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub perplexity: Option<Perplexity>,
+}
+
+/// The patched build in the tree's `test-backend-ops`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackendOps {
+    pub types: Vec<QuantType>,
+    pub passed: u32,
+    pub total: u32,
+    /// The first of those that failed.
+    pub failed: Vec<String>,
+}
+
+/// Both sides' predictions of a text.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Perplexity {
+    /// The file's name.
+    pub text: String,
+    pub ubatch: u32,
+    pub stock: f32,
+    pub patched: f32,
+    /// The mean, of the patched side from stock.
+    pub kl_divergence: f32,
+    /// How often both give the same token the highest probability.
+    pub same_top_percent: f32,
 }
 
 /// Errors are normalized mean squared errors (NMSE).
@@ -63,7 +91,11 @@ impl Verification {
         });
         let slower = self.tests.iter().filter(|test| test.estimate().high.exp() < SLOWER_THAN);
         let slower = slower.map(|test| format!("it is slower at {test}: {:.2}x", test.estimate().gain.exp()));
-        logits.into_iter().chain(slower).collect()
+        let failing = self.backend_ops.iter().filter(|ops| ops.passed < ops.total).map(|ops| {
+            let example = ops.failed.first().map_or(String::new(), |test| format!(", such as {test}"));
+            format!("{} of {} tests of test-backend-ops fail{example}", ops.total - ops.passed, ops.total)
+        });
+        failing.chain(logits).chain(slower).collect()
     }
 }
 

@@ -6,6 +6,7 @@ mod dense;
 mod dequantize;
 pub mod dispatch;
 mod fused;
+mod mmvq;
 mod moe;
 mod own_table;
 mod part;
@@ -27,12 +28,13 @@ pub use patcher::Patcher;
 pub use route::FUSION_PERCENT;
 use route::Route;
 pub use rows::{Reach, RowSpace};
-pub use space::{MMVQ_MAX_N, Space};
+pub use space::Space;
 pub use table::tuned_table;
 
-/// In the order in which they are decided and their patches apply. Each is tuned on top of those before it.
-const ALL: [&dyn Lever; 6] =
-    [&table::Table, &moe::Moe, &dense::Dense, &fused::Fused, &dispatch::Dispatch, &dequantize::Dequantize];
+/// In the order in which they are decided. Each is tuned on top of those before it.
+/// `fused` follows `dispatch`, so that its rows are chosen for the batches that BLAS leaves to MMQ.
+const ALL: [&dyn Lever; 7] =
+    [&table::Table, &moe::Moe, &dense::Dense, &dispatch::Dispatch, &dequantize::Dequantize, &fused::Fused, &mmvq::Mmvq];
 
 /// One patch, and the one or two [`LeverName`]s by which the user allows its changes.
 trait Lever: Sync {
@@ -43,11 +45,21 @@ trait Lever: Sync {
         true
     }
 
+    /// Fails if the tree has code that `name` must understand, and we could not.
+    fn check(&self, _name: LeverName, _target: &Target) -> Result<()> {
+        Ok(())
+    }
+
     /// Every place in upstream's code that `name` relies on.
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>>;
 
     /// What there is to decide, given the levers that the policy allows.
     fn parts(&self, space: &Space) -> Vec<Part>;
+
+    /// What it decides after all levers' parts, because that weighs one tuned kernel against another.
+    fn last_parts(&self, _space: &Space) -> Vec<Part> {
+        Vec::new()
+    }
 
     /// Applies its rules in `tuning` to the route that `point` takes.
     fn steer(&self, _tuning: &TypeTuning, _point: &Point, _target: &Target, _route: &mut Route) {}
@@ -83,8 +95,10 @@ pub fn usable(tree: &Tree, target: &Target, asked: &Policy) -> (Policy, Vec<Left
     let (space, source) = (Space { target, policy: asked }, Edited::new(tree));
     let (mut levers, mut left_out) = (Vec::new(), Vec::new());
     for &name in asked.levers.iter().filter(|name| lever_of(name.patch()).is_offered(**name, &space)) {
-        let anchors = lever_of(name.patch()).anchors(name, target);
-        match anchors.into_iter().try_for_each(|anchor| source.find(anchor).map(drop)) {
+        let lever = lever_of(name.patch());
+        let find_anchors =
+            || lever.anchors(name, target).into_iter().try_for_each(|anchor| source.find(anchor).map(drop));
+        match lever.check(name, target).and_then(|()| find_anchors()) {
             Ok(()) => levers.push(name),
             Err(error) => left_out.push(LeftOut { lever: name, reason: format!("{error:#}") }),
         }

@@ -1,12 +1,12 @@
 //! A tuning as edits to a tree, and those edits as patch files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::lever_of;
-use crate::domain::{Choice, Patch, QuantType, Row, RowTable, Rule, TableScope, Tuning};
+use crate::domain::{Choice, Patch, QuantType, Row, RowSet, RowTable, Rule, TableScope, Tuning, changed_widths};
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
@@ -40,11 +40,27 @@ impl<'a> Patcher<'a> {
         Ok(source)
     }
 
+    /// Where the selector has no width, `moe.patch` adds one to the arguments of every launch.
+    fn changes_every_launch(&self) -> bool {
+        self.target.dialect.selector == Selector::Tokens && self.patches().contains(&Patch::Moe)
+    }
+
     /// The tree with only those patches that reach the kernels of the shared table.
     pub fn edited_for_shared_rows(&self) -> Result<Edited<'a>> {
-        // Where the selector has no width, `moe.patch` adds one to the arguments of every launch.
-        let adds_width = self.target.dialect.selector == Selector::Tokens;
-        self.edited(if adds_width { &[Patch::Table, Patch::Moe] } else { &[Patch::Table] })
+        self.edited(if self.changes_every_launch() { &[Patch::Table, Patch::Moe] } else { &[Patch::Table] })
+    }
+
+    /// The shared table's rows of `ty` for each J whose kernels are not stock's.
+    pub fn rows_to_rebuild(&self, ty: QuantType) -> Vec<Row> {
+        let (mut rows, mut widths) = (Vec::new(), BTreeSet::new());
+        for set @ RowSet { fallback, .. } in RowTable::Shared.sets() {
+            let stock = self.target.stock(ty, fallback);
+            let tuned = self.tuning.get(&ty).and_then(|tuned| tuned.rows.get(&set)).unwrap_or(stock);
+            rows.extend(tuned.iter().map(|(&j, setting)| Row { fallback, j, setting: setting.in_table() }));
+            widths.extend(changed_widths(stock, tuned));
+        }
+        rows.retain(|row| self.changes_every_launch() || widths.contains(&row.j));
+        rows
     }
 
     fn patches(&self) -> Vec<Patch> {

@@ -1,11 +1,14 @@
 //! What a tuned tree launches for a point. This is our model of upstream's dispatch, with the patches applied.
 
-use super::ALL;
-use crate::domain::{Blas, Candidate, Family, Kernel, Pick, Point, Row, RowSet, RowTable, Rows, TypeTuning};
-use crate::upstream::Target;
+use std::collections::BTreeMap;
 
-/// The largest n that `mmq-few` takes.
-const FEW_MAX_N: u32 = 24;
+use super::ALL;
+use crate::domain::{
+    Blas, Block, Candidate, Family, Kernel, Pick, Point, QuantType, Row, RowSet, RowTable, Rows, TypeTuning,
+};
+use crate::upstream::Target;
+use crate::upstream::small_batches::Thresholds;
+
 /// Upstream fuses where the tiles fill this share of their waves, counting one block per SM.
 pub const FUSION_PERCENT: u64 = 90;
 
@@ -18,17 +21,27 @@ pub struct Route {
     /// If set, gate and up fuse and take the fused kernel's own rows for this width.
     pub fused_width: Option<u32>,
     pub blas: Blas,
+    /// For MMVQ, in place of upstream's.
+    pub block: Option<Block>,
+}
+
+/// The kernel that upstream gives `point` unless MMQ fuses it. Experts fuse before `mmq-few` is asked.
+pub fn unfused_kernel(thresholds: &BTreeMap<QuantType, Thresholds>, point: &Point, stock: Pick) -> Kernel {
+    let few_takes = || thresholds.get(&point.shape.ty).is_some_and(|own| own.kernel(point) == Kernel::MmqFew);
+    if stock.fused && point.family() == Family::Moe && few_takes() { Kernel::MmqFew } else { stock.kernel }
 }
 
 /// The candidate that runs at `point` under `tuning`, where the unchanged tree picks `stock`. It is never
 /// [`Candidate::Stock`], unless the tree has no row at all.
 pub fn launch(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) -> Candidate {
+    let unfused = unfused_kernel(&target.small_batches.thresholds, point, stock);
     let mut route = Route {
-        kernel: stock.kernel,
+        kernel: unfused,
         table: RowTable::Shared,
         width: target.moe_width.of(point),
         fused_width: None,
         blas: Blas::STOCK,
+        block: None,
     };
     if !tuning.rules.is_empty() {
         ALL.iter().for_each(|lever| lever.steer(tuning, point, target, &mut route));
@@ -37,17 +50,19 @@ pub fn launch(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) 
     // Experts fuse in MMQ before `mmq-few` is asked; dense matrices ask it first.
     let reaches_fusion =
         route.kernel == Kernel::Mmq || (route.kernel == Kernel::MmqFew && point.family() == Family::Moe);
-    if reaches_fusion && target.can_fuse(&point.shape) {
-        if let Some(row) = selector.fused_row(&route, stock) {
-            return Candidate::fused(row);
-        }
-        if stock.fused && point.family() == Family::Moe && target.dialect.has_few && point.n <= FEW_MAX_N {
-            return Candidate::Kernel(Kernel::MmqFew);
-        }
+    if reaches_fusion
+        && target.can_fuse(&point.shape)
+        && let Some(row) = selector.fused_row(&route, (route.kernel == unfused).then_some(stock))
+    {
+        return Candidate::fused(row);
     }
     match route.kernel {
         Kernel::Mmq => selector.row(route.table, route.width).map_or(Candidate::Stock, Candidate::Row),
         Kernel::Blas => Candidate::Blas(route.blas),
+        Kernel::Mmvq => {
+            let changed = route.block.filter(|block| Some(*block) != stock.block);
+            changed.map_or(Candidate::Kernel(Kernel::Mmvq), Candidate::Mmvq)
+        }
         other => Candidate::Kernel(other),
     }
 }
@@ -84,17 +99,17 @@ impl Selector<'_> {
         self.select(self.tuned(table).or(self.tuned(RowTable::Shared)).unwrap_or(self.stock()), width)
     }
 
-    /// `None` if gate and up do not fuse.
-    fn fused_row(&self, route: &Route, stock: Pick) -> Option<Row> {
+    /// `None` if gate and up do not fuse. `stock` is upstream's pick, unless a rule has changed the kernel.
+    fn fused_row(&self, route: &Route, stock: Option<Pick>) -> Option<Row> {
         if let Some((rows, width)) = self.tuned(RowTable::Fused).zip(route.fused_width) {
             return self.select(rows, width);
         }
         // Where nothing that upstream's test reads has changed, its own answer stands.
         let deciding_row = self.row(RowTable::Shared, self.point.n)?;
-        let is_as_stock = route.kernel == stock.kernel
-            && (self.tuned(RowTable::Shared).is_none()
-                || Some(deciding_row) == self.select(self.stock(), self.point.n));
-        let fuses = if is_as_stock { stock.fused } else { fusion_is_efficient(self.target, self.point, deciding_row) };
+        let has_stock_row =
+            self.tuned(RowTable::Shared).is_none() || Some(deciding_row) == self.select(self.stock(), self.point.n);
+        let own_answer = stock.filter(|_| has_stock_row).map(|stock| stock.fused);
+        let fuses = own_answer.unwrap_or_else(|| fusion_is_efficient(self.target, self.point, deciding_row));
         self.row(RowTable::Shared, self.target.moe_width.of(self.point)).filter(|_| fuses)
     }
 }

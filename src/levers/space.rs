@@ -1,11 +1,8 @@
 //! All that the search may ask of the levers, for one GPU and one tree.
 
 use super::{ALL, Part, route};
-use crate::domain::{Candidate, Kernel, LeverName, Pick, Point, Policy, QuantType, TypeTuning};
+use crate::domain::{Candidate, Family, Kernel, LeverName, MAX_SMALL_N, Pick, Point, Policy, QuantType, TypeTuning};
 use crate::upstream::Target;
-
-/// Up to this n, upstream runs MMVQ unless a tree says otherwise. MMF goes twice as far.
-pub const MMVQ_MAX_N: u32 = 8;
 
 #[derive(Clone, Copy)]
 pub struct Space<'a> {
@@ -18,6 +15,10 @@ impl Space<'_> {
         self.policy.levers.contains(&lever)
     }
 
+    pub fn tunes_mmvq(&self, ty: QuantType) -> bool {
+        self.allows(LeverName::Mmvq) && self.target.small_batches.types.contains(&ty)
+    }
+
     pub fn sms(&self) -> u32 {
         self.target.limits.sms
     }
@@ -28,7 +29,8 @@ impl Space<'_> {
 
     /// In the order in which they are decided.
     pub fn parts(&self) -> Vec<Part> {
-        ALL.iter().flat_map(|lever| lever.parts(self)).collect()
+        let last = ALL.iter().flat_map(|lever| lever.last_parts(self));
+        ALL.iter().flat_map(|lever| lever.parts(self)).chain(last).collect()
     }
 
     /// What runs at `point` under `tuning`, where the unchanged tree picks `stock`.
@@ -50,17 +52,25 @@ impl Space<'_> {
         let (target, shape) = (self.target, point.shape);
         let can_fuse = kernel == Kernel::Mmq && target.can_fuse(&shape);
         let row = target.select(shape.ty, false, target.stock(shape.ty, false), point.n).filter(|_| can_fuse);
-        Pick { kernel, fused: row.is_some_and(|row| route::fusion_is_efficient(target, point, row)) }
+        Pick { kernel, fused: row.is_some_and(|row| route::fusion_is_efficient(target, point, row)), block: None }
     }
 
     /// What upstream usually picks, for a point that has not run yet.
     pub fn usual_pick(&self, point: &Point) -> Pick {
-        let kernel = match (point.shape.ty.is_float(), point.n) {
-            (false, ..=MMVQ_MAX_N) => Kernel::Mmvq,
-            (false, _) => Kernel::Mmq,
-            (true, n) if n <= 2 * MMVQ_MAX_N => Kernel::Mmf,
-            (true, _) => Kernel::Blas,
+        let (ty, thresholds) = (point.shape.ty, self.target.small_batches.thresholds.get(&point.shape.ty));
+        let kernel = match thresholds {
+            Some(thresholds) => thresholds.kernel(point),
+            // MMF goes twice as far as MMVQ.
+            None if ty.is_float() && point.n <= 2 * MAX_SMALL_N => Kernel::Mmf,
+            None if !ty.is_float() && point.is_small_batch() => Kernel::Mmvq,
+            None => Kernel::Mmq,
         };
-        self.pick_with(point, kernel)
+        let with_mmq = self.pick_with(point, Kernel::Mmq);
+        match kernel {
+            Kernel::Mmq if !self.target.types.contains_key(&ty) => self.pick_with(point, Kernel::Blas),
+            // Experts fuse in MMQ before `mmq-few` is asked.
+            Kernel::MmqFew if point.family() == Family::Moe && with_mmq.fused => with_mmq,
+            _ => self.pick_with(point, kernel),
+        }
     }
 }

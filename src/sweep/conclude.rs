@@ -145,11 +145,6 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: 
     Ok(Findings { others: all, ..first })
 }
 
-/// The patch files that `policy` gives.
-pub fn patches(run: &Run, tree: &Tree, policy: &Policy) -> Result<BTreeMap<Patch, String>> {
-    Ok(findings(run, tree, &targets(run, tree)?, policy)?.patches)
-}
-
 pub fn write(run: &Run, tree: &Tree, policy: &Policy, out: &Path) -> Result<Written> {
     let targets = targets(run, tree)?;
     let findings = findings(run, tree, &targets, policy)?;

@@ -1,5 +1,6 @@
 //! What the searches of a measured sweep share: the compiler, the GPUs, the journal and the progress bars.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, OnceLock};
@@ -10,7 +11,7 @@ use anyhow::{Result, anyhow};
 use super::Options;
 use super::progress::Progress;
 use super::stop::Stop;
-use crate::compile::{Builder, Compiler};
+use crate::compile::{Builder, Compiler, Rejected};
 use crate::domain::QuantType;
 use crate::gpu::Device;
 use crate::gpu::client::Client;
@@ -40,16 +41,25 @@ pub struct Lab<'a> {
     pub gpus: Vec<Gpu>,
     /// The locks that keep other runs off the GPUs, taken when the first is needed.
     pub reserved: OnceLock<Vec<File>>,
-    pub harness: Shared,
-    pub float_kernels: Shared,
+    pub harness: Shared<PathBuf>,
+    pub float_kernels: Shared<PathBuf>,
+    pub mmvq_blocks: BTreeMap<QuantType, Shared<Compiled>>,
 }
 
-/// A library that one thread builds while the others wait for it.
-#[derive(Default)]
-pub struct Shared(OnceLock<Result<PathBuf, String>>);
+/// A module, or the compiler's complaint.
+pub type Compiled = Result<PathBuf, String>;
 
-impl Shared {
-    pub fn get(&self, build: impl FnOnce() -> Result<PathBuf>) -> Result<PathBuf> {
+/// What one thread builds while the others wait for it.
+pub struct Shared<T>(OnceLock<Result<T, String>>);
+
+impl<T> Default for Shared<T> {
+    fn default() -> Shared<T> {
+        Shared(OnceLock::new())
+    }
+}
+
+impl<T: Clone> Shared<T> {
+    pub fn get(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
         self.0.get_or_init(|| build().map_err(|error| format!("{error:#}"))).clone().map_err(|error| anyhow!(error))
     }
 }
@@ -80,6 +90,13 @@ impl Gpu {
 impl Lab<'_> {
     pub fn harness(&self) -> Result<PathBuf> {
         self.harness.get(|| self.builder.harness())
+    }
+
+    pub fn mmvq_blocks(&self, ty: QuantType) -> Result<Compiled> {
+        self.mmvq_blocks[&ty].get(|| match self.builder.mmvq_blocks(ty) {
+            Ok(module) => Ok(Ok(module)),
+            Err(error) => error.downcast().map(|Rejected(complaint)| Err(complaint)),
+        })
     }
 
     /// The worker of a GPU, for one type at a time.

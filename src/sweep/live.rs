@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::audit;
 use super::lab::{Gpu, Lab, Urgency};
 use super::plan::Work;
-use crate::compile::{BuiltRow, Rejected, TableSources};
+use crate::compile::{BuiltRow, Rejected, TunedTable};
 use crate::domain::{
     Audit, Batch, Candidate, Check, Fault, Kernel, Observation, Patch, Point, QuantType, Stage, Tuning, TypeTuning,
 };
@@ -36,7 +36,7 @@ pub struct Live<'a> {
     gpu: &'a Gpu,
     ty: QuantType,
     rows: BTreeMap<Candidate, BuiltRow>,
-    /// The stock table's module, or the float kernels.
+    /// Once it is built: the stock table's module, or the float kernels. A type that only MMVQ runs has neither.
     stock: Option<PathBuf>,
     urgency: Urgency,
     pub done: Work,
@@ -58,14 +58,29 @@ impl<'a> Live<'a> {
         }
     }
 
-    fn build_stock(&mut self) -> Result<PathBuf> {
+    fn load_stock(&mut self) -> Result<()> {
         let lab = self.lab;
         if self.ty.is_float() {
-            return lab.float_kernels.get(|| lab.builder.float_kernels());
+            self.stock = Some(lab.float_kernels.get(|| lab.builder.float_kernels())?);
+        } else if self.stock.is_none() && lab.space.target.types.contains_key(&self.ty) {
+            let (module, rows) = lab.builder.stock_table(self.ty)?;
+            self.rows.extend(rows.into_iter().map(|(row, resources)| (row, Ok((module.clone(), resources)))));
+            self.stock = Some(module);
         }
-        let (module, rows) = lab.builder.stock_table(self.ty)?;
-        self.rows.extend(rows.into_iter().map(|(row, resources)| (row, Ok((module.clone(), resources)))));
-        Ok(module)
+        Ok(())
+    }
+
+    /// If the module of MMVQ's blocks does not compile, takes those out of `requests`, and says so of each.
+    fn refuse_unbuilt_blocks(&self, requests: &mut [Request]) -> Result<Vec<Observation>> {
+        let asked = requests.iter().flat_map(|request| &request.candidates).copied();
+        let blocks = asked.filter(|candidate| candidate.block().is_some()).unique().collect_vec();
+        if blocks.is_empty() {
+            return Ok(Vec::new());
+        }
+        let Err(complaint) = self.lab.mmvq_blocks(self.ty)? else { return Ok(Vec::new()) };
+        requests.iter_mut().for_each(|request| request.candidates.retain(|candidate| !blocks.contains(candidate)));
+        let failed = blocks.into_iter().map(|block| (block, complaint.clone())).collect();
+        self.keep(vec![Observation::Built { ty: self.ty, rows: BTreeMap::new(), failed }])
     }
 
     /// The kernel that runs for `candidate`. In a null test, every row is stock's under another name.
@@ -89,16 +104,15 @@ impl<'a> Live<'a> {
         };
         let (stock, built) = std::thread::scope(|scope| {
             let built = scope.spawn(|| lab.builder.rows(ty, &missing, &progress));
-            let stock = self.stock.clone().map_or_else(|| self.build_stock(), Ok);
-            (stock, built.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            (self.load_stock(), built.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
-        self.stock = Some(stock?);
+        stock?;
         self.rows.extend(built?);
         self.done.kernels += missing.len();
         Ok(())
     }
 
-    fn task(&self, point: Point, table: PathBuf, arms: Vec<Arm>) -> Result<Task> {
+    fn task(&self, point: Point, table: Option<PathBuf>, arms: Vec<Arm>) -> Result<Task> {
         let of_type = if self.lab.space.target.native_fp4(self.ty) { MAX_NMSE_FP4 } else { MAX_NMSE };
         let max_nmse = of_type * if point.shape.op.is_gated() { GATED_NMSE_FACTOR } else { 1.0 };
         let type_id = self.lab.tree.type_info(self.ty)?.id;
@@ -106,6 +120,9 @@ impl<'a> Live<'a> {
     }
 
     fn arm(&self, candidate: Candidate) -> Result<Arm> {
+        if candidate.block().is_some() {
+            return Ok(Arm { candidate, module: self.lab.mmvq_blocks(self.ty)?.ok() });
+        }
         match self.rows.get(&self.real(candidate)) {
             None => Ok(Arm { candidate, module: None }),
             Some(Ok((module, _))) => Ok(Arm { candidate, module: Some(module.clone()) }),
@@ -125,7 +142,7 @@ impl<'a> Live<'a> {
             Stage::Confirm if candidates.is_empty() => (1, Some(STOCK_ALONE)),
             Stage::Confirm => (3, Some(CONFIRM)),
         };
-        let task = self.task(request.point, self.stock.clone().context("stock is not built")?, arms)?;
+        let task = self.task(request.point, self.stock.clone(), arms)?;
         let task = Task { checks, timing, outliers: request.stage == Stage::Outliers, ..task };
         match client.run(&task)? {
             // A fresh worker holds nothing of earlier points.
@@ -213,9 +230,12 @@ impl<'a> Live<'a> {
         let Lab { tree, space, builder, .. } = *self.lab;
         let tuning = Tuning::from([(self.ty, tuning.clone())]);
         let patcher = Patcher { tree, target: space.target, tuning: &tuning, scope: space.policy.scope };
-        let sources =
-            TableSources { whole: patcher.edited(&Patch::OF_MMQ)?, shared: patcher.edited_for_shared_rows()? };
-        Ok(builder.table(self.ty, sources)?.0)
+        let table = TunedTable {
+            whole: patcher.edited(&Patch::OF_MMQ)?,
+            shared: patcher.edited_for_shared_rows()?,
+            rebuilt_rows: patcher.rows_to_rebuild(self.ty),
+        };
+        builder.tuned_table(self.ty, table)
     }
 }
 
@@ -238,9 +258,11 @@ impl Bench for Live<'_> {
 
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>> {
         self.load(requests.iter().flat_map(|request| &request.candidates).copied())?;
+        let mut requests = requests.to_vec();
+        let mut observations = self.refuse_unbuilt_blocks(&mut requests)?;
         let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
-        let (start, mut observations) = (Instant::now(), Vec::new());
-        for request in requests {
+        let start = Instant::now();
+        for request in &requests {
             observations.extend(self.keep(self.run(&mut client, request, &request.candidates)?)?);
             let timings = request.candidates.len().max(1);
             self.done.timings += timings;
@@ -257,7 +279,7 @@ impl Bench for Live<'_> {
                 let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
                 let (start, mmq) = (Instant::now(), Arm { candidate: Candidate::Kernel(Kernel::Mmq), module: None });
                 let mut run =
-                    |point: Point, module: PathBuf| client.run(&self.task(point, module, vec![mmq.clone()])?);
+                    |point: Point, module: PathBuf| client.run(&self.task(point, Some(module), vec![mmq.clone()])?);
                 let outcome = audit::run(&self.lab.space, self.ty, &tuning.of_mmq(), &module, &mut run)?;
                 self.gpu_time += start.elapsed();
                 outcome

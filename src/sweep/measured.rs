@@ -62,6 +62,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         arch,
         driver: device.driver.clone(),
         limits: device.limits,
+        bandwidth: device.bandwidth,
         overridden_from: device.overridden_from(),
     };
     let tool = env!("CARGO_PKG_VERSION").to_owned();
@@ -109,6 +110,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         reserved: Default::default(),
         harness: Shared::default(),
         float_kernels: Shared::default(),
+        mmvq_blocks: own.iter().map(|ty| (*ty, Default::default())).collect(),
     };
     let (done, all) = (own.iter().filter(|ty| earlier.is_done(&job, **ty)).count(), own.len());
     lab.progress.say(&format!(
@@ -192,7 +194,7 @@ fn search_all(lab: &Lab, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
         }
     };
     std::thread::scope(|scope| {
-        // Its longest file takes over a minute, so the harness starts first.
+        // Nothing can be timed without the harness, so it starts first.
         let mut threads = Vec::from_iter((!plans.is_empty()).then(|| scope.spawn(|| drop(lab.harness()))));
         let gpus = lab.gpus.iter().cycle().take(lab.gpus.len() * types_per_gpu(lab.options));
         let firsts = gpus.zip(&mut *lock(&queue)).collect_vec();
@@ -238,7 +240,13 @@ fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()
     for peer in lab.peers {
         search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }
-    search.run()?;
+    std::thread::scope(|scope| {
+        // The search asks for this module last, and meets any failure then.
+        if lab.space.tunes_mmvq(ty) {
+            scope.spawn(|| drop(lab.mmvq_blocks(ty)));
+        }
+        search.run()
+    })?;
     // A budget may end the sweep before the types are settled together.
     if lab.options.budget.is_some() {
         tune::settle(std::slice::from_mut(&mut search))?;

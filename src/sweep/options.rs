@@ -51,7 +51,7 @@ pub struct Options {
     /// Weight types, or mixes such as Q4_K_M [default: all]
     #[arg(long, value_name = "LIST", value_parser = words, help_heading = "Workload")]
     types: Vec<List<String>>,
-    /// Tokens per batch, as 16,64,512 or 16-2048*2 [default: 16-2048*2,24,48,96,192]
+    /// Tokens per batch, as 16,64,512 or 16-2048*2 [default: 1-2048*2,24,48,96,192]
     #[arg(long, value_name = "LIST", value_parser = ubatches, help_heading = "Workload")]
     ubatch: Vec<List<u32>>,
     /// A model whose experts may not get slower, though their gains do not count; repeatable [default: the spec's, with its models]
@@ -255,6 +255,7 @@ impl Options {
         let carried = self.carried.as_deref();
         let mut policy = self.policy.over(&carried.map_or_else(Policy::default, |carried| carried.policy.clone()));
         policy.levers.retain(|lever| !self.null_test || *lever == LeverName::Table);
+        policy.levers.retain(|lever| *lever != LeverName::Mmvq || workload.has_small_batches());
         Ok(Job {
             arguments,
             tree: tree.root.as_deref().map(std::path::absolute).transpose()?,

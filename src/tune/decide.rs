@@ -28,6 +28,12 @@ pub(super) struct Draft {
     keeps_stock_mmq: bool,
 }
 
+impl Draft {
+    pub fn starting_from(tuning: TypeTuning) -> Draft {
+        Draft { decision: Decision { tuning, refusals: Vec::new() }, ..Draft::default() }
+    }
+}
+
 /// The best tuning that the confirmation samples prove, for each of `types`. A type has a case for each card, and
 /// loses on none of them.
 pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {

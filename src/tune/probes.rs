@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::judge::{Case, Need};
 use crate::domain::{Candidate, Family, Kernel, MAX_J, Point, Quantity, TypeTuning};
-use crate::levers::{MMVQ_MAX_N, Part};
+use crate::levers::Part;
 
 /// Past this n the selector only repeats choices that it has made before.
 const LARGEST_PROBED_N: u32 = 4096;
@@ -26,7 +26,7 @@ fn swap(case: &Case, before: &TypeTuning, after: &TypeTuning, point: &Point) -> 
     let stock = case.evidence.pick(point).unwrap_or_else(|| case.space.pick_with(point, Kernel::Mmq));
     let (from, to) = (case.space.launch(before, point, stock), case.space.launch(after, point, stock));
     to.row().filter(|_| from != to)?;
-    Some(Swap { family: point.family(), is_tiny: point.n <= MMVQ_MAX_N, from: from.row()?.j, to })
+    Some(Swap { family: point.family(), is_tiny: point.is_small_batch(), from: from.row()?.j, to })
 }
 
 /// A point for each swap that going from `before` to `after` makes at some n, and that no point of the workload shows.
@@ -40,7 +40,8 @@ pub fn of_swaps(case: &Case, before: &TypeTuning, after: &TypeTuning) -> Vec<Nee
         let mut previous = None;
         for n in (1..2 * MAX_J).chain((2 * MAX_J..=LARGEST_PROBED_N).step_by(64)) {
             let point = shape.at(n);
-            if let Some(swap) = swap(case, before, after, &point).filter(|swap| !shown.contains(swap)) {
+            let is_new = |swap: &Swap| !shown.contains(swap) && case.problem.may_probe(&point);
+            if let Some(swap) = swap(case, before, after, &point).filter(is_new) {
                 // The last n of a swap's first stretch fills stock's tile best, and so is the hardest test.
                 let probe = probes.entry(swap).or_insert(point);
                 if Some(*probe) == previous {
@@ -60,7 +61,8 @@ pub fn of_thresholds(case: &Case, part: &Part, tuning: &TypeTuning) -> Vec<Need>
         let thresholds = form.bounds.iter().filter(|bound| bound.is_threshold && bound.quantity == Quantity::N);
         for n in thresholds.filter_map(|bound| tuning.rules.get(&form.choice)?.bound(bound.quantity, bound.comparison))
         {
-            for point in case.problem.shapes.iter().map(|shape| shape.at(n)) {
+            let at_edge = case.problem.shapes.iter().map(|shape| shape.at(n));
+            for point in at_edge.filter(|point| case.problem.may_probe(point)) {
                 let stock = case.pick(&point);
                 let candidate = case.space.candidate(tuning, &point, stock);
                 let changes_kernel = candidate.kernel().is_some_and(|kernel| kernel != stock.kernel);

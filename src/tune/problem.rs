@@ -25,6 +25,8 @@ pub struct Problem {
     /// Those of them that `results.csv` has.
     pub reported: BTreeSet<Point>,
     pub shapes: BTreeSet<Shape>,
+    /// Those of them that run only small batches, as an output matrix does.
+    small_only: BTreeSet<Shape>,
     /// Another run's changes, if they alone are tried.
     pub carried: Option<Vec<Change>>,
 }
@@ -34,9 +36,16 @@ impl Problem {
         let workload = workload.of_type(ty);
         let points = workload.all_points();
         let fitted = [Role::Tuned, Role::Grid].into_iter().flat_map(|role| workload.points(role).into_keys()).collect();
-        let shapes = points.iter().map(|point| point.shape).collect();
+        let shapes: BTreeSet<Shape> = points.iter().map(|point| point.shape).collect();
+        let with_large = points.iter().filter(|point| !point.is_small_batch()).map(|point| point.shape).collect();
+        let small_only = &shapes - &with_large;
         let carried = strategy.carried.as_ref().map(|changes| changes.get(&ty).cloned().unwrap_or_default());
-        Problem { ty, carried, reported: workload.reported_points(), workload, points, fitted, shapes }
+        Problem { ty, carried, reported: workload.reported_points(), workload, points, fitted, shapes, small_only }
+    }
+
+    /// Whether one of the workload's shapes is worth measuring at an n that the workload does not have.
+    pub fn may_probe(&self, point: &Point) -> bool {
+        point.is_small_batch() || !self.small_only.contains(&point.shape)
     }
 
     /// The fitted shapes at the n that `part` wants beside the ubatches.
@@ -44,7 +53,7 @@ impl Problem {
         let shapes = self.fitted.iter().map(|point| point.shape).dedup();
         iproduct!(shapes, part.extra_n)
             .map(|(shape, n)| shape.at(*n))
-            .filter(|point| !self.fitted.contains(point))
+            .filter(|point| !self.fitted.contains(point) && self.may_probe(point))
             .collect()
     }
 
@@ -53,7 +62,9 @@ impl Problem {
     pub fn model_weights(&self, evidence: &Evidence) -> Weights {
         let mut weights = Weights::new();
         for model in self.workload.with_role(Role::Tuned) {
-            let say = model.share(|_| true) / model.ubatches.len() as f64;
+            let of_output = model.output.map_or(0.0, |shape| shape.flops_per_token() / model.flops);
+            let share = if model.ops.is_empty() { of_output } else { model.share(|_| true) };
+            let say = share / model.ubatches.len() as f64;
             for n in &model.ubatches {
                 let times =
                     self.workload.runs(model, *n).into_iter().filter_map(|runs| time_of(runs, evidence)).collect_vec();

@@ -2,12 +2,14 @@
 
 use super::{Case, Evidence};
 use crate::domain::stats::{self, Estimate, Term};
-use crate::domain::{Candidate, Kernel, Point, TypeTuning};
+use crate::domain::{Block, Candidate, Kernel, Point, TypeTuning};
 
 /// What runs, on one side.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Side {
     pub launch: Candidate,
+    /// MMVQ's, where that is known.
+    pub block: Option<Block>,
     pub us: f64,
 }
 
@@ -43,8 +45,12 @@ pub fn at(Case { space, problem, evidence }: &Case, tuning: &TypeTuning, point: 
     let candidate = space.candidate(tuning, &point, stock);
     let screened = || evidence.screened_estimate(&point, candidate).filter(|_| problem.reported.contains(&point));
     let estimate = evidence.confirmed(&point, candidate).or_else(screened)?;
-    let base = Side { launch: space.launch(&TypeTuning::STOCK, &point, stock), us };
-    let tuned = Side { launch: space.launch(tuning, &point, stock), us: us * (-estimate.gain).exp() };
+    let side = |tuning: &TypeTuning, us: f64| {
+        let launch = space.launch(tuning, &point, stock);
+        let stock_block = stock.block.filter(|_| launch.kernel() == Some(Kernel::Mmvq));
+        Side { launch, block: launch.block().or(stock_block), us }
+    };
+    let (base, tuned) = (side(&TypeTuning::STOCK, us), side(tuning, us * (-estimate.gain).exp()));
     Some(PointResult { point, base, tuned, estimate })
 }
 

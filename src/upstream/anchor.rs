@@ -12,8 +12,8 @@ enum Scope {
     File,
     /// The body of the first function of this name.
     Function(&'static str),
-    /// The body of the second: upstream defines the host's version first, then the device's.
-    DeviceFunction(&'static str),
+    /// The body of the second. Upstream defines some functions once for the host and once for the device.
+    SecondFunction(&'static str),
     /// The brace that closes the first function of this name.
     EndOf(&'static str),
 }
@@ -41,12 +41,17 @@ impl Anchor<'static> {
         Anchor { scope: Scope::Function(function), ..Anchor::in_file(file, pattern) }
     }
 
-    pub const fn in_device_function(
+    pub const fn in_second_function(
         file: &'static str,
         function: &'static str,
         pattern: &'static str,
     ) -> Anchor<'static> {
-        Anchor { scope: Scope::DeviceFunction(function), ..Anchor::in_file(file, pattern) }
+        Anchor { scope: Scope::SecondFunction(function), ..Anchor::in_file(file, pattern) }
+    }
+
+    /// All that stands between the braces of the second function of this name.
+    pub const fn body_of_second(file: &'static str, function: &'static str) -> Anchor<'static> {
+        Anchor::in_second_function(file, function, "")
     }
 
     pub const fn end_of(file: &'static str, function: &'static str) -> Anchor<'static> {
@@ -70,11 +75,14 @@ impl Anchor<'_> {
         let (file, pattern) = (self.file, self.pattern.replace('@', self.subject));
         let code = cpp::blank_comments(text);
         let within = self.scope_in(&code)?;
+        if pattern.is_empty() {
+            return Ok(within);
+        }
         let regex = cpp::regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
         let found: Vec<Range<usize>> = regex.find_iter(&code[within.clone()]).map(|found| found.range()).collect();
         let place = match self.scope {
             Scope::File => String::new(),
-            Scope::Function(name) | Scope::DeviceFunction(name) | Scope::EndOf(name) => {
+            Scope::Function(name) | Scope::SecondFunction(name) | Scope::EndOf(name) => {
                 format!(" in `{}`", name.replace('@', self.subject))
             }
         };
@@ -93,7 +101,7 @@ impl Anchor<'_> {
         Ok(match self.scope {
             Scope::File => 0..code.len(),
             Scope::Function(name) => self.body(code, name, 0)?,
-            Scope::DeviceFunction(name) => self.body(code, name, self.body(code, name, 0)?.end)?,
+            Scope::SecondFunction(name) => self.body(code, name, self.body(code, name, 0)?.end)?,
             Scope::EndOf(name) => {
                 let end = self.body(code, name, 0)?.end;
                 end..end + 1

@@ -15,6 +15,7 @@ pub mod legal;
 pub mod lint;
 mod repository;
 mod resolver;
+pub mod small_batches;
 mod sources;
 pub mod table;
 pub mod target;

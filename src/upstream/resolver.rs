@@ -7,6 +7,7 @@ use itertools::Itertools;
 
 use super::cpp::{Program, Value};
 use super::dialect::Dialect;
+use super::small_batches::SmallBatches;
 use super::table::{self, Table};
 use super::target::TypeRows;
 use super::{Arch, Limits, Target, Tree, Vendor, arch};
@@ -127,6 +128,7 @@ impl<'a> Resolver<'a> {
             has_bf16: self.program.call(HAS_BF16, &[Value::Int(arch.cc())]).is_ok_and(|answer| answer != Value::Int(0)),
             dialect,
             fused,
+            small_batches: SmallBatches::read(self.tree, arch, limits),
             moe_width: self.moe_width(arch, dialect).context("cannot understand MoE's width rule in mmq.cu")?,
         })
     }

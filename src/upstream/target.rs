@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::dialect::{Dialect, Padding};
 use super::resolver::Resolver;
+use super::small_batches::SmallBatches;
 use super::table::{Layout, Table};
 use super::{Arch, Limits, Tree};
 use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Width, select};
@@ -43,6 +44,7 @@ pub struct Target {
     pub dialect: Dialect,
     /// The types whose rows without fallback also serve a fused launch of a gate and an up matrix.
     pub fused: BTreeSet<QuantType>,
+    pub small_batches: SmallBatches,
 }
 
 impl TypeRows {
@@ -56,9 +58,11 @@ impl TypeRows {
 
 impl Target {
     pub fn new(tree: &Tree, arch: Arch, limits: Limits) -> Result<Target> {
-        for patch in [Patch::Moe, Patch::Fused] {
+        let mmvq_table = format!("mmvq-config-{}.cuh", arch.generation());
+        for (patch, file) in [(Patch::Moe, "mmq-moe.cuh"), (Patch::Fused, "mmq-fused.cuh"), (Patch::Mmvq, &mmvq_table)]
+        {
             ensure!(
-                tree.cuda_file(&format!("mmq-{patch}.cuh")).is_err(),
+                tree.cuda_file(file).is_err(),
                 "{} has a {patch}.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
                 tree.name()
             );

@@ -94,7 +94,12 @@ impl Tree {
             "{} is from before llama.cpp had MMQ tables ({CUDA_DIR}/mmq-config-*.cuh); update it to ggml 0.19 or later",
             tree.name()
         );
-        tree.types = types::read(tree.file("include/ggml.h")?, tree.file("src/ggml.c")?, &tree.program()?)?;
+        tree.types = types::read(
+            tree.file("include/ggml.h")?,
+            tree.file("src/ggml.c")?,
+            tree.file("src/ggml-common.h")?,
+            &tree.program()?,
+        )?;
         Ok(tree)
     }
 

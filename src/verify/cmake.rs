@@ -18,20 +18,21 @@ use crate::digest::digest;
 use crate::upstream::Arch;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
-const FLAGS: [&str; 9] = [
+const FLAGS: [&str; 8] = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
     "-DGGML_CUDA_NCCL=OFF",
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_SERVER=OFF",
-    "-DLLAMA_BUILD_TESTS=OFF",
     "-DLLAMA_CURL=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ];
 
 pub const DRIVER: &str = "mmq-tune-driver";
 pub const LLAMA_BENCH: &str = "llama-bench";
+pub const PERPLEXITY: &str = "llama-perplexity";
+pub const BACKEND_OPS: &str = "test-backend-ops";
 
 pub struct Workshop {
     folder: PathBuf,
@@ -59,25 +60,25 @@ impl Workshop {
         Ok(Workshop { folder, flags, environment: compiler.cmake_environment(), jobs, _lock: lock })
     }
 
-    /// The folder of the programs and libraries built from `sources`.
-    pub fn build(&self, side: &str, sources: &Sources) -> Result<PathBuf> {
+    /// The folder of `programs` and their libraries, built from `sources`.
+    pub fn build(&self, side: &str, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
         let kept = self.folder.join(sources.digest());
-        if kept.join(DRIVER).exists() {
+        if programs.iter().all(|program| kept.join(program).exists()) {
             return Ok(kept);
         }
         crate::note(&format!("building {side} llama.cpp in {}", self.folder.display()));
         let (source, build) = (self.folder.join("source"), self.folder.join("build"));
         sources.mirror(&source).with_context(|| format!("cannot copy the sources to {}", source.display()))?;
 
-        let bench = sources.has_llama_bench();
         let mut configure = self.cmake()?;
         configure.args(["-S", "source", "-B", "build"]).args(&self.flags);
-        configure.args(["COMMON", "TOOLS"].map(|part| format!("-DLLAMA_BUILD_{part}={}", u8::from(bench))));
+        let (tools, tests) = (sources.has_llama_bench(), programs.contains(&BACKEND_OPS));
+        let parts = [("COMMON", tools || tests), ("TOOLS", tools), ("TESTS", tests)];
+        configure.args(parts.map(|(part, is_built)| format!("-DLLAMA_BUILD_{part}={}", u8::from(is_built))));
         let driver = source.join("mmq-tune/driver.cmake");
         configure.arg(format!("-DCMAKE_PROJECT_llama.cpp_INCLUDE={}", driver.display()));
         let mut compile = self.cmake()?;
-        compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target", DRIVER]);
-        compile.args(bench.then_some(LLAMA_BENCH));
+        compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target"]).args(programs);
         [configure, compile]
             .into_iter()
             .try_for_each(|step| self.run(step))

@@ -6,8 +6,10 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use itertools::Itertools;
 
 use super::programs::{Job, Programs};
+use crate::domain::MAX_SMALL_N;
 use crate::journal::verification::Logits;
 
 /// Stock runs this prompt with MMQ, and in ubatches so small that it takes MMVQ.
@@ -33,7 +35,7 @@ pub fn compare(
     tolerance: Option<f32>,
 ) -> Result<Logits> {
     // One token is generation's ubatch. At 8, MMVQ ends.
-    let ubatches = [&[1, 8], ubatches].concat();
+    let ubatches = [1, MAX_SMALL_N].iter().chain(ubatches).copied().unique().collect_vec();
     let prompt = |ubatch: &u32| Job { ubatch: Some(*ubatch), tokens: (16 * ubatch).min(128).max(*ubatch) };
     let prompts: Vec<Job> = ubatches.iter().map(prompt).collect();
     let expected = stock.logits(model, &[&YARDSTICK, &prompts[..]].concat())?;

@@ -1,16 +1,18 @@
 //! Closes the loop: builds llama.cpp stock and patched, and compares their logits and tokens per second.
 
+mod backend_ops;
 mod blueprint;
 mod cmake;
 mod logits;
 mod options;
+mod perplexity;
 mod programs;
 mod random_model;
 mod sources;
 mod subject;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -26,7 +28,7 @@ use crate::sweep::conclude;
 use crate::upstream::checkout::Checkout;
 use crate::workload::type_names;
 use crate::{compile, emit, note};
-use cmake::Workshop;
+use cmake::{BACKEND_OPS, DRIVER, LLAMA_BENCH, PERPLEXITY, Workshop};
 use programs::{Job, Programs};
 use sources::Sources;
 use subject::Subject;
@@ -49,7 +51,9 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let (stock, measured) = (checkout.unpatched()?, conclude::as_measured(&run, &tree, &patches));
     let measured = measured.or_else(|error| conclude::measured_tree(&run, None, &patches).map_err(|_| error))?;
     // An earlier release drew other patches from its journals. Those are verified as they are, and its report stays.
-    let is_current = conclude::patches(&run, &measured, &policy)? == patches;
+    let targets = conclude::targets(&run, &measured)?;
+    let findings = conclude::findings(&run, &measured, &targets, &policy)?;
+    let is_current = findings.patches == patches;
     ensure!(
         is_current || run.stored_format < FORMAT,
         "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
@@ -67,6 +71,16 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let ubatches = options.ubatches()?;
     let sources = Sources::open(tree.root.as_deref())?;
     let sources = [sources.clone().with(checkout.changes(&BTreeSet::new())?), sources.with(checkout.changes(&chosen)?)];
+    let text = options.text.as_deref().map(|text| usable_text(text, &subjects, &sources[0])).transpose()?;
+
+    let hashes: BTreeMap<Patch, String> = chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect();
+    let is_touched = |ty: &QuantType| {
+        let patches = findings.tuning.get(ty).map(|tuned| tuned.patches()).unwrap_or_default();
+        !is_current || patches.iter().any(|patch| chosen.contains(patch))
+    };
+    let touched = types.iter().copied().filter(is_touched).collect_vec();
+    drop(findings);
+    let tests_source = sources[1].text(backend_ops::SOURCE).filter(|_| !options.no_backend_ops).map(String::from);
 
     let device = devices::choose_for(
         &run.cards().map(|run| run.header.card.arch).collect_vec(),
@@ -77,20 +91,38 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let compiler = compile::find_compiler(arch.vendor())?;
     compiler.supports(arch)?;
     let workshop = Workshop::open(&cache.folder(Part::Builds), &*compiler, arch, crate::arguments::jobs(options.jobs))?;
-    let build = |side: &'static str, sources: &Sources| -> Result<Programs> {
+    let build = |side: &'static str, sources: &Sources, with_tests: bool| -> Result<Programs> {
+        // All that a later call may need, since going back to this side would compile the patched files twice more.
+        let wanted = [
+            (DRIVER, true),
+            (LLAMA_BENCH, sources.has_llama_bench()),
+            (PERPLEXITY, sources.has_llama_bench() && sources.text(perplexity::SOURCE).is_some()),
+            (BACKEND_OPS, with_tests && sources.text(backend_ops::SOURCE).is_some()),
+        ];
+        let programs = wanted.into_iter().filter_map(|(program, is_wanted)| is_wanted.then_some(program)).collect_vec();
         Ok(Programs {
             side,
-            folder: workshop.build(side, sources)?,
+            folder: workshop.build(side, sources, &programs)?,
             library_dirs: compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
             gpu: device.visibility.clone(),
             llama_bench: sources.has_llama_bench(),
         })
     };
-    let sides = [build("stock", &sources[0])?, build("patched", &sources[1])?];
+    let sides = [build("stock", &sources[0], false)?, build("patched", &sources[1], true)?];
     drop((workshop, sources));
 
     let _gpu = gpu::lock::reserve([&device], note, || true);
-    let hashes: BTreeMap<Patch, String> = chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect();
+    let fingerprint = stock.sources().fingerprint;
+    let test_operations = |source: String| {
+        let is_same_build =
+            |one: &&Verification| (&one.patches, &one.sources, &one.card) == (&hashes, &fingerprint, &device.name);
+        let mut earlier = run.verifications.iter().filter(is_same_build).filter_map(|one| one.backend_ops.clone());
+        earlier.find(|ops| ops.passed == ops.total).map(Ok).unwrap_or_else(|| {
+            note(&format!("running {BACKEND_OPS}"));
+            backend_ops::run(&sides[1], &source, &touched)
+        })
+    };
+    let backend_ops = tests_source.map(test_operations).transpose()?;
     let already = run.verifications.len();
     journal.keep(Some(&run))?;
     for subject in subjects {
@@ -98,14 +130,20 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
         note(&format!("{model}: comparing logits"));
         let logits = logits::compare(&sides, &file, &ubatches, options.tolerance).with_context(|| model.clone())?;
         let agree = logits.error <= logits.tolerance;
+        let tests = if agree { race(&sides, &file, &ubatches, options).context(model.clone())? } else { Vec::new() };
+        // Where the logits are stock's to the last bit, so are the predictions.
+        let text = text.as_ref().filter(|_| subject.has_real_weights() && logits.error > 0.0);
+        let perplexity = text.map(|text| perplexity::compare(&sides, &file, text, logits.ubatch)).transpose();
         let verification = Verification {
             arguments: arguments.clone(),
             card: device.name.clone(),
-            sources: stock.sources().fingerprint,
+            sources: fingerprint.clone(),
             patches: hashes.clone(),
             llama_bench: sides[0].llama_bench,
             logits,
-            tests: if agree { race(&sides, &file, &ubatches, options).context(model.clone())? } else { Vec::new() },
+            tests,
+            backend_ops: backend_ops.clone(),
+            perplexity: perplexity.context(model.clone())?,
             model,
         };
         journal.append(&Record::Verified(verification.clone()))?;
@@ -120,10 +158,28 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     Ok(run.verifications.split_off(already))
 }
 
+/// What `--text` names, if there is a model and a program to read it with.
+fn usable_text(text: &Path, subjects: &[Subject], sources: &Sources) -> Result<PathBuf> {
+    ensure!(
+        text.is_file(),
+        "{} is not a file; --text takes plain text, such as wikitext-2's wiki.test.raw",
+        text.display()
+    );
+    ensure!(
+        subjects.iter().any(Subject::has_real_weights),
+        "--text needs a model with real weights; pass a GGUF file with --model"
+    );
+    ensure!(
+        sources.has_llama_bench() && sources.text(perplexity::SOURCE).is_some(),
+        "--text needs {PERPLEXITY}, which these sources lack; pass a whole checkout with --llama-cpp"
+    );
+    Ok(std::path::absolute(text)?)
+}
+
 /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
 fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options) -> Result<Vec<Test>> {
     let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt_for(*ubatch) });
-    // The control goes first: after the prompts, it would feel how hard each side has just worked the GPU.
+    // Generation goes first: after the prompts, it would feel how hard each side has just worked the GPU.
     let jobs = [Job { ubatch: None, tokens: options.generate }].into_iter().chain(prompts).collect_vec();
     let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
     for round in 0..options.rounds as usize {

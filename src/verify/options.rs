@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use clap::value_parser;
 
 use crate::arguments::{List, flatten, named, ubatches};
-use crate::domain::Patch;
+use crate::domain::{MAX_SMALL_N, Patch};
 
 const DEFAULT_PROMPT: u32 = 2048;
+/// In small batches, the long one would take seconds.
+const SHORT_PROMPT: u32 = 128;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -23,13 +25,13 @@ pub struct Options {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub layers: Option<u32>,
     /// Tokens per batch, as 16,64,512 or 16-2048*2; those past a --prompt that is given are left out
-    #[arg(long, value_name = "LIST", value_parser = ubatches, default_value = "16-2048*2")]
+    #[arg(long, value_name = "LIST", value_parser = ubatches, default_value = "2-2048*2")]
     ubatch: Vec<List<u32>>,
-    /// Tokens in the prompt [default: 2048, or one ubatch if that is longer]
+    /// Tokens in the prompt [default: 2048, or one ubatch if that is longer; 128 for a ubatch up to 8]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1 << 17))]
     prompt: Option<u32>,
-    /// Tokens to generate, as the control
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = value_parser!(u32).range(1..=1 << 17))]
+    /// Tokens to generate
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u32).range(1..=1 << 17))]
     pub generate: u32,
     /// Times that each side runs every test
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(2..=1000))]
@@ -40,7 +42,13 @@ pub struct Options {
     /// The largest NMSE between stock's logits and the patched ones [default: 5 times stock's own, from 0.005 to 0.1]
     #[arg(long, value_name = "NMSE", value_parser = tolerance)]
     pub tolerance: Option<f32>,
-    /// Which of table, moe, dense, fused, dispatch and dequantize [default: all that the run has]
+    /// A text on which to compare the perplexity of each GGUF file, and its KL divergence from stock [default: none]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Leave out the tree's test-backend-ops
+    #[arg(long)]
+    pub no_backend_ops: bool,
+    /// Which of table, moe, dense, fused, dispatch, dequantize and mmvq [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
     /// The llama.cpp checkout to build, which is only read, or a git URL[@REF] [default: the sources that the run measured]
@@ -63,7 +71,7 @@ fn tolerance(text: &str) -> Result<f32, &'static str> {
 
 impl Options {
     pub fn prompt_for(&self, ubatch: u32) -> u32 {
-        self.prompt.unwrap_or(DEFAULT_PROMPT.max(ubatch))
+        self.prompt.unwrap_or(if ubatch <= MAX_SMALL_N { SHORT_PROMPT } else { DEFAULT_PROMPT.max(ubatch) })
     }
 
     pub fn ubatches(&self) -> anyhow::Result<Vec<u32>> {

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
+use std::process::Output;
 
 use anyhow::{Context, Result, ensure};
 use byteorder::{NativeEndian, ReadBytesExt};
@@ -39,12 +40,27 @@ struct Line {
 }
 
 impl Programs {
-    fn run<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Vec<u8>> {
+    /// Whether or not the program succeeds.
+    pub fn output<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Output> {
         // This side's libraries come first, whichever other llama.cpp the user has.
         let mut command =
             environment::command(&self.folder.join(program), &self.gpu, Some(&self.folder), &self.library_dirs)?;
         command.args(arguments).current_dir(&self.folder);
-        let output = command.output().with_context(|| format!("cannot run the {} {program}", self.side))?;
+        command.output().with_context(|| format!("cannot run the {} {program}", self.side))
+    }
+
+    /// All that a program prints, if it succeeds.
+    pub fn printed<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<String> {
+        let output = self.succeed(program, arguments)?;
+        Ok(String::from_utf8_lossy(&[output.stderr, output.stdout].concat()).into_owned())
+    }
+
+    fn run<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Vec<u8>> {
+        Ok(self.succeed(program, arguments)?.stdout)
+    }
+
+    fn succeed<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Output> {
+        let output = self.output(program, arguments)?;
         let log = String::from_utf8_lossy(&output.stderr);
         let remedy = if log.contains("out of memory") { "; take a smaller model, or fewer --layers" } else { "" };
         ensure!(
@@ -54,7 +70,7 @@ impl Programs {
             output.status,
             log.lines().tail(6).join("\n")
         );
-        Ok(output.stdout)
+        Ok(output)
     }
 
     fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {

@@ -1,5 +1,6 @@
 //! The whole of llama.cpp that `verify` builds, and its copy in the cache.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -47,6 +48,10 @@ impl Sources {
 
     pub fn has_llama_bench(&self) -> bool {
         self.0.contains_key("tools/llama-bench/CMakeLists.txt")
+    }
+
+    pub fn text(&self, path: &str) -> Option<Cow<'_, str>> {
+        self.0.get(path).map(|content| String::from_utf8_lossy(content))
     }
 
     pub fn digest(&self) -> String {

@@ -49,6 +49,10 @@ impl Subject {
         Ok(Subject::Random { name, dimensions, layers, types })
     }
 
+    pub fn has_real_weights(&self) -> bool {
+        matches!(self, Subject::File { .. })
+    }
+
     pub fn title(&self) -> String {
         match self {
             Subject::File { name, .. } => name.clone(),

@@ -8,10 +8,10 @@ use itertools::Itertools;
 use super::shape::NamedShape;
 use super::type_names::{Fallback, Selection, Types};
 use super::{catalog, grid, imatrix, matrices, ubatch};
-use crate::domain::{Counted, Family, Model, QuantType, Role, Shape, Workload};
+use crate::domain::{Counted, Family, MAX_SMALL_N, Model, QuantType, Role, Shape, Workload};
 use crate::upstream::{Target, Tree};
 
-/// The default sweep has about 17,000 points.
+/// The default sweep has about 25,000 points.
 const MAX_POINTS: usize = 200_000;
 
 /// Rows shorter than MMQ's kernel for a few tokens takes, and the batches that it takes of longer ones.
@@ -58,7 +58,7 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
     assembler.settle_types();
     request.guards.iter().unique().try_for_each(|name| assembler.model(name, Role::Guard))?;
     if target.dialect.has_few {
-        assembler.guard_short_rows();
+        assembler.guard_short_rows(target);
     }
 
     let mut workload = Workload { types: assembler.wanted, ..assembler.workload };
@@ -91,18 +91,25 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
 
 /// The k of the grid's shapes suit every type.
 fn add_grid(workload: &mut Workload) {
-    for ty in workload.types.clone() {
-        let ops = workload.models.iter().flat_map(|model| &model.ops).filter(|op| op.shape.ty == ty);
-        let models = grid::models(ty, ops.map(|op| op.shape.op));
-        workload.models.extend(models);
+    let points = [Role::Tuned, Role::Guard].into_iter().flat_map(|role| workload.points(role).into_keys());
+    let by_type = points.into_group_map_by(|point| point.shape.ty);
+    for ty in &workload.types {
+        workload.models.extend(grid::models(*ty, by_type.get(ty).map_or(&[], Vec::as_slice)));
     }
+}
+
+/// Some or all of a model's matrices.
+struct Taken {
+    ops: Vec<Counted>,
+    output: Option<Shape>,
+    /// If it is for one n alone.
+    n: Option<u32>,
 }
 
 impl Assembler<'_> {
     /// Keeps the types that the models so far have. A guard is then taken in each of those, and in no other.
     fn settle_types(&mut self) {
-        let present =
-            self.workload.models.iter().flat_map(|model| &model.ops).map(|op| op.shape.ty).unique().collect_vec();
+        let present = self.workload.models.iter().flat_map(Model::shapes).map(|shape| shape.ty).unique().collect_vec();
         self.wanted =
             self.wanted.iter().chain(&self.in_files).copied().unique().filter(|ty| present.contains(ty)).collect();
         self.fallbacks.clear();
@@ -124,7 +131,8 @@ impl Assembler<'_> {
             unfit
                 .extend(ops.iter().filter(|op| self.wanted.contains(&ty) && !self.fits(op)).map(|op| (op.shape.k, ty)));
             let taken = ops.iter().copied().filter(|op| self.takes(op)).collect();
-            self.add(name, &ops, taken, None, role);
+            let output = Some(dimensions.output(ty)).filter(|&shape| self.takes(&Counted { shape, count: 1 }));
+            self.add(name, &ops, Taken { ops: taken, output, n: None }, role);
         }
         for (k, types) in
             unfit.into_iter().unique().into_group_map().into_iter().sorted().filter(|_| role == Role::Tuned)
@@ -139,12 +147,13 @@ impl Assembler<'_> {
         }
     }
 
-    fn model_file(&mut self, matrices::Matrices { name, ops, notes }: matrices::Matrices, role: Role) {
+    fn model_file(&mut self, matrices::Matrices { name, ops, output, notes }: matrices::Matrices, role: Role) {
         self.workload.notes.extend(notes);
         let is_taken = |op: &Counted| {
             (self.wanted.contains(&op.shape.ty) || self.in_files.contains(&op.shape.ty)) && self.fits(op)
         };
         let (taken, left): (Vec<Counted>, Vec<Counted>) = ops.iter().copied().partition(is_taken);
+        let output = output.filter(|&shape| is_taken(&Counted { shape, count: 1 }));
         for (ty, left) in left.into_iter().into_group_map_by(|op| op.shape.ty).into_iter().sorted_by_key(|(ty, _)| *ty)
         {
             let reason = if !self.types.tunable.contains(&ty) {
@@ -157,7 +166,7 @@ impl Assembler<'_> {
             let count: u32 = left.iter().map(|op| op.count * op.shape.op.tensors()).sum();
             self.workload.notes.push(format!("{name}: skipped {count} tensor(s) of type {ty}: {reason}"));
         }
-        self.add(&name, &ops, taken, None, role);
+        self.add(&name, &ops, Taken { ops: taken, output, n: None }, role);
     }
 
     fn shape(&mut self, shape: &NamedShape) -> Result<()> {
@@ -167,7 +176,7 @@ impl Assembler<'_> {
         for ty in named.map_or(self.wanted_and_fallbacks(), |ty| vec![ty]) {
             let op = Counted { shape: shape.of_type(ty), count: 1 };
             if self.takes(&op) {
-                self.add(&shape.title(), &[op], vec![op], shape.n, Role::Tuned);
+                self.add(&shape.title(), &[op], Taken { ops: vec![op], output: None, n: shape.n }, Role::Tuned);
             } else if self.wanted.contains(&ty) {
                 let reason = format!("k = {} is no multiple of {}, the block size of {ty}", shape.k, self.block(ty));
                 ensure!(named.is_none(), "{reason}; change k or the type in --shape");
@@ -189,15 +198,23 @@ impl Assembler<'_> {
     }
 
     /// Where most dense matrices leave the narrowest tiles to MoE, those with short rows still launch them, and need a veto.
-    fn guard_short_rows(&mut self) {
-        let shapes = self.workload.models.iter().flat_map(|model| &model.ops).map(|op| op.shape);
-        let dense = shapes.filter(|shape| shape.op.family() == Family::Dense && !shape.ty.is_float());
+    fn guard_short_rows(&mut self, target: &Target) {
+        let with_prompts = self.workload.models.iter().filter(|model| model.ubatches.iter().any(|n| *n > MAX_SMALL_N));
+        let shapes = with_prompts.flat_map(|model| &model.ops).map(|op| op.shape);
+        let dense = shapes.filter(|shape| shape.op.family() == Family::Dense && target.types.contains_key(&shape.ty));
         for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
             let ends = class.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
             let shapes = ends.into_option().into_iter().flat_map(<[Shape; 2]>::from).dedup();
             let (name, ops) = (SHORT_ROWS.into(), shapes.map(|shape| Counted { shape, count: 1 }).collect_vec());
             let flops = ops.iter().map(Counted::flops_per_token).sum();
-            self.workload.models.push(Model { name, ops, ubatches: FEW_TOKENS.into(), flops, role: Role::Guard });
+            self.workload.models.push(Model {
+                name,
+                ops,
+                output: None,
+                ubatches: FEW_TOKENS.into(),
+                flops,
+                role: Role::Guard,
+            });
         }
     }
 
@@ -210,14 +227,20 @@ impl Assembler<'_> {
         op.shape.k.is_multiple_of(self.block(op.shape.ty))
     }
 
-    /// Adds `ops`, which are among `all` of a model's. A guard keeps only its experts: it is there to widen the range
-    /// of expert counts.
-    fn add(&mut self, name: &str, all: &[Counted], mut ops: Vec<Counted>, n: Option<u32>, role: Role) {
-        let flops = all.iter().map(Counted::flops_per_token).sum();
+    /// Adds what is taken of a model whose layers have `all`. A guard keeps only its experts: it is there to widen the
+    /// range of expert counts.
+    fn add(&mut self, name: &str, all: &[Counted], Taken { mut ops, output, n }: Taken, role: Role) {
         ops.retain(|op| role != Role::Guard || op.shape.op.family() == Family::Moe);
-        if !ops.is_empty() {
-            let ubatches = n.map_or(self.ubatches.clone(), |n| vec![n]);
-            self.workload.models.push(Model { name: name.to_owned(), ops, ubatches, flops, role });
+        let mut ubatches = n.map_or(self.ubatches.clone(), |n| vec![n]);
+        if ops.iter().all(|op| self.types.is_for_small_batches(op.shape.ty)) {
+            ubatches.retain(|n| *n <= MAX_SMALL_N);
+        }
+        // As floats, an output matrix takes gigabytes, and its kernel has no block to tune.
+        let runs_output = role == Role::Tuned && ubatches.iter().any(|n| *n <= MAX_SMALL_N);
+        let output = output.filter(|shape| runs_output && !shape.ty.is_float());
+        if !ops.is_empty() && !ubatches.is_empty() {
+            let flops = all.iter().map(Counted::flops_per_token).sum();
+            self.workload.models.push(Model { name: name.to_owned(), ops, output, ubatches, flops, role });
         }
     }
 }

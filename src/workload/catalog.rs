@@ -17,6 +17,7 @@ use crate::{files, names};
 pub struct Dimensions {
     pub architecture: Architecture,
     pub hidden: u32,
+    pub vocabulary: u32,
     pub layers: u32,
     pub attention: Vec<Attention>,
     pub linear_attention: Option<LinearAttention>,
@@ -114,7 +115,11 @@ fn numbers(name: &str) -> Vec<&str> {
 }
 
 impl Dimensions {
-    /// The model's operations, with all weights of type `ty`.
+    pub fn output(&self, ty: QuantType) -> Shape {
+        Shape { ty, m: self.vocabulary, k: self.hidden, op: Op::MulMat }
+    }
+
+    /// The operations of the model's layers, with all weights of type `ty`.
     pub fn ops(&self, ty: QuantType) -> Vec<Counted> {
         let hidden = self.hidden;
         let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();

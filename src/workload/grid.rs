@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 use serde::Deserialize;
 
-use crate::domain::{Counted, Family, Model, Op, QuantType, Role, Shape};
+use crate::domain::{Counted, Family, MAX_SMALL_N, Model, Op, Point, QuantType, Role, Shape};
 
 #[derive(Deserialize)]
 struct Grid {
@@ -31,11 +31,14 @@ struct Kind {
     is_gated: bool,
 }
 
-/// The grid in type `ty`, as models. It has only the kinds of operation that are among `ops`.
-pub fn models(ty: QuantType, ops: impl IntoIterator<Item = Op>) -> Vec<Model> {
+/// The grid in type `ty`, as models. It has only the kinds of operation that are among `points`, and small
+/// batches or larger ones only if they are.
+pub fn models(ty: QuantType, points: &[Point]) -> Vec<Model> {
+    let has_batch = |n: &u32| points.iter().any(|point| point.is_small_batch() == (*n <= MAX_SMALL_N));
+    let ops = points.iter().map(|point| point.shape.op);
     let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated() };
     // A pair that does not fuse runs as two lone matmuls.
-    let kinds: BTreeSet<Kind> = ops.into_iter().flat_map(|op| [kind(op), kind(op.lone())]).collect();
+    let kinds: BTreeSet<Kind> = ops.flat_map(|op| [kind(op), kind(op.lone())]).collect();
     let mut models = Vec::new();
     for (name, role, groups) in [("grid", Role::Grid, &GRID.fitted), ("held-out grid", Role::HeldOut, &GRID.held_out)] {
         for group in groups {
@@ -51,7 +54,8 @@ pub fn models(ty: QuantType, ops: impl IntoIterator<Item = Op>) -> Vec<Model> {
             models.extend((!ops.is_empty()).then(|| Model {
                 name: name.into(),
                 ops,
-                ubatches: group.n.clone(),
+                output: None,
+                ubatches: group.n.iter().copied().filter(has_batch).collect(),
                 flops,
                 role,
             }));

@@ -1,4 +1,4 @@
-//! The matrices that prompt processing multiplies by, found among a GGUF's tensors.
+//! The matrices that a model multiplies by, found among a GGUF's tensors.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,9 @@ use super::gguf::{Header, Tensor};
 use super::llama_sources::{TensorTable, Usage, pattern};
 use crate::domain::{Activations, Counted, Experts, Op, Shape};
 use crate::upstream::Tree;
+
+const OUTPUT: &str = "output.weight";
+const EMBEDDINGS: &str = "token_embd.weight";
 
 /// A note names no more kinds of tensor than this.
 const MAX_NAMES: usize = 6;
@@ -43,7 +46,9 @@ struct ModelFile<'a> {
 
 pub struct Matrices {
     pub name: String,
+    /// Those of its layers.
     pub ops: Vec<Counted>,
+    pub output: Option<Shape>,
     pub notes: Vec<String>,
 }
 
@@ -87,7 +92,7 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
     let file =
         ModelFile { header: &header, tree, table: TensorTable::read(tree)?, first_mtp_layer: first_mtp_layer(&header) };
     let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<Skipped, Vec<&str>>::new());
-    for tensor in header.tensors.iter().filter(|tensor| has_several_rows(tensor)) {
+    for tensor in header.tensors.iter().filter(|tensor| has_several_rows(tensor) && tensor.name != OUTPUT) {
         match file.shape(tensor).with_context(|| format!("{}: tensor {}", path.display(), tensor.name))? {
             Ok(shape) => _ = shapes.insert(&tensor.name, shape),
             Err(reason) => skipped.entry(reason).or_default().push(&tensor.name),
@@ -97,7 +102,7 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
     let ops =
         shapes.into_values().counts().into_iter().sorted().map(|(shape, count)| Counted { shape, count: count as u32 });
     let notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect();
-    Ok(Matrices { ops: ops.collect(), name, notes })
+    Ok(Matrices { ops: ops.collect(), output: file.output(), name, notes })
 }
 
 /// What the file is, and what to do, if it is no language model.
@@ -152,6 +157,15 @@ impl ModelFile<'_> {
     fn is_in_mtp_layer(&self, tensor: &Tensor) -> bool {
         let layer = tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<u64>().ok());
         tensor.name.contains(".nextn.") || layer.zip(self.first_mtp_layer).is_some_and(|(layer, first)| layer >= first)
+    }
+
+    /// A model without an output matrix multiplies by its embeddings.
+    fn output(&self) -> Option<Shape> {
+        let named = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
+        let tensor = named(OUTPUT).or(named(EMBEDDINGS)).filter(|tensor| has_several_rows(tensor))?;
+        let ty = self.tree.types.iter().find(|info| info.id == tensor.type_id)?.ty;
+        let shape = Shape { ty, m: size(tensor.dimensions[1]), k: size(tensor.dimensions[0]), op: Op::MulMat };
+        shape.validate().is_ok().then_some(shape)
     }
 
     /// A tensor's shape, or why it is skipped.

@@ -33,7 +33,7 @@ const MIXES: [(&str, &[&str]); 12] = [
 /// Any mix may hold these too: llama-quantize raises a joint QKV matrix, or the attention of a model with 8 experts.
 const RAISED_TO: [&str; 2] = ["q5_K", "q8_0"];
 
-/// Published names whose layers are those of another. They differ in the embeddings and the output, which we skip.
+/// Published names whose layers are those of another. They differ in the embeddings and the output.
 const SAME_LAYERS: [(&str, &str); 4] =
     [("Q2_K_L", "Q2_K"), ("Q4_K_L", "Q4_K_M"), ("Q5_K_L", "Q5_K_M"), ("Q6_K_L", "Q6_K")];
 
@@ -101,12 +101,18 @@ pub fn asks_for(name: &str, ty: QuantType) -> bool {
 impl<'a> Types<'a> {
     pub fn new(tree: &'a Tree, target: &'a Target) -> Types<'a> {
         let floats = tree.types.iter().map(|info| info.ty).filter(|ty| ty.is_float());
-        Types { tree, target, tunable: commonest_first(target.types.keys().copied().chain(floats)) }
+        let quantized = target.types.keys().chain(&target.small_batches.types).copied();
+        Types { tree, target, tunable: commonest_first(quantized.chain(floats)) }
+    }
+
+    /// Whether only MMVQ has anything to tune for `ty`, as for iq1_m.
+    pub fn is_for_small_batches(&self, ty: QuantType) -> bool {
+        !ty.is_float() && !self.target.types.contains_key(&ty)
     }
 
     /// Why a type of the tree cannot be tuned.
     pub fn without_rows(&self, ty: QuantType) -> String {
-        format!("mmq-config-{}.cuh has no rows for {ty}, so MMQ does not run it", self.target.tables[0].name)
+        format!("mmq-config-{}.cuh has no rows for {ty}, and MMVQ does not run it either", self.target.tables[0].name)
     }
 
     fn of_tree(&self, name: &str) -> Option<QuantType> {

@@ -17,6 +17,7 @@ mod parsers;
 mod plan;
 mod replay;
 mod rules;
+mod small_batches;
 mod support;
 #[cfg(feature = "hip")]
 mod toolchain;

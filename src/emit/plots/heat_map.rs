@@ -26,7 +26,10 @@ fn colour(gain: f64) -> RGBColor {
 }
 
 pub fn render(title: &str, findings: &Findings) -> Result<String> {
-    let all = findings.results().map(|result| result.point.n).sorted().dedup().collect_vec();
+    let mut all = findings.results().map(|result| result.point.n).sorted().dedup().collect_vec();
+    if all.len() > MAX_COLUMNS && all.iter().filter(|n| n.is_power_of_two()).count() >= MAX_COLUMNS / 2 {
+        all.retain(|n| n.is_power_of_two());
+    }
     let ubatches = all.iter().copied().step_by(all.len().div_ceil(MAX_COLUMNS).max(1)).collect_vec();
     let families = findings.results().map(|result| result.point.family()).sorted().dedup().collect_vec();
     let panel = (WIDTH as i32 - NAMES) / families.len().max(1) as i32;

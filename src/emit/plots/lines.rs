@@ -4,11 +4,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use plotters::prelude::*;
 
-use super::{Area, INK, WIDTH, figure, font, label, ubatch_label};
+use super::{Area, COLOURS, INK, WIDTH, figure, font, label, ubatch_label};
 use crate::emit::Findings;
 
 const PANEL_HEIGHT: u32 = 280;
-const COLOURS: [RGBColor; 2] = [RGBColor(0x8c, 0x95, 0x9f), RGBColor(0x09, 0x69, 0xda)];
 const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
 
 pub struct Panel {

@@ -1,5 +1,6 @@
 //! The report's plots. Each has a white ground of its own, so it reads the same on a light page and a dark one.
 
+mod bandwidth;
 mod heat_map;
 mod lines;
 
@@ -10,16 +11,20 @@ use plotters::prelude::*;
 
 use super::Findings;
 use super::findings::ModelTime;
+use super::generation::{Bandwidth, Generation};
 use crate::domain::Model;
 use crate::journal::verification::Verification;
 use lines::Panel;
 
 pub const TFLOPS: &str = "tflops.svg";
 pub const SPEEDUP: &str = "speedup.svg";
+pub const GENERATION: &str = "generation.svg";
 pub const TOKENS: &str = "tokens.svg";
 
 const WIDTH: u32 = 900;
 const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
+/// Stock's, and the tuned side's.
+const COLOURS: [RGBColor; 2] = [RGBColor(0x8c, 0x95, 0x9f), RGBColor(0x09, 0x69, 0xda)];
 const MAX_PANELS: usize = 6;
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
@@ -61,6 +66,15 @@ pub fn has_tokens(findings: &Findings) -> bool {
     !timed(findings).is_empty()
 }
 
+fn bandwidths(findings: &Findings) -> Vec<(String, Bandwidth)> {
+    let models = Generation::of(findings, findings.first_models()).into_iter();
+    models.filter_map(|model| Some((model.title.clone(), model.bandwidth()?))).take(MAX_PANELS).collect()
+}
+
+pub fn has_generation(findings: &Findings) -> bool {
+    !bandwidths(findings).is_empty()
+}
+
 /// Each plot's file name and text.
 pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
     let card = label(&findings.run.header.card.name, 40);
@@ -74,6 +88,10 @@ pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
         (TFLOPS.into(), lines::render(&title, findings, "tuned", &models.map(tflops).collect_vec())?),
         (SPEEDUP.into(), heat_map::render(&format!("Speedup per operation by type and ubatch, {card}"), findings)?),
     ];
+    if has_generation(findings) {
+        let title = format!("GB/s of each model's matmuls in generation, {card}");
+        plots.push((GENERATION.into(), bandwidth::render(&title, findings, &bandwidths(findings))?));
+    }
     let tokens = |verification: &&Verification| Panel {
         title: verification.model.clone(),
         points: verification.tests.iter().filter_map(|test| Some((test.ubatch?, test.speeds()))).collect(),

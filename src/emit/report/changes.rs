@@ -2,7 +2,10 @@
 
 use itertools::Itertools;
 
-use crate::domain::{Candidate, Check, Kernel, Patch, RowSet, RowTable, Rows, Setting, StreamK, changed_widths};
+use crate::domain::{
+    Block, Candidate, Check, Choice, Kernel, MAX_SMALL_N, Patch, RowSet, RowTable, Rows, Rule, Setting, StreamK, Value,
+    changed_widths,
+};
 use crate::emit::findings::mean_speedup;
 use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
@@ -46,8 +49,10 @@ fn mean_of<'a>(results: impl IntoIterator<Item = &'a PointResult>) -> String {
 }
 
 pub fn changes(findings: &Findings) -> String {
-    let sections =
-        [rules(findings), shared_rows(findings), own_rows(findings), blas(findings)].into_iter().flatten().join("\n");
+    let sections = [rules(findings), shared_rows(findings), own_rows(findings), mmvq_blocks(findings), blas(findings)]
+        .into_iter()
+        .flatten()
+        .join("\n");
     if sections.is_empty() {
         return sections;
     }
@@ -59,7 +64,8 @@ pub fn changes(findings: &Findings) -> String {
 
 fn rules(findings: &Findings) -> Option<String> {
     let (mut lines, patcher) = (Vec::new(), findings.patcher());
-    for choice in findings.tuning.values().flat_map(|tuned| tuned.rules.keys().copied()).sorted().dedup() {
+    let choices = findings.tuning.values().flat_map(|tuned| tuned.rules.keys().copied());
+    for choice in choices.filter(|choice| choice.patch() != Patch::Mmvq).sorted().dedup() {
         for pooled in patcher.rules(choice) {
             let mut results = Vec::new();
             for of_type in findings.types.iter().filter(|of_type| pooled.types.contains(&of_type.problem.ty)) {
@@ -118,6 +124,29 @@ fn own_rows(findings: &Findings) -> Option<String> {
     let intro =
         "MUL_MAT_ID and the fused kernel take these where their rules hold. Only builds for this GPU compile them.";
     section("New tables", intro, &["Patch", "Type", "Rows, by J"], 3, lines.collect())
+}
+
+fn mmvq_blocks(findings: &Findings) -> Option<String> {
+    let by_n = (2..=MAX_SMALL_N).map(Choice::MmvqBlock);
+    let choices = [Choice::MmvqBlock(1), Choice::MmvqShortRows].into_iter().chain(by_n).chain([Choice::MmvqExperts]);
+    let line = |of_type: &TypeFindings| {
+        let rules = of_type.decision.tuning.only(&[Patch::Mmvq]).rules;
+        let cell = |choice: Choice| match rules.get(&choice) {
+            Some(rule @ Rule { value: Value::Block(Block { warps, rows }), when }) => {
+                let limit = if when.is_empty() { String::new() } else { format!(" ({})", rule.describe_conditions()) };
+                format!("{warps}×{rows}{limit}")
+            }
+            _ => "–".into(),
+        };
+        let changed =
+            findings.alone(of_type, Patch::Mmvq).into_iter().filter(|result| !result.unchanged()).collect_vec();
+        let cells = [of_type.problem.ty.to_string()].into_iter().chain(choices.clone().map(cell));
+        (!rules.is_empty()).then(|| row(cells.chain([mean_of(&changed)])))
+    };
+    let titles = ["Type", "n = 1", "Short rows", "2", "3", "4", "5", "6", "7", "8", "Experts, n > 1", "Speedup"];
+    let intro =
+        "Warps × rows of a thread block; experts have that many warps per token. A dash keeps upstream's block.";
+    section("MMVQ's blocks", intro, &titles, 1, findings.types.iter().filter_map(line).collect())
 }
 
 /// What BLAS and stock did at one point on activations with outliers.

@@ -4,6 +4,7 @@ mod cards;
 mod changes;
 mod costs;
 mod generality;
+mod generation;
 mod operations;
 mod overview;
 mod refused;
@@ -31,10 +32,11 @@ pub fn render(findings: &Findings) -> String {
         verified::models(findings),
         cards::cards(findings),
         overview::models(findings),
+        generation::generation(findings),
         overview::carried(findings),
         generality::generality(findings),
         unmeasured::not_measured(findings),
-        overview::plots(),
+        overview::plots(findings),
         overview::patches(findings),
         costs::costs(findings),
     ]);

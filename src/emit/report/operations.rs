@@ -13,7 +13,7 @@ const HEADING: &str = "## Per-operation TFLOPS\n\n";
 const LEAST_BYTES: usize = 900;
 
 /// When not all points fit, these n go first.
-const PREFERRED_N: [u32; 5] = [512, 64, 2048, 128, 16];
+const PREFERRED_N: [u32; 6] = [512, 1, 64, 2048, 128, 16];
 
 /// One folded table for each type with a changed point, within `budget` bytes in all.
 pub fn tables(findings: &Findings, budget: usize) -> String {

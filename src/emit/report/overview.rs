@@ -5,9 +5,10 @@ use itertools::Itertools;
 use crate::domain::stats::mean;
 use crate::domain::{Model, Patch, TypeTuning};
 use crate::emit::carried::Outcome;
-use crate::emit::findings::{ModelTime, mean_speedup, speedup, with_interval};
+use crate::emit::findings::{ModelTime, mean_speedup, prompts, speedup, with_interval};
+use crate::emit::generation::Generation;
 use crate::emit::markdown::{details, escape, head, row, within};
-use crate::emit::plots::{SPEEDUP, TFLOPS};
+use crate::emit::plots::{self, GENERATION, SPEEDUP, TFLOPS};
 use crate::emit::{Findings, TypeFindings};
 use crate::levers::LeftOut;
 use crate::tune::results::PointResult;
@@ -22,6 +23,7 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Dense => "narrows the tiles of small dense matrices",
         Patch::Fused => "fuses gate and up more often, with rows of their own,",
         Patch::Dequantize => "converts weights for BLAS in larger thread blocks",
+        Patch::Mmvq => "gives MMVQ other thread blocks, for generation and small batches,",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
     }
 }
@@ -43,10 +45,18 @@ fn gains(findings: &Findings) -> Vec<String> {
     let gain = |(model, times): (&Model, Vec<ModelTime>)| {
         format!("{} **{}**", escape(&findings.title(model)), mean_speedup(times.iter().map(|time| time.estimate.gain)))
     };
-    vec![
-        format!("- Matmul speedup: {}.\n", findings.first_models().into_iter().take(MOST_MODELS).map(gain).join(", ")),
-        format!("- The models' worst point runs at {}: `{}`.\n", with_interval(worst.estimate), worst.point.describe()),
-    ]
+    let of_generation =
+        |model: Generation| format!("{} **{}**", escape(&model.title), speedup(model.time.estimate.gain));
+    let in_prompts = prompts(findings.first_models()).into_iter().take(MOST_MODELS).map(gain).join(", ");
+    let generating = Generation::of(findings, findings.first_models());
+    let in_generation = generating.into_iter().take(MOST_MODELS).map(of_generation).join(", ");
+    let mut lines = Vec::new();
+    for (phase, gains) in [("prompts", in_prompts), ("generation", in_generation)] {
+        lines.extend((!gains.is_empty()).then(|| format!("- Matmul speedup in {phase}: {gains}.\n")));
+    }
+    let place = worst.point.describe();
+    lines.push(format!("- The models' worst point runs at {}: `{place}`.\n", with_interval(worst.estimate)));
+    lines
 }
 
 pub fn summary(findings: &Findings) -> String {
@@ -91,7 +101,7 @@ pub fn columns(ubatches: impl Iterator<Item = u32>) -> Vec<u32> {
 
 /// Each model in one type, within `budget` bytes.
 pub fn model_table(findings: &Findings, budget: usize) -> String {
-    let models = findings.first_models();
+    let models = prompts(findings.first_models());
     let columns = columns(models.iter().flat_map(|(_, times)| times).map(|time| time.n));
     let titles =
         [vec!["Model".to_owned(), "All ubatches".to_owned()], columns.iter().map(u32::to_string).collect()].concat();
@@ -109,12 +119,17 @@ fn type_table(findings: &Findings) -> String {
     let line = |of_type: &TypeFindings| {
         let has_only_it = |model: &Model| model.ops.iter().all(|op| op.shape.ty == of_type.problem.ty);
         let own = models.iter().filter(|(model, _)| has_only_it(model) && findings.is_whole(model));
-        let gains = own.map(|(_, times)| mean(times.iter().map(|time| time.estimate.gain))).collect_vec();
-        let (least, most) = gains.iter().copied().minmax().into_option()?;
-        let speedups = [mean_speedup(gains.iter().copied()), speedup(least), speedup(most)];
-        Some(row([of_type.problem.ty.to_string(), gains.len().to_string()].into_iter().chain(speedups)))
+        let own = own.cloned().collect_vec();
+        let generation = Generation::of(findings, own.clone()).into_iter().map(|model| model.time.estimate.gain);
+        let gains =
+            prompts(own.clone()).into_iter().map(|(_, times)| mean(times.iter().map(|time| time.estimate.gain)));
+        let gains = gains.collect_vec();
+        let [least, most] = [f64::min, f64::max].map(|end| mean_speedup(gains.iter().copied().reduce(end)));
+        let speedups = [mean_speedup(gains.iter().copied()), least, most, mean_speedup(generation)];
+        let start = [of_type.problem.ty.to_string(), own.len().to_string()];
+        (!own.is_empty()).then(|| row(start.into_iter().chain(speedups)))
     };
-    let titles = ["Type", "Models", "Geometric mean", "Least", "Most"];
+    let titles = ["Type", "Models", "Prompts, geometric mean", "Least", "Most", "Generation, geometric mean"];
     head(&titles, 1) + &findings.types.iter().filter_map(line).collect::<String>()
 }
 
@@ -122,12 +137,14 @@ pub fn models(findings: &Findings) -> String {
     let mut parts = vec![
         "## Matmul speedup per model\n\nThe summed time of each model's matmuls, by ubatch, with gate and up as one operation. These are per-operation timings, \
          not tokens per second: a model also spends time elsewhere, and gains less.\n".to_owned(),
-        model_table(findings, 3000),
     ];
+    if !prompts(findings.models()).is_empty() {
+        parts.push(model_table(findings, 3000));
+    }
     if findings.models().len() > findings.first_models().len() {
         parts.push(type_table(findings));
     }
-    parts.join("\n")
+    if parts.len() > 1 { parts.join("\n") } else { String::new() }
 }
 
 pub fn carried(findings: &Findings) -> String {
@@ -141,8 +158,13 @@ pub fn carried(findings: &Findings) -> String {
     )
 }
 
-pub fn plots() -> String {
-    format!("## Plots\n\n![TFLOPS against ubatch]({TFLOPS})\n\n![Speedup by type and ubatch]({SPEEDUP})\n")
+pub fn plots(findings: &Findings) -> String {
+    let mut text =
+        format!("## Plots\n\n![TFLOPS against ubatch]({TFLOPS})\n\n![Speedup by type and ubatch]({SPEEDUP})\n");
+    if plots::has_generation(findings) {
+        text += &format!("\n![GB/s in generation]({GENERATION})\n");
+    }
+    text
 }
 
 pub fn patches(findings: &Findings) -> String {
@@ -192,7 +214,10 @@ pub fn best_ubatch(findings: &Findings) -> String {
             .min_by(|a, b| a.1.total_cmp(&b.1))
             .map_or_else(Default::default, |(n, us)| [n.to_string(), format!("{us:.1}")])
     };
-    let models = findings.first_models();
+    let models = prompts(findings.first_models());
+    if models.is_empty() {
+        return String::new();
+    }
     let lines = models.iter().map(|(model, times)| {
         row([
             [escape(&findings.title(model))].as_slice(),

@@ -67,6 +67,10 @@ pub fn not_measured(findings: &Findings) -> String {
         (false, _) => "Tokens per second of other models and types than those in the first table.",
     };
     let mut lines = vec![tokens.to_owned()];
+    let has_run_tests = findings.verified().iter().any(|one| one.backend_ops.is_some());
+    lines.extend(
+        (!has_run_tests).then(|| "llama.cpp's test-backend-ops, which `verify` runs on a whole checkout.".into()),
+    );
     lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
     lines.extend(fused_launches(findings));

@@ -25,10 +25,21 @@ fn title(findings: &Findings, verification: &Verification) -> String {
 pub fn warnings(findings: &Findings) -> String {
     let warning = |verification: &Verification| {
         let faults = verification.faults();
-        let shown = faults.iter().take(3).join("; ");
+        let shown = escape(&faults.iter().take(3).join("; "));
         (!faults.is_empty()).then(|| format!("> **Warning: {}: {shown}.**\n>\n", title(findings, verification)))
     };
     within(2500, String::new(), findings.verified().into_iter().filter_map(warning), "warnings are in run.jsonl")
+}
+
+/// What speaks for the patches' results, beside the logits.
+fn evidence(findings: &Findings, verified: &[&Verification]) -> String {
+    let latest = verified.iter().rev().filter(|one| one.patches.len() == findings.patches.len());
+    let ops = latest.filter_map(|one| one.backend_ops.as_ref()).take(1).map(tokens::backend_ops);
+    let perplexities = verified.iter().filter_map(|one| {
+        let found = one.perplexity.as_ref()?;
+        Some(format!("{}: {}", title(findings, one), tokens::perplexity(found, &escape(&found.text))))
+    });
+    within(2000, String::new(), ops.chain(perplexities).map(|line| format!("- {line}.\n")), "models are in run.jsonl")
 }
 
 pub fn models(findings: &Findings) -> String {
@@ -65,8 +76,9 @@ pub fn models(findings: &Findings) -> String {
     };
     let rest = "models are in run.jsonl";
     [
-        "## Tokens per second\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation as the control.\n".to_owned(),
+        "## Tokens per second\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation.\n".to_owned(),
         within(2500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
+        evidence(findings, &verified),
         if plots::has_tokens(findings) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
         details("Every test, with its interval", &within(7000, String::new(), verified.iter().map(table), rest)),
     ]

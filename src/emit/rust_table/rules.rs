@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::{
-    Choice, Comparison, Condition, Family, Kernel, QuantType, Quantity, RowSet, RowTable, Tuning, Value, Width,
+    Choice, Comparison, Condition, Family, Kernel, MAX_SMALL_N, QuantType, Quantity, RowSet, RowTable, Tuning, Value,
+    Width,
 };
+use crate::levers::Patcher;
 use crate::levers::dispatch::CROSSOVERS;
-use crate::levers::{MMVQ_MAX_N, Patcher};
 
 /// Inclusive.
 #[derive(Clone, Copy)]
@@ -47,18 +48,26 @@ fn implied(choice: Choice) -> Vec<Condition> {
     let at_most = |quantity: Quantity, bound: u32| Condition { quantity, comparison: Comparison::AtMost, bound };
     let crossover = CROSSOVERS.iter().find(|crossover| crossover.choice == choice);
     let family = match choice {
-        Choice::MoeWidth | Choice::FuseMoe => Some(Family::Moe),
-        Choice::DenseWidth | Choice::FuseDense => Some(Family::Dense),
+        Choice::MoeWidth | Choice::FuseMoe | Choice::MmvqExperts => Some(Family::Moe),
+        Choice::DenseWidth | Choice::FuseDense | Choice::FewStart | Choice::MmvqBlock(2..) => Some(Family::Dense),
         _ => crossover.map(|crossover| crossover.family),
     };
     let mut conditions = Vec::from_iter(family.map(|family| match family {
         Family::Dense => at_most(Quantity::Experts, 0),
         Family::Moe => at_least(Quantity::Experts, 1),
     }));
+    let mut n_between =
+        |least: u32, most: u32| conditions.extend([at_least(Quantity::N, least), at_most(Quantity::N, most)]);
+    match choice {
+        Choice::MmvqBlock(n) => n_between(n, n),
+        Choice::MmvqShortRows => n_between(1, 1),
+        Choice::MmvqExperts => n_between(2, MAX_SMALL_N),
+        _ => {}
+    }
     if let Some(crossover) = crossover {
         conditions.push(at_most(Quantity::N, crossover.max_n));
         // The kernels for a few tokens are asked before BLAS.
-        conditions.extend((crossover.from == [Kernel::Blas]).then(|| at_least(Quantity::N, MMVQ_MAX_N + 1)));
+        conditions.extend((crossover.from == [Kernel::Blas]).then(|| at_least(Quantity::N, MAX_SMALL_N + 1)));
     }
     conditions
 }
@@ -113,6 +122,8 @@ impl Ranged {
                 format!("Narrow {{ work_per_sm: {}, most_splits: {} }}", to.work_per_sm, to.most_splits)
             }
             Value::Blocks(blocks) => format!("DequantizeBlocks({blocks})"),
+            Value::Block(block) => format!("Mmvq(MmvqBlock {{ warps: {}, rows: {} }})", block.warps, block.rows),
+            Value::FromTokens(n) => format!("FewFrom({n})"),
             Value::Yes => self.kernel().map_or("Bf16".into(), |kernel| format!("Kernel(Kernel::{kernel:?})")),
         };
         let when = self.ranges.iter().map(|(quantity, range)| format!("(Quantity::{quantity:?}, {range})")).join(", ");

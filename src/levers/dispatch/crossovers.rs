@@ -3,10 +3,10 @@
 //! None hands MUL_MAT_ID to BLAS. That path waits for the host and turns off graphs for the whole batch, which the time
 //! of one operation does not show.
 
-use crate::domain::{Choice, Family, Kernel, Point, Quantity};
+use crate::domain::{Choice, Family, Kernel, MAX_SMALL_N, Point, Quantity};
 use crate::levers::Bound;
-use crate::levers::space::MMVQ_MAX_N;
 use crate::upstream::Target;
+use crate::upstream::small_batches::FEW_MAX_N;
 
 pub struct Crossover {
     pub choice: Choice,
@@ -21,7 +21,7 @@ pub struct Crossover {
     pub(super) most_rules: usize,
 }
 
-const FEW_TOKENS: &[u32] = &[2, 3, 4, 5, 6, 7, 8];
+pub(super) const FEW_TOKENS: &[u32] = &[2, 3, 4, 5, 6, 7, 8];
 const MMVQ_ENDS: &[Bound] = &[Bound::at_least(Quantity::N, &[8, 7, 6, 5, 4, 3, 2]).threshold()];
 const MANY_TOKENS: &[u32] = &[64, 128, 256, 384, 512, 768, 1024, 2048];
 const UP_TO_MANY_TOKENS: Bound = Bound::at_most(Quantity::N, &[64, 128, 192, 256, 384, 512, 768, 1024, 2048]);
@@ -32,10 +32,27 @@ const MMVQ_TO_MMQ: Crossover = Crossover {
     family: Family::Dense,
     from: &[Kernel::Mmvq],
     to: Kernel::Mmq,
-    max_n: MMVQ_MAX_N,
+    max_n: MAX_SMALL_N,
     bounds: MMVQ_ENDS,
     extra_n: FEW_TOKENS,
     most_rules: 2,
+};
+
+/// `mmq-few` takes its tokens in groups of eight, so it is slowest per token where a group begins.
+const FEW_TO_MMQ: Crossover = Crossover {
+    choice: Choice::FewToMmq,
+    family: Family::Dense,
+    from: &[Kernel::MmqFew],
+    to: Kernel::Mmq,
+    max_n: FEW_MAX_N,
+    bounds: &[
+        Bound::at_least(Quantity::N, &[17, 9]).threshold(),
+        Bound::at_least(Quantity::M, &[16384, 8192, 4096, 2048]),
+        Bound::at_least(Quantity::K, &[8192, 4096]),
+        FEW_ROWS,
+    ],
+    extra_n: &[9, 17],
+    most_rules: 1,
 };
 
 const BLAS_TO_MMQ: Crossover = Crossover {
@@ -50,9 +67,28 @@ const BLAS_TO_MMQ: Crossover = Crossover {
 };
 
 /// In the order in which they apply to a point.
-pub static CROSSOVERS: [Crossover; 8] = [
+pub static CROSSOVERS: [Crossover; 11] = [
+    Crossover {
+        choice: Choice::MmqToMmvq,
+        from: &[Kernel::Mmq],
+        to: Kernel::Mmvq,
+        bounds: &[Bound::at_most(Quantity::N, FEW_TOKENS).threshold()],
+        most_rules: 1,
+        ..MMVQ_TO_MMQ
+    },
     MMVQ_TO_MMQ,
     Crossover { choice: Choice::MoeMmvqToMmq, family: Family::Moe, most_rules: 1, ..MMVQ_TO_MMQ },
+    FEW_TO_MMQ,
+    Crossover {
+        choice: Choice::MoeFewToMmq,
+        family: Family::Moe,
+        bounds: &[
+            Bound::at_least(Quantity::N, &[17, 9]).threshold(),
+            Bound::at_least(Quantity::Experts, &[128, 64, 32]),
+            Bound::at_most(Quantity::K, &[512, 1024, 2048]),
+        ],
+        ..FEW_TO_MMQ
+    },
     BLAS_TO_MMQ,
     Crossover {
         choice: Choice::MoeBlasToMmq,
@@ -85,7 +121,7 @@ pub static CROSSOVERS: [Crossover; 8] = [
         family: Family::Dense,
         from: &[Kernel::Mmf, Kernel::Blas],
         to: Kernel::Mmvf,
-        max_n: MMVQ_MAX_N,
+        max_n: MAX_SMALL_N,
         bounds: &[Bound::at_most(Quantity::N, FEW_TOKENS).threshold(), FEW_ROWS],
         extra_n: FEW_TOKENS,
         most_rules: 1,
@@ -96,7 +132,7 @@ pub static CROSSOVERS: [Crossover; 8] = [
         family: Family::Dense,
         from: &[Kernel::Mmf],
         to: Kernel::Blas,
-        max_n: 2 * MMVQ_MAX_N,
+        max_n: 2 * MAX_SMALL_N,
         bounds: &[Bound::at_least(Quantity::N, &[16, 12, 9]).threshold(), FEW_ROWS],
         extra_n: &[9, 12, 16],
         most_rules: 1,
@@ -127,8 +163,15 @@ impl Crossover {
         self.from.iter().chain([&self.to]).any(|kernel| matches!(kernel, Kernel::Mmvf | Kernel::Mmf))
     }
 
-    /// Where a tree has `mmq-few`, that takes over the experts from MMVQ, and not MMQ.
-    pub(super) fn is_offered(&self, target: &Target) -> bool {
-        self.choice != Choice::MoeMmvqToMmq || !target.dialect.has_few
+    /// What runs at a point that it moves.
+    pub fn destination(&self, point: &Point, target: &Target) -> Kernel {
+        let thresholds = target.small_batches.thresholds.get(&point.shape.ty);
+        let few_follows = || thresholds.is_some_and(|own| own.few_follows_mmvq() && own.few_can_run(point));
+        if self.choice == Choice::MoeMmvqToMmq && few_follows() { Kernel::MmqFew } else { self.to }
+    }
+
+    /// Whether it lies between MMVQ, `mmq-few` and MMQ, and so must wait until each of those is tuned.
+    pub(super) fn is_for_few_tokens(&self) -> bool {
+        self.max_n <= FEW_MAX_N && !self.is_for_floats()
     }
 }

@@ -1,12 +1,14 @@
 //! `dispatch` and `blas-type`: which kernel runs, and what BLAS computes in.
 
 mod crossovers;
+mod few;
 mod patch;
 
 use anyhow::Result;
 
+use super::route::unfused_kernel;
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
-use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Point, QuantType, TypeTuning, Value};
+use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Pick, Point, QuantType, TypeTuning, Value};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
@@ -17,6 +19,10 @@ pub struct Dispatch;
 impl Lever for Dispatch {
     fn patch(&self) -> Patch {
         Patch::Dispatch
+    }
+
+    fn check(&self, name: LeverName, target: &Target) -> Result<()> {
+        if name == LeverName::Dispatch { target.small_batches.check() } else { Ok(()) }
     }
 
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
@@ -40,7 +46,7 @@ impl Lever for Dispatch {
             return Vec::from_iter(has_bf16.then_some(alone));
         }
         let mut parts = Vec::new();
-        for crossover in CROSSOVERS.iter().filter(|crossover| crossover.is_offered(space.target)) {
+        for crossover in CROSSOVERS.iter().filter(|crossover| !crossover.is_for_few_tokens()) {
             let mut part = part_of(crossover, space);
             if has_bf16 && crossover.choice == Choice::MmqToBlas {
                 part.rules.push(blas_type());
@@ -52,12 +58,19 @@ impl Lever for Dispatch {
         parts
     }
 
+    fn last_parts(&self, space: &Space) -> Vec<Part> {
+        let crossovers = CROSSOVERS.iter().filter(|crossover| crossover.is_for_few_tokens());
+        let parts = [few::part(space)].into_iter().chain(crossovers.map(|crossover| few_tokens_part(crossover, space)));
+        parts.filter(|_| space.allows(LeverName::Dispatch)).collect()
+    }
+
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
+        route.kernel = few::kernel(tuning, point, target).unwrap_or(route.kernel);
         for crossover in &CROSSOVERS {
             if crossover.moves(point, route.kernel)
                 && tuning.value(crossover.choice, point, target.limits.sms).is_some()
             {
-                route.kernel = crossover.to;
+                route.kernel = crossover.destination(point, target);
             }
         }
         // A matmul that asks for F32 precision gets that, whatever the rule says.
@@ -84,4 +97,16 @@ fn part_of(crossover: &'static Crossover, space: &Space) -> Part {
         extra_n: crossover.extra_n,
         most_rules: crossover.most_rules,
     }
+}
+
+/// An earlier rule may have handed a point to the kernel that this one takes it from, so it reaches those points too.
+fn few_tokens_part(crossover: &'static Crossover, space: &Space) -> Part {
+    let by_type = space.target.small_batches.thresholds.clone();
+    let reaches = move |point: &Point, stock: Pick| {
+        let thresholds = by_type.get(&point.shape.ty);
+        let without_few = thresholds.filter(|own| few::decides(own, point)).map(|own| own.kernel_without_few(point));
+        let mut kernels = without_few.into_iter().chain([unfused_kernel(&by_type, point, stock)]);
+        kernels.any(|kernel| crossover.moves(point, kernel))
+    };
+    Part { reaches: Box::new(reaches), ..part_of(crossover, space) }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::domain::{Choice, Comparison, Quantity, Rule};
+use crate::domain::{Choice, Comparison, Quantity, Rule, Value};
 use crate::levers::Patcher;
 use crate::levers::cpp::{Names, Site};
 use crate::upstream::dialect::Padding;
@@ -13,6 +13,13 @@ const MMQ_CASES: Anchor = Anchor::in_function("mmq.cu", "ggml_cuda_should_use_mm
 const MMVQ_CASES: Anchor =
     Anchor::in_function("mmvq.cu", "ggml_cuda_should_use_mmvq", "if (!ggml_is_quantized(type)) { return false; }");
 const MOE_MMVQ_CASES: Anchor = Anchor::in_file("mmvq.cu", "int get_mmvq_mmid_max_batch(ggml_type type, int cc) {");
+const FEW_START_CASES: Anchor = Anchor::in_function(
+    "mmq-few.cu",
+    "ggml_cuda_mmq_few_min_ncols",
+    "if (mmq_few_unit_size(type) == 0 …) { return 0; }",
+);
+const FEW_END_CASES: Anchor =
+    Anchor::in_function("mmq-few.cu", "ggml_cuda_should_use_mmq_few", "if (min_ncols == 0 ||");
 const MMVF_CASES: Anchor = Anchor::in_function("mmvf.cu", "ggml_cuda_should_use_mmvf", "switch (type) {");
 const MMF_CASES: Anchor = Anchor::in_function("mmf.cu", "ggml_cuda_should_use_mmf", "if (mul_mat_id) {");
 const PADDING: Anchor = Anchor::in_function("mmq.cuh", "ggml_cuda_mmq_get_J_max", "int ret =");
@@ -47,6 +54,14 @@ const MMQ_NAMES: Names = Names {
     precision: "op->op_params[0]",
     ..Names::TYPE_ALONE
 };
+const FEW_NAMES: Names = Names {
+    ty: "src0->type",
+    m: "src0->ne[1]",
+    k: "src0->ne[0]",
+    n: "ncols",
+    experts: "src0->ne[2]",
+    ..Names::TYPE_ALONE
+};
 const MMVF_NAMES: Names =
     Names { m: "src0_ne[1]", k: "src0_ne[0]", n: "ne11", experts: "src0_ne[2]", ..Names::TYPE_ALONE };
 const MMF_NAMES: Names = Names { n: "src1_ncols", ..MMVF_NAMES };
@@ -57,6 +72,7 @@ pub fn crossover_anchors(target: &Target) -> Vec<Anchor<'static>> {
     let mut anchors =
         vec![MMQ_CASES, MMVQ_CASES, MOE_MMVQ_CASES, MMVF_CASES, MMF_CASES, MMQ_DECLARATION, MMQ_DEFINITION, LONE_CALL];
     anchors.extend(target.dialect.has_fusion.then_some(FUSED_CALL));
+    anchors.extend([FEW_START_CASES, FEW_END_CASES].into_iter().filter(|_| target.dialect.has_few));
     anchors.extend((target.dialect.padding != Padding::Tile).then_some(PADDING));
     anchors
 }
@@ -69,6 +85,7 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     let mut writer = Writer { patcher, source };
     writer.mmq()?;
     writer.mmvq()?;
+    writer.few()?;
     writer.floats()?;
     writer.blas_type()
 }
@@ -122,10 +139,12 @@ impl Writer<'_, '_> {
     }
 
     fn mmvq(&mut self) -> Result<()> {
-        if let Some(cases) =
-            self.cases(Choice::MmvqToMmq, "", Names { n: "ne11", ..Names::TYPE_ALONE }, &|_| "return false;".into())
-        {
-            self.source.insert_after(MMVQ_CASES, &cases)?;
+        // Each goes in front of the one before it, so the rule that applies last has the first say.
+        let names = Names { n: "ne11", ..Names::TYPE_ALONE };
+        for (choice, answer) in [(Choice::MmqToMmvq, "return true;"), (Choice::MmvqToMmq, "return false;")] {
+            if let Some(cases) = self.cases(choice, "", names, &|_| answer.into()) {
+                self.source.insert_after(MMVQ_CASES, &cases)?;
+            }
         }
         // This function answers with its largest n, and so has no test of n.
         let largest_n =
@@ -140,6 +159,19 @@ impl Writer<'_, '_> {
             let padding =
                 format!("if (ne11 <= 8 && {gpu}) {{\n    return 128; // MMQ also runs below the smallest J.\n}}");
             self.source.insert_before(PADDING, &padding)?;
+        }
+        Ok(())
+    }
+
+    fn few(&mut self) -> Result<()> {
+        let least_n = |rule: &Rule| format!("return {};", if let Value::FromTokens(n) = rule.value { n } else { 0 });
+        if let Some(cases) = self.cases(Choice::FewStart, "!has_ids", Names::TYPE_ALONE, &least_n) {
+            self.source.insert_after(FEW_START_CASES, &cases)?;
+        }
+        for (choice, family) in [(Choice::FewToMmq, "!ids"), (Choice::MoeFewToMmq, "ids")] {
+            if let Some(cases) = self.cases(choice, family, FEW_NAMES, &|_| "return false;".into()) {
+                self.source.insert_before(FEW_END_CASES, &cases)?;
+            }
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ const PLACES: Places = Places {
     header: Anchor::in_file("mmq.cu", "#include \"mmid.cuh\""),
     table: Anchor::in_file("mmq.cuh", "#include \"mmq-config-rdna2.cuh\""),
     host_lookup: Anchor::in_function("mmq.cuh", GET_CONFIG, "if (blackwell_mma_available(cc)) {"),
-    device_lookup: Anchor::in_device_function("mmq.cuh", GET_CONFIG, "#ifdef BLACKWELL_MMA_AVAILABLE"),
+    device_lookup: Anchor::in_second_function("mmq.cuh", GET_CONFIG, "#ifdef BLACKWELL_MMA_AVAILABLE"),
 };
 const FUSED_KERNEL: Anchor = Anchor::in_file("mmq.cuh", "bool has_fusion> static void launch_mul_mat_q(");
 const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mmq_get_prec_src1");

@@ -15,7 +15,7 @@ const PLACES: Places = Places {
     header: Anchor::in_file("mmq.cu", "#include \"common.cuh\""),
     table: Anchor::in_file("mmq.cuh", "#undef CASE"),
     host_lookup: Anchor::in_function("mmq.cuh", GET_CONFIG, "if (GGML_CUDA_CC_IS_AMD(cc)) {"),
-    device_lookup: Anchor::in_device_function("mmq.cuh", GET_CONFIG, "#ifdef GGML_USE_HIP"),
+    device_lookup: Anchor::in_second_function("mmq.cuh", GET_CONFIG, "#ifdef GGML_USE_HIP"),
 };
 const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mul_mat_q_switch_type");
 const LAUNCH: Anchor = Anchor::in_function("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);").nth(2, 2);

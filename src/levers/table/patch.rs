@@ -12,7 +12,7 @@ use crate::upstream::{Anchor, Target};
 const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
 const INCLUDE: Anchor = Anchor::in_file("mmq.cuh", "#include \"mmq-config-@.cuh\"");
 const HOST_LOOKUP: Anchor = Anchor::in_function("mmq.cuh", GET_CONFIG, "return @(…);");
-const DEVICE_LOOKUP: Anchor = Anchor::in_device_function("mmq.cuh", GET_CONFIG, "return @(…);");
+const DEVICE_LOOKUP: Anchor = Anchor::in_second_function("mmq.cuh", GET_CONFIG, "return @(…);");
 const PLAIN_LIMIT: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "(mul_mat_q<type, J, false");
 /// Where the tree falls back to another table for some Blackwell rows, before its lookup of that table proper.
 const BLACKWELL_FALLBACK: &str = "ggml_cuda_mmq_get_config_ampere";

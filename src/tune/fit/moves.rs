@@ -313,9 +313,14 @@ impl SetMoves<'_> {
 fn usable_values(bound: &Bound, board: &Scoreboard) -> Vec<u32> {
     let fitted =
         board.entries.iter().filter(|entry| entry.duty == Duty::Fit).unique_by(|entry| entry.point.shape).collect_vec();
-    let is_measured =
-        |n: &u32| fitted.iter().all(|entry| entry.judge.case.evidence.pick(&entry.point.shape.at(*n)).is_some());
-    bound.values.iter().copied().filter(|value| !bound.is_threshold || is_measured(value)).collect()
+    let is_measured = |n: &u32| {
+        fitted.iter().all(|entry| {
+            let (case, point) = (entry.judge.case, entry.point.shape.at(*n));
+            case.evidence.pick(&point).is_some() || !case.problem.may_probe(&point)
+        })
+    };
+    let is_threshold_of_n = bound.is_threshold && bound.quantity == Quantity::N;
+    bound.values.iter().copied().filter(|value| !is_threshold_of_n || is_measured(value)).collect()
 }
 
 /// The settings that have been timed on at least half as many points as any other of their J, the fastest first.

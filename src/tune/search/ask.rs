@@ -1,4 +1,4 @@
-//! How a search asks its bench. No row is timed before it has been built and seen to be right.
+//! How a search asks its bench. No row or block is timed before it has been built and seen to be right.
 
 use std::collections::BTreeSet;
 
@@ -6,12 +6,12 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::Search;
-use crate::domain::{Activations, Candidate, Experts, Kernel, Op, Point, QuantType, Routing, Shape, Stage};
+use crate::domain::{Activations, Candidate, Experts, Family, Kernel, Op, Point, QuantType, Routing, Shape, Stage};
 use crate::tune::Request;
 use crate::tune::judge::Need;
 
 /// Small operations that no tile fits evenly: ragged in n, in k, and with fallback in m; for MoE, with empty experts.
-fn first_checks(ty: QuantType, kernel: Candidate) -> [Point; 2] {
+fn first_checks_of_row(ty: QuantType, kernel: Candidate) -> [Point; 2] {
     let fallback = kernel.row().is_some_and(|row| row.fallback);
     let activations = if fallback || kernel.is_fused() { Activations::Shared } else { Activations::PerExpert };
     let ops = [Op::MulMat, Op::MulMatId(Experts { count: 12, used: 2, activations })];
@@ -22,6 +22,18 @@ fn first_checks(ty: QuantType, kernel: Candidate) -> [Point; 2] {
         op: if kernel.is_fused() { op.gated() } else { op },
     });
     [dense.at(139), moe.at(251).with_routing(Routing::Sparse)]
+}
+
+/// A small operation that takes the same kernel of MMVQ as `point`, and whose last block reaches past the last row.
+fn first_check_of_block(point: Point) -> Point {
+    let experts = Experts { count: 12, used: 2, activations: Activations::Shared };
+    let (m, k, lone) = match point.family() {
+        Family::Dense => (299, 1280, Op::MulMat),
+        // At n = 1, upstream's own blocks write past the last row of an expert. At this size they fit, with two rows.
+        Family::Moe if point.n == 1 => (298, 5120, Op::MulMatId(experts)),
+        Family::Moe => (299, 1280, Op::MulMatId(experts)),
+    };
+    Shape { ty: point.shape.ty, m, k, op: if point.shape.op.is_gated() { lone.gated() } else { lone } }.at(point.n)
 }
 
 impl Search<'_> {
@@ -79,7 +91,7 @@ impl Search<'_> {
         !self.evidence.has(&need.point, stage, need.candidate) && !self.evidence.is_skipped(&need.point)
     }
 
-    /// Builds and checks the rows among `needs`, and drops every candidate that has failed.
+    /// Builds and checks the rows and blocks among `needs`, and drops every candidate that has failed.
     fn admit(&mut self, mut needs: Vec<Need>) -> Result<Vec<Need>> {
         let kernels = needs
             .iter()
@@ -89,8 +101,11 @@ impl Search<'_> {
             .collect_vec();
         self.build(kernels.clone())?;
         let sound = kernels.into_iter().filter(|kernel| self.is_sound(*kernel));
-        let checks =
-            sound.flat_map(|candidate| first_checks(self.problem.ty, candidate).map(|point| Need { point, candidate }));
+        let of_rows = sound.flat_map(|candidate| {
+            first_checks_of_row(self.problem.ty, candidate).map(|point| Need { point, candidate })
+        });
+        let blocks = needs.iter().filter(|need| need.candidate.block().is_some() && self.is_sound(need.candidate));
+        let checks = of_rows.chain(blocks.map(|need| Need { point: first_check_of_block(need.point), ..*need }));
         self.measure(Stage::Gate, checks.filter(|need| self.is_new(Stage::Gate, need)).collect())?;
         needs.retain(|need| self.is_sound(need.candidate));
         Ok(needs)

@@ -13,7 +13,7 @@ use super::decide::{Draft, decide_part};
 use super::judge::{Case, Judge, Mode, Need};
 use super::{Bench, Evidence, Problem};
 use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, Stage, Strategy, TypeTuning};
-use crate::levers::{RowSpace, Space};
+use crate::levers::{Part, RowSpace, Space};
 
 pub use race::{Race, races};
 pub use settle::settle;
@@ -102,7 +102,7 @@ impl Search<'_> {
 
     /// A failure may have been the machine's, so it is tried again in every run.
     fn audit_stock(&mut self) -> Result<()> {
-        if self.problem.ty.is_float()
+        if !self.space.target.types.contains_key(&self.problem.ty)
             || self.evidence.audit(&TypeTuning::STOCK).is_some_and(|audit| audit.fault.is_none())
         {
             return Ok(());
@@ -138,21 +138,29 @@ impl Search<'_> {
         [own.clone()].into_iter().chain(smaller).chain([own.clone()]).dedup().collect()
     }
 
-    /// Screens and decides part by part, measures what that decision needs, and repeats until it needs nothing.
+    /// Screens, decides and confirms part by part, each on top of those before it.
     fn confirm(&mut self, space: Space, finalists: &[scout::Finalists]) -> Result<()> {
-        let ty = self.problem.ty;
+        let (ty, mut tuning) = (self.problem.ty, TypeTuning::STOCK);
+        for part in space.parts().iter().filter(|part| part.types.contains(&ty)) {
+            self.screen(space, part, &tuning, finalists)?;
+            tuning = self.confirm_part(space, part, &tuning)?;
+        }
+        Ok(())
+    }
+
+    /// Measures what the part's decision needs, and decides again, until it needs nothing.
+    fn confirm_part(&mut self, space: Space, part: &Part, base: &TypeTuning) -> Result<TypeTuning> {
+        let mut tuning = base.clone();
         for _ in 0..CONFIRM_ROUNDS {
-            let mut drafts = [Draft::default()];
-            for part in space.parts().iter().filter(|part| part.types.contains(&ty)) {
-                self.screen(space, part, &drafts[0].decision.tuning, finalists)?;
-                decide_part(part, &[vec![Judge::new(Case { space, ..self.case() }, Mode::Exploring)]], &mut drafts);
-            }
-            let [Draft { needs, .. }] = drafts;
+            let mut drafts = [Draft::starting_from(base.clone())];
+            decide_part(part, &[vec![Judge::new(Case { space, ..self.case() }, Mode::Exploring)]], &mut drafts);
+            let [Draft { needs, decision, .. }] = drafts;
+            tuning = decision.tuning;
             if needs.is_empty() {
                 break;
             }
             self.sample_more(needs.into_iter().collect())?;
         }
-        Ok(())
+        Ok(tuning)
     }
 }

@@ -8,6 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::parse::{Expression, Statement};
 use super::{Program, TABLE_FUNCTION};
 
+const ENUMERATOR_PREFIXES: [&str; 2] = ["GGML_", "MMVQ_PARAMETERS_"];
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     Int(i64),
@@ -151,7 +153,7 @@ impl Frame<'_> {
             Expression::Number(value) => Value::Int(*value),
             Expression::Name(name) => match self.variables.get(name) {
                 Some(value) => value.clone(),
-                None if name.starts_with("GGML_") => Value::Name(name.clone()),
+                None if ENUMERATOR_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => Value::Name(name.clone()),
                 None => bail!("cannot find the value of `{name}`"),
             },
             Expression::Not(inner) => Value::Int(i64::from(!self.holds(inner)?)),

@@ -46,7 +46,9 @@ fn rows(space: &Space, part: &Part, ty: QuantType) -> Option<(RowSet, Rows)> {
 #[track_caller]
 pub fn assert_is_small(name: &str, patch: &str) {
     let is_row = |line: &str| {
-        line.contains("CASE(GGML_TYPE_") || line.contains("if (type == GGML_TYPE_") && line.contains("&& J == ")
+        line.contains("CASE(GGML_TYPE_")
+            || line.contains(" return {{{")
+            || line.contains("if (type == GGML_TYPE_") && line.contains("&& J == ")
     };
     let lines = patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++") && !is_row(line)).count();
     let files = patch.matches("diff --git").count();
@@ -57,7 +59,7 @@ pub fn assert_is_small(name: &str, patch: &str) {
 pub fn assert_the_longest_are_small(tree: &Tree) {
     for arch in ["sm_90", "gfx1100"] {
         let target = super::model_gpu::target(tree, arch);
-        let types: Vec<QuantType> = target.types.keys().copied().chain(QuantType::floats()).collect();
+        let types: Vec<QuantType> = target.small_batches.types.iter().copied().chain(QuantType::floats()).collect();
         let tuning = everything(tree, &target, &types);
         let patcher = Patcher { tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
         for (patch, text) in patcher.files().unwrap() {

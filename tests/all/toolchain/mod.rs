@@ -7,6 +7,7 @@ mod devices;
 mod doctor;
 mod fused;
 mod merge;
+mod mmvq;
 mod patches;
 mod rejections;
 mod resilience;

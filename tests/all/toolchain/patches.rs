@@ -29,7 +29,7 @@ fn apply_text(checkout: &Path, patch: &str, flags: &[&str]) {
     run(Command::new("git").args(["apply", "--whitespace=nowarn", "p.patch"]).args(flags).current_dir(checkout)).ok();
 }
 
-fn patched(version: &str, arch: &str) -> tempfile::TempDir {
+pub fn patched(version: &str, arch: &str) -> tempfile::TempDir {
     let folder = checkout(version);
     patches_for(folder.path(), arch).values().for_each(|patch| apply_text(folder.path(), patch, &[]));
     folder
@@ -44,7 +44,7 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         let folder = checkout(version);
         let patches = patches_for(folder.path(), arch);
         let fuses = [NEWER_TREE, NEWEST_TREE].contains(&version) && ["sm_90", "sm_120"].contains(&arch);
-        assert_eq!(patches.len(), 4 + usize::from(version != OLD_TREE) + usize::from(fuses), "{version} {arch}");
+        assert_eq!(patches.len(), 4 + 2 * usize::from(version != OLD_TREE) + usize::from(fuses), "{version} {arch}");
         // Patches get in each other's way two at a time.
         for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
             subset.iter().for_each(|patch| apply_text(folder.path(), patch, &[]));
@@ -81,7 +81,7 @@ fn the_longest_patches_are_small_on_older_and_newer_trees_too() {
 #[test]
 fn patches_for_a_crlf_checkout_apply_and_keep_its_line_ends() {
     let folder = checkout(NEW_TREE);
-    let files = ["mmq.cu", "mmq.cuh", "ggml-cuda.cu", "mmq-config-rdna3.cuh"]
+    let files = ["mmq.cu", "mmq.cuh", "mmvq.cu", "ggml-cuda.cu", "mmq-config-rdna3.cuh"]
         .map(|name| folder.path().join(CUDA_DIR).join(name));
     files.iter().for_each(|path| std::fs::write(path, read(path).replace('\n', "\r\n")).unwrap());
     patches_for(folder.path(), "gfx1100").values().for_each(|patch| apply_text(folder.path(), patch, &[]));

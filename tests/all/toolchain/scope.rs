@@ -25,7 +25,7 @@ fn swept(version: &str, arch: &str, flags: &str) -> TempDir {
     let log = ModelGpu::new(&target, &time).resume(&job, &[]).remove(0).log;
 
     let (name, driver, compiler) = ("Model".into(), String::new(), String::new());
-    let card = Card { name, arch: target.arch, driver, limits: target.limits, overridden_from: None };
+    let card = Card { name, arch: target.arch, driver, limits: target.limits, bandwidth: None, overridden_from: None };
     let header =
         Header { format: FORMAT, tool: "0.1.0".into(), card, compiler, sources: tree.sources(), replay: false };
     let done = Record::Done { ty: q4_k(), job: job.digest(q4_k()), gpu_seconds: 0.0 };

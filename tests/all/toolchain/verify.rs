@@ -26,7 +26,7 @@ fn bench(llama_bench: bool) -> TempDir {
     .ok();
     std::fs::copy(root.join(CUDA_DIR).join("mmq-config-rdna3.cuh"), root.join("stock.cuh")).unwrap();
     if !llama_bench {
-        std::fs::remove_dir_all(root.join("tools")).unwrap();
+        ["tools", "tests"].iter().for_each(|part| std::fs::remove_dir_all(root.join(part)).unwrap());
     }
     folder
 }
@@ -90,6 +90,33 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
 }
 
 #[test]
+fn the_trees_own_tests_and_a_text_give_the_evidence_that_reviewers_ask_for() {
+    let folder = bench(true);
+    let (report, speed) = (|| read(folder.path().join("out/report.md")), ("TEST_SPEED", "1000"));
+    verify(&folder, SMALL_MODEL, &[speed, ("TEST_OPS_PASSED", "crash")])
+        .fails(1, &["did not finish a test on the GPU"]);
+    let failure = ["2 of 12 tests of test-backend-ops fail, such as MUL_MAT(type_a=q4_K,m=16,n=1)"];
+    verify(&folder, SMALL_MODEL, &[speed, ("TEST_OPS_PASSED", "10")]).fails(1, &failure);
+    has(&report(), &["**Warning: granite", "2 of 12 tests"]);
+    has(&verify(&folder, SMALL_MODEL, &[speed]).ok().out, &["passes 12 of its 12 tests of matmuls in q4_K"]);
+    let ops = || read(folder.path().join("ops"));
+    has(&ops(), &["test -o MUL_MAT,MUL_MAT_ID,MUL_MAT_FUSION -p type(_a)?=(q4_K)(,|$)"]);
+
+    let written = std::fs::read_dir(folder.path().join("cache/models")).unwrap().next().unwrap().unwrap().path();
+    std::fs::rename(written, folder.path().join("real.gguf")).unwrap();
+    let with_text = |words: usize, flags: &str| {
+        std::fs::write(folder.path().join("a*.txt"), "word ".repeat(words)).unwrap();
+        verify(&folder, &format!("{flags} --text 'a*.txt' --tolerance 0.9"), &[speed, ("TEST_LOGITS", "1")])
+    };
+    with_text(2000, SMALL_MODEL).fails(1, &["--text needs a model with real weights"]);
+    with_text(10, "--model real.gguf").fails(1, &["has fewer than 1024 tokens"]);
+    with_text(2000, "--model real.gguf").ok();
+    has(&report(), &["passes 12 of its 12", "on a\\*.txt", "7.2500 against stock's 7.1250", "is 0.001500", "in 98.5%"]);
+    // A build that has passed is not tested again.
+    assert_eq!(ops().lines().count(), 3);
+}
+
+#[test]
 fn the_driver_times_a_file_and_an_interrupted_build_resumes() {
     let folder = bench(false);
     let shim = folder.path().join("llama é/shim.cpp");
@@ -138,7 +165,7 @@ fn mistakes_show_before_anything_is_built() {
     verify("--model cut.gguf").fails(1, &["cut.gguf ends before its weights do"]);
     verify("--model Llama-3-8B --type q2_K").fails(2, &["unknown type `q2_K`"]);
     verify("--model Qwen3.6-27B --layers 2").fails(1, &["needs 4 layers"]);
-    verify("--model Llama-3-8B --prompt 8").fails(1, &["raise --prompt"]);
+    verify("--model Llama-3-8B --prompt 1").fails(1, &["raise --prompt"]);
     verify("--model Llama-3-8B --only dispatch").fails(1, &["nothing to verify"]);
     let ggml = checkout(NEW_TREE);
     verify(&format!("--model Llama-3-8B --llama-cpp {}", ggml.path().display())).fails(1, &["no include/llama.h"]);

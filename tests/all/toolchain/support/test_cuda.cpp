@@ -1,6 +1,6 @@
 // CUDA's driver, runtime and BLAS for tests, as one library that is preloaded over the real ones. It shows one sm_90
 // GPU. No kernel runs, and every time is invented: MMQ is fastest with 128 threads, a fused launch saves a fifth,
-// BLAS wins at large n, and bf16 and fewer thread blocks make it faster still.
+// BLAS wins at large n, and bf16 and fewer thread blocks make it faster still. MMVQ's time follows its warps in all.
 #include <cublas_v2.h>
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -80,6 +80,8 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
         the_gpu().spend(2.0);
     } else if (is("9mul_mat_qI")) {
         the_gpu().spend(mmq_us(launched.name, block, arguments));
+    } else if (is("mul_mat_vec_q")) {
+        the_gpu().spend(2.0 + 1e-3 * grid.x * grid.y * block.y);
     } else {
         the_gpu().spend(is("dequantize_block") ? 2.0 + 2e-4 * grid.x : 2.0);
     }
@@ -146,6 +148,8 @@ CUresult cuDeviceGetAttribute(int * value, CUdevice_attribute attribute, CUdevic
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, SMS},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, SHARED_PER_BLOCK},
         {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, SHARED_PER_BLOCK + 1024},
+        {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 1000000},
+        {CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH, 8192},
         {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 1 << 20},
     }[attribute];
     return CUDA_SUCCESS;

@@ -17,4 +17,8 @@ target_link_options(llama PUBLIC -Wl,--no-as-needed,--allow-shlib-undefined)
 
 if (LLAMA_BUILD_TOOLS)
     add_subdirectory(tools/llama-bench)
+    add_subdirectory(tools/perplexity)
+endif()
+if (LLAMA_BUILD_TESTS)
+    add_subdirectory(tests)
 endif()

@@ -1,5 +1,6 @@
 // What a kernel does on the test runtime. None runs, and every time is invented:
 // 64-thread MMQ blocks are the fastest, narrow tiles suit small experts, and BLAS wins at large n.
+// MMVQ's time follows its warps in all.
 //
 // Each of these names a number of threads, and gives a fault to the kernels whose blocks have that many:
 //
@@ -112,6 +113,9 @@ static void add_squares(const launch & kernel) {
 static double run(const launch & kernel) {
     if (kernel.is("9mul_mat_qI")) {
         return mmq_us(kernel);
+    }
+    if (kernel.is("mul_mat_vec_q")) {
+        return 2.0 + 1e-3 * kernel.grid.x * kernel.grid.y * kernel.block.y;
     }
     if (kernel.is("mt_compare_columns")) {
         compare_columns(kernel);

@@ -1,0 +1,106 @@
+//! MMVQ's blocks and the crossovers around them, on invented samples.
+
+use itertools::Itertools;
+use mmq_tune::domain::{Block, Candidate, Choice, Family, Kernel, Point, Stage, TypeTuning, Value};
+
+use crate::support::model_gpu::{ModelGpu, TREE, job, target};
+use crate::support::*;
+
+const MODELS: &str = "--types q4_K --model Llama-3-8B --model Qwen3-30B-A3B --ubatch 1,2,4,8";
+
+/// Upstream's block takes 10 µs, the best for a point 7 µs, and any other 11 µs. MMQ takes longer.
+pub fn with_best(best: impl Fn(&Point) -> Block + Sync) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
+    move |point, launch, _| match launch {
+        Candidate::Mmvq(block) => Some(if block == best(point) { 7.0 } else { 11.0 }),
+        Candidate::Kernel(Kernel::Mmvq) => Some(10.0),
+        _ => Some(20.0),
+    }
+}
+
+fn sweep(flags: &str, time: &(dyn Fn(&Point, Candidate, Stage) -> Option<f64> + Sync)) -> TypeTuning {
+    let target = target(&TREE, "sm_90");
+    ModelGpu::new(&target, time).sweep(&job(&target, &format!("{MODELS} {flags}"))).tuning
+}
+
+fn block_of(tuning: &TypeTuning, choice: Choice) -> Option<String> {
+    let Value::Block(block) = tuning.rules.get(&choice)?.value else { panic!() };
+    Some(block.to_string())
+}
+
+#[test]
+fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubatches() {
+    let time = with_best(|point| match (point.n, point.family()) {
+        (1, _) => Block { warps: 8, rows: 2 },
+        (_, Family::Moe) => Block { warps: 1, rows: 8 },
+        (n, _) => Block { warps: 2, rows: if n % 2 == 0 { 4 } else { 1 } },
+    });
+    let tuning = sweep("--levers mmvq", &time);
+    let by_n = (1..=8).map(|n| block_of(&tuning, Choice::MmvqBlock(n)).unwrap()).join(" ");
+    assert_eq!(by_n, "w8r2 w2r4 w2r1 w2r4 w2r1 w2r4 w2r1 w2r4");
+    assert_eq!(block_of(&tuning, Choice::MmvqExperts).unwrap(), "w1r8");
+    assert_eq!(block_of(&tuning, Choice::MmvqShortRows), None);
+}
+
+#[test]
+fn short_rows_get_another_block_where_one_for_all_would_lose() {
+    let time = with_best(|point| Block { warps: if point.shape.k <= 1536 { 1 } else { 4 }, rows: 4 });
+    let tuning = sweep("--levers mmvq", &time);
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(1)).unwrap(), "w4r4");
+    assert_eq!(block_of(&tuning, Choice::MmvqShortRows).unwrap(), "w1r4");
+    assert_eq!(tuning.rules[&Choice::MmvqShortRows].describe_conditions(), "k ≤ 1536");
+    // With several tokens, upstream has one kernel for all lengths, and no block suits both.
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(2)), None);
+}
+
+#[test]
+fn a_block_that_is_wrong_only_where_it_passes_the_last_row_is_never_chosen() {
+    let sound = with_best(|_| Block { warps: 2, rows: 4 });
+    let time = |point: &Point, launch: Candidate, stage: Stage| {
+        sound(point, launch, stage)
+            .filter(|_| launch.block().is_none_or(|block| point.shape.m.is_multiple_of(block.rows)))
+    };
+    assert!(sweep("--levers mmvq --no-grid", &sound).rules.contains_key(&Choice::MmvqBlock(1)));
+    assert_eq!(sweep("--levers mmvq --no-grid", &time), TypeTuning::STOCK);
+}
+
+#[test]
+fn mmq_takes_over_only_where_it_beats_the_tuned_mmvq() {
+    let time = |point: &Point, launch: Candidate, _: Stage| match launch {
+        Candidate::Mmvq(Block { warps: 2, rows: 4 }) => Some(1.6 * f64::from(point.n)),
+        Candidate::Mmvq(_) | Candidate::Kernel(_) => Some(2.4 * f64::from(point.n)),
+        _ => Some(if point.is_small_batch() { 9.0 } else { 100.0 }),
+    };
+    let threshold = |levers: &str| sweep(levers, &time).rules[&Choice::MmvqToMmq].describe_conditions();
+    assert_eq!(threshold("--levers dispatch"), "n ≥ 4");
+    assert_eq!(threshold("--levers dispatch,mmvq"), "n ≥ 6");
+}
+
+#[test]
+fn the_output_matrix_runs_only_small_batches_and_a_sweep_without_those_leaves_mmvq_alone() {
+    let plan = |flags: &str| tool(&format!("plan --json --arch sm_90 --types q4_K --model Llama-3-8B {flags}")).json();
+    let default = plan("");
+    let of_output = default["points"].as_array().unwrap().iter().filter(|point| point["m"] == 128256);
+    let runs = of_output.map(|point| format!("{} {}", point["n"], point["kernel"].as_str().unwrap())).collect_vec();
+    assert_eq!(runs, ["1 mmvq", "2 mmvq", "4 mmvq", "8 mmvq"]);
+    let has_lever = |plan: &serde_json::Value| plan["levers"].as_array().unwrap().contains(&"mmvq".into());
+    assert!(has_lever(&default) && !has_lever(&plan("--ubatch 16,512")));
+
+    let target = target(&TREE, "sm_90");
+    let job = job(&target, "--types q4_K --model Llama-3-8B --ubatch 1,512");
+    let log = ModelGpu::new(&target, &with_best(|_| Block { warps: 1, rows: 1 })).resume(&job, &[]).remove(0).log;
+    let at_output = log.iter().filter_map(|one| one.batch()).filter(|batch| batch.point.shape.m == 128256);
+    assert_eq!(at_output.map(|batch| batch.point.n).max(), Some(8));
+}
+
+#[test]
+fn a_type_that_only_mmvq_runs_is_swept_in_small_batches() {
+    let plan = tool("plan --json --arch sm_90 --types iq1_m --model Llama-3-8B").json();
+    for list in ["points", "grid_points", "held_out_points"] {
+        let largest = plan[list].as_array().unwrap().iter().map(|point| point["n"].as_u64().unwrap()).max();
+        assert!(largest.unwrap() <= 8, "{list}");
+    }
+    let target = target(&TREE, "gfx1100");
+    let job = job(&target, "--types iq1_m --model Llama-3-8B");
+    let tuning = ModelGpu::new(&target, &with_best(|_| Block { warps: 2, rows: 2 })).sweep(&job).tuning;
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(1)).unwrap(), "w2r2");
+}

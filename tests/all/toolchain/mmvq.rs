@@ -1,0 +1,140 @@
+//! `mmvq.patch` and the thresholds of `mmq-few`, against real trees and compilers.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use itertools::Itertools;
+use mmq_tune::domain::{Candidate, Choice, Family, Kernel, Point, Stage, Value};
+use mmq_tune::upstream::Tree;
+use regex::Regex;
+
+use super::cuda::on_test_cuda;
+use super::patches::patched;
+use super::support::*;
+use crate::support::model_gpu::{ModelGpu, job_on, target};
+use crate::support::patches::assert_is_small;
+
+/// Leaves MMVQ the kernels of q4_K, which the test's patch tunes, and of q8_0, which it does not.
+fn keep_two_types(checkout: &Path) {
+    let path = checkout.join(CUDA_DIR).join("mmvq.cu");
+    let case = Regex::new(r"mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_\w+>").unwrap();
+    let text = read(&path);
+    let cut = case.replace_all(&text, |found: &regex::Captures| {
+        if found[0].contains("Q4_K") {
+            found[0].to_owned()
+        } else {
+            "mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_Q8_0>".into()
+        }
+    });
+    std::fs::write(path, &*cut).unwrap();
+}
+
+/// The machine code of each kernel, by its name.
+fn machine_code(checkout: &Path, arch: &str) -> BTreeMap<String, Vec<u8>> {
+    use object::{Object, ObjectSection};
+    let mut compiler = std::process::Command::new(toolchains().join("cuda-13/bin/nvcc"));
+    compiler.args([
+        "-cubin",
+        "-std=c++17",
+        "-use_fast_math",
+        "-extended-lambda",
+        "-Werror=all-warnings",
+        "-arch",
+        arch,
+    ]);
+    compiler.args(["-Iggml/include", "-Iggml/src", &format!("{CUDA_DIR}/mmvq.cu"), "-o", "test.cubin"]);
+    run(compiler.current_dir(checkout)).ok();
+    let bytes = std::fs::read(checkout.join("test.cubin")).unwrap();
+    let file = object::File::parse(&*bytes).unwrap();
+    let kernels = file.sections().filter(|section| section.name().unwrap().starts_with(".text._Z"));
+    kernels.map(|section| (section.name().unwrap().to_owned(), section.data().unwrap().to_vec())).collect()
+}
+
+#[test]
+fn the_patch_changes_only_the_kernels_of_its_table_on_its_own_gpu_and_adds_none() {
+    let (stock, tuned) = (checkout(NEWEST_TREE), patched(NEWEST_TREE, "sm_90"));
+    [&stock, &tuned].iter().for_each(|folder| keep_two_types(folder.path()));
+    for (arch, is_tuned) in [("sm_90", true), ("sm_89", false)] {
+        let [before, after] = [&stock, &tuned].map(|folder| machine_code(folder.path(), arch));
+        assert!(before.len() > 20 && before.keys().eq(after.keys()), "{arch}");
+        for (name, code) in &before {
+            assert_eq!(*code != after[name], is_tuned && name.contains("ggml_type12E"), "{arch} {name}");
+        }
+    }
+}
+
+#[test]
+fn the_patch_compiles_in_a_build_for_several_gpus_on_trees_of_both_ages() {
+    for (version, archs) in [(NEW_TREE, ["sm_90", "sm_80"]), (NEWEST_TREE, ["gfx1100", "gfx942"])] {
+        let folder = patched(version, archs[0]);
+        keep_two_types(folder.path());
+        compile_in_tree(folder.path(), &archs, &["mmvq.cu"]);
+    }
+}
+
+#[test]
+fn a_sweep_for_generation_times_every_block_and_reports_the_bandwidth() {
+    let folder = checkout(NEWEST_TREE);
+    let shapes = "--shape m=3072,k=2048,glu=1 --shape m=768,k=2048,n_mats=32,n_used=4 --ubatch 1,2 --no-grid";
+    let line = format!("sweep --llama-cpp . --types q4_K {shapes} --levers mmvq,dispatch --out out");
+    has(&run(&mut on_test_cuda(&folder, &line)).ok().out, &["In generation", "of the card's 2048", "mmvq.patch"]);
+
+    let out = folder.path().join("out");
+    let rows = csv_rows(out.join("results.csv"));
+    let at = |op: &str, n: &str| rows.iter().find(|row| row["op"] == op && row["n"] == n).unwrap();
+    let blocks = |op: &str, n: &str| format!("{} {}", at(op, n)["base_block"], at(op, n)["tuned_block"]);
+    assert_eq!([blocks("MUL_MAT_GLU", "1"), blocks("MUL_MAT_ID", "2")], ["w4r1 w1r8", "w1r2 w1r8"]);
+    // Two matrices of 3072 x 2048 weights, at 144 bytes per 256.
+    let [us, gbps] = ["base_us", "base_gbps"].map(|column| at("MUL_MAT_GLU", "1")[column].parse::<f64>().unwrap());
+    assert!((us * gbps * 1e3 / (2.0 * 3072.0 * 2048.0 * 144.0 / 256.0) - 1.0).abs() < 1e-3);
+    has(&read(out.join("report.md")), &["## Generation and small batches", "### MMVQ's blocks", "generation.svg"]);
+    assert_is_small("mmvq.patch", &read(out.join("mmvq.patch")));
+    tool_in(&folder, "apply out --llama-cpp .").ok();
+    tool_in(&folder, "plan --arch sm_90 --llama-cpp .").fails(1, &["has a mmvq.patch applied"]);
+}
+
+/// MMVQ takes 2 µs per token, `mmq-few` takes `few_us` per group of eight, and MMQ 17 µs.
+fn few_time(few_us: f64) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
+    move |point, launch, _| match launch {
+        Candidate::Mmvq(_) | Candidate::Kernel(Kernel::Mmvq) => Some(2.0 * f64::from(point.n)),
+        Candidate::Kernel(_) => Some(few_us * f64::from(point.n.div_ceil(8))),
+        _ => Some(if point.n <= 24 { 17.0 } else { 100.0 }),
+    }
+}
+
+#[test]
+fn mmq_few_starts_and_ends_where_it_beats_the_kernels_beside_it() {
+    let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
+    let target = target(&tree, "sm_90");
+    let models = "--types q4_K --model Llama-3-8B --model Qwen3-30B-A3B --ubatch 1-32*2,24";
+    let job = job_on(&tree, &target, &format!("{models} --levers dispatch"));
+    let rules = |few_us: f64| ModelGpu::new(&target, &few_time(few_us)).sweep(&job).tuning.rules;
+    let (fast, slow) = (rules(3.0), rules(11.0));
+    assert_eq!(fast[&Choice::FewStart].value, Value::FromTokens(2));
+    assert_eq!(slow[&Choice::FewStart].value, Value::FromTokens(6));
+    assert!(!fast.contains_key(&Choice::FewToMmq));
+    for choice in [Choice::FewToMmq, Choice::MoeFewToMmq] {
+        assert_eq!(slow[&choice].describe_conditions(), "n ≥ 9", "{slow:?}");
+    }
+}
+
+/// The journal is a real one, so this holds our reading of the tree's thresholds against what an H100 ran.
+#[test]
+fn the_kernel_that_plan_names_is_the_one_that_ran() {
+    let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
+    let (target, policy) = (target(&tree, "sm_90"), Default::default());
+    let space = mmq_tune::levers::Space { target: &target, policy: &policy };
+    let run = mmq_tune::journal::Run::open(&repository("generated/sm_90")).unwrap();
+    let observations = run.by_type.keys().flat_map(|ty| run.observations(*ty));
+    let batches = observations.filter_map(|one| one.batch()).filter(|batch| !batch.point.shape.ty.is_float());
+    let mut seen = Vec::new();
+    for batch in batches {
+        let expected = space.usual_pick(&batch.point);
+        assert_eq!((expected.kernel, expected.fused), (batch.kernel, batch.fused), "{}", batch.point);
+        seen.push((batch.point.family(), batch.kernel));
+    }
+    for family in [Family::Dense, Family::Moe] {
+        let kernels = seen.iter().filter(|(own, _)| *own == family).map(|(_, kernel)| *kernel).sorted().dedup();
+        assert_eq!(kernels.collect_vec(), [Kernel::Mmvq, Kernel::Mmq, Kernel::MmqFew]);
+    }
+}
