@@ -24,6 +24,7 @@ struct mt_batch {
     int32_t shared; // a token's experts share their activations
     int32_t outliers;
     int32_t f32_precision;
+    int32_t has_sum; // a vector is added to the product
     int32_t routings;
     const int32_t * ids; // `routings` sets of n * used experts
 };
@@ -34,7 +35,9 @@ struct mt_choice {
     int32_t fusion;
     const void * table; // an mt_table, which runs MMQ unless there is a `row`
     void * row;
-    void * mmvq; // a candidate's ggml_cuda_mul_mat_vec_q
+    void * mmvq; // a ggml_cuda_mul_mat_vec_q that has the block below
+    int32_t mmvq_warps;
+    int32_t mmvq_rows;
     int32_t J;
     int32_t stream_k_blocks;   // per SM
     int32_t bf16;              // BLAS computes in it

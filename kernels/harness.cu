@@ -66,6 +66,29 @@ void mt_note_block(const int warps, const int rows) {
     mt_seen.mmvq_rows = rows;
 }
 
+bool mt_takes_block(const int warps, const int rows) {
+    const bool is_chosen = warps == mt_chosen.mmvq_warps && rows == mt_chosen.mmvq_rows;
+    if (is_chosen) {
+        mt_note_block(warps, rows);
+    }
+    return is_chosen;
+}
+
+static __global__ void mt_add(float * sum, const float * a, const float * b, const int64_t count) {
+    const int64_t i = blockIdx.x * int64_t(blockDim.x) + threadIdx.x;
+    if (i < count) {
+        sum[i] = a[i] + b[i];
+    }
+}
+
+// For the GPUs on which MMVQ does not fuse a sum. Upstream's takes long to compile, and all candidates run the same.
+void ggml_cuda_op_add(ggml_backend_cuda_context & ctx, ggml_tensor * sum) {
+    constexpr int BLOCK = 128;
+    const int64_t count = ggml_nelements(sum);
+    mt_add<<<(count + BLOCK - 1) / BLOCK, BLOCK, 0, ctx.stream()>>>((float *)sum->data, (float *)sum->src[0]->data,
+                                                                    (float *)sum->src[1]->data, count);
+}
+
 int mt_stream_k_blocks() {
     return mt_chosen.stream_k_blocks;
 }

@@ -21,6 +21,9 @@ void mt_note_launch(int J, bool fallback, int nthreads, int occupancy, int I, bo
 // The same for MMVQ.
 void mt_note_block(int warps, int rows);
 
+// Defined by the harness. Whether this is the candidate's block of MMVQ, which is then about to be launched.
+bool mt_takes_block(int warps, int rows);
+
 // Defined by the harness, for the places in upstream's code where a lever lets the candidate set a number.
 int mt_stream_k_blocks();
 int mt_dequantize_blocks();

@@ -217,7 +217,8 @@ static ggml_tensor * multiply(ggml_tensor * weights, ggml_tensor * x, void * mem
     return product;
 }
 
-// Builds the graph as llama.cpp does for a matrix, or for a gate and an up matrix with their SwiGLU.
+// Builds the graph as llama.cpp does for a matrix, for one with a sum, or for a gate and an up matrix with their
+// SwiGLU.
 static void build_graph() {
     operands & o = current;
     // ggml_init would wait for the lock that mt_prepare holds.
@@ -235,6 +236,11 @@ static void build_graph() {
         ggml_tensor * gate = multiply(o.gate, x, products);
         ggml_tensor * up = multiply(o.up, x, products + ggml_nelements(gate));
         result = ggml_swiglu_split(o.tensors, gate, up);
+        result->data = o.result();
+    } else if (o.has_sum) {
+        ggml_tensor * addend = ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.m, o.n);
+        addend->data = o.addend();
+        result = ggml_add(o.tensors, multiply(o.up, x, o.addend() + ggml_nelements(addend)), addend);
         result->data = o.result();
     } else {
         result = multiply(o.up, x, o.result());
@@ -269,6 +275,7 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     o.used = batch->used;
     o.shared = batch->shared;
     o.f32_precision = batch->f32_precision;
+    o.has_sum = batch->has_sum;
     o.routings = batch->routings;
 
     // BLAS needs most: the weights as floats, and two copies of activations and output. The rest is stream-k's
@@ -292,6 +299,9 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     }
     mt_fill_activations<<<o.activation_columns(), BLOCK, 0, o.stream>>>((float *)o.activations.data, o.k,
                                                                         batch->outliers);
+    if (o.has_sum) {
+        mt_fill_activations<<<o.n, BLOCK, 0, o.stream>>>(o.addend(), o.m, /*outliers =*/false);
+    }
     compute_reference();
     build_graph();
     return 0;

@@ -36,9 +36,10 @@ struct operands {
     size_t tensor_bytes = 0;
 
     int64_t n = 0, used = 0, routings = 0;
-    bool shared = false, f32_precision = false;
+    bool shared = false, f32_precision = false, has_sum = false;
 
-    // `products` holds the outputs of gate and up, where those do not fuse.
+    // `products` holds the outputs of gate and up, where those do not fuse. For a sum, it holds what is added
+    // and then the product.
     device_buffer products;
     device_buffer sample, sample_floats, pool, pool_floats;
     device_buffer weights, activations, ids, output, reference, scratch, eviction;
@@ -71,7 +72,10 @@ struct operands {
         return shared ? n : output_columns();
     }
     size_t product_bytes() const {
-        return gated ? 2 * output_columns() * m * sizeof(float) : 0;
+        return gated || has_sum ? 2 * output_columns() * m * sizeof(float) : 0;
+    }
+    float * addend() const {
+        return has_sum ? (float *)products.data : nullptr;
     }
 
     float * result() const {

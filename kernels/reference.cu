@@ -54,7 +54,7 @@ static __host__ __device__ void add(mt_comparison & total, const mt_comparison &
 static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t * result, const float * reference,
                                           const int32_t * ids, const int64_t m, const int64_t columns,
                                           const int64_t columns_per_activation, const int64_t first_row,
-                                          const int64_t rows_to_gate) {
+                                          const int64_t rows_to_gate, const float * addend) {
     float squared_error = 0.0f, squared_reference = 0.0f, largest_error = 0.0f;
     uint32_t not_finite = 0, guards_hit = 0;
     for (int64_t column = int64_t(blockIdx.x) - GUARD_COLUMNS; column < columns + GUARD_COLUMNS; column += PARTS) {
@@ -72,6 +72,9 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
                 if (rows_to_gate) {
                     const float gate = reference[expected_at + pool_row(matrix_row + rows_to_gate + i)];
                     expected *= gate / (1.0f + expf(-gate));
+                }
+                if (addend) {
+                    expected += addend[column * m + i];
                 }
                 const float error = fabsf(__uint_as_float(bits) - expected);
                 squared_error += error * error;
@@ -110,7 +113,7 @@ void mt_compare(const int32_t turn, mt_comparison * comparison) {
     const int64_t rows = o.matrices() * o.m;
     mt_compare_columns<<<PARTS, BLOCK, 0, o.stream>>>(
         device_parts, (const uint32_t *)o.result(), (const float *)o.reference.data, o.routing(turn), o.m,
-        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(turn) * rows, o.gated ? rows : 0);
+        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(turn) * rows, o.gated ? rows : 0, o.addend());
     CUDA_CHECK(cudaGetLastError());
     CUDA_CHECK(cudaMemcpyAsync(parts, device_parts, sizeof(parts), cudaMemcpyDeviceToHost, o.stream));
     CUDA_CHECK(cudaStreamSynchronize(o.stream));

@@ -17,7 +17,7 @@ mod weight_type;
 mod width;
 mod workload;
 
-pub use block::{Block, MAX_SMALL_N};
+pub use block::{Block, MAX_SMALL_N, MmvqKernel, Tokens};
 pub use candidate::{Blas, BlasType, Candidate, Kernel, Pick};
 pub use change::{Change, Changes};
 pub use lever::{LeverName, Levers, Patch};

@@ -22,6 +22,8 @@ pub enum Quantity {
     KibiActivations,
     /// m over the GPU's SMs, rounded down.
     RowsPerSm,
+    /// m, or for experts m times those that a token uses.
+    Rows,
     Experts,
     /// The mean, rounded down.
     TokensPerExpert,
@@ -40,6 +42,7 @@ impl Quantity {
             Quantity::MebiWeights => ((u64::from(shape.m) * u64::from(shape.k)) >> 20) as u32,
             Quantity::KibiActivations => ((u64::from(*n) * u64::from(shape.k)) >> 10) as u32,
             Quantity::RowsPerSm => shape.m / sms.max(1),
+            Quantity::Rows => shape.m * shape.used().max(1),
             Quantity::Experts => shape.experts(),
             Quantity::TokensPerExpert => n * shape.used() / shape.experts().max(1),
             Quantity::Fallback => shape.fallback().into(),
@@ -82,6 +85,7 @@ impl fmt::Display for Condition {
             Quantity::MebiWeights => write!(f, "m·k {sign} {bound} · 2²⁰"),
             Quantity::KibiActivations => write!(f, "n·k {sign} {bound} · 2¹⁰"),
             Quantity::RowsPerSm => write!(f, "rows per SM {sign} {bound}"),
+            Quantity::Rows => write!(f, "rows {sign} {bound}"),
             Quantity::Experts => write!(f, "experts {sign} {bound}"),
             Quantity::TokensPerExpert => write!(f, "tokens per expert {sign} {bound}"),
             Quantity::Fallback => f.write_str("m is a multiple of 128"),

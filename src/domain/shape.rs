@@ -43,6 +43,8 @@ pub enum Op {
     MulMat,
     /// A MUL_MAT that asks for `GGML_PREC_F32`, as a few models do. That slows BLAS, and not MMQ.
     MulMatF32,
+    /// A MUL_MAT of one token, and its sum with a bias or the residual, which MMVQ does in one launch.
+    MulMatAdd,
     MulMatGlu,
     MulMatId(Experts),
     MulMatIdGlu(Experts),
@@ -59,6 +61,7 @@ impl Op {
     pub fn name(self) -> &'static str {
         match self {
             Op::MulMat | Op::MulMatF32 => "MUL_MAT",
+            Op::MulMatAdd => "MUL_MAT_ADD",
             Op::MulMatGlu => "MUL_MAT_GLU",
             Op::MulMatId(_) => "MUL_MAT_ID",
             Op::MulMatIdGlu(_) => "MUL_MAT_ID_GLU",
@@ -68,7 +71,7 @@ impl Op {
     pub fn experts(self) -> Option<Experts> {
         match self {
             Op::MulMatId(experts) | Op::MulMatIdGlu(experts) => Some(experts),
-            Op::MulMat | Op::MulMatF32 | Op::MulMatGlu => None,
+            Op::MulMat | Op::MulMatF32 | Op::MulMatAdd | Op::MulMatGlu => None,
         }
     }
 
@@ -88,7 +91,7 @@ impl Op {
     /// The matmul of one of its tensors.
     pub fn lone(self) -> Op {
         match self {
-            Op::MulMatGlu => Op::MulMat,
+            Op::MulMatAdd | Op::MulMatGlu => Op::MulMat,
             Op::MulMatIdGlu(experts) => Op::MulMatId(experts),
             lone => lone,
         }
@@ -110,9 +113,10 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// At `n` tokens, which choose any experts uniformly.
+    /// At `n` tokens, which choose any experts uniformly. With several, a sum is a launch of its own, and is left out.
     pub fn at(self, n: u32) -> Point {
-        Point { shape: self, routing: self.op.experts().map(|_| Routing::Uniform), n }
+        let shape = if self.op == Op::MulMatAdd && n > 1 { self.lone() } else { self };
+        Point { shape, routing: self.op.experts().map(|_| Routing::Uniform), n }
     }
 
     pub fn lone(self) -> Shape {
@@ -155,7 +159,7 @@ impl Shape {
     }
 }
 
-/// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `glu` if gated, or `f32` for that precision.
+/// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `glu` if gated, `add` with a sum, or `f32` for that precision.
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}x{}", self.ty, self.m, self.k)?;
@@ -164,6 +168,7 @@ impl fmt::Display for Shape {
         }
         match self.op {
             Op::MulMatF32 => f.write_str(" f32"),
+            Op::MulMatAdd => f.write_str(" add"),
             Op::MulMatGlu | Op::MulMatIdGlu(_) => f.write_str(" glu"),
             Op::MulMat | Op::MulMatId(_) => Ok(()),
         }
@@ -188,6 +193,7 @@ pub(super) fn from_words<'a>(mut words: impl Iterator<Item = &'a str>) -> Option
         op = match (op, word) {
             (Op::MulMat | Op::MulMatId(_), "glu") => op.gated(),
             (Op::MulMat, "f32") => Op::MulMatF32,
+            (Op::MulMat, "add") => Op::MulMatAdd,
             (Op::MulMat, _) => Op::MulMatId(parse_experts(word)?),
             _ => return None,
         };

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Patch, Point, QuantType, Rows, Rule, Setting, Value};
+use super::{MmvqKernel, Patch, Point, QuantType, Rows, Rule, Setting, Value};
 
 /// A decision in upstream's code that a rule can overrule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, Serialize, Deserialize)]
@@ -49,13 +49,11 @@ pub enum Choice {
     BlasType,
     #[strum(to_string = "dequantizing for BLAS")]
     Dequantize,
-    /// At n = 1 it serves experts too.
-    #[strum(to_string = "MMVQ at n = {0}")]
-    MmvqBlock(u32),
-    #[strum(to_string = "MMVQ at n = 1 on short rows")]
-    MmvqShortRows,
-    #[strum(to_string = "MMVQ for several tokens of experts")]
-    MmvqExperts,
+    #[strum(to_string = "MMVQ for {0}")]
+    MmvqBlock(MmvqKernel),
+    /// Where it holds, it goes before [`Choice::MmvqBlock`].
+    #[strum(to_string = "MMVQ for {0}, on short rows")]
+    MmvqShortRows(MmvqKernel),
 }
 
 impl Choice {
@@ -65,7 +63,7 @@ impl Choice {
             Choice::DenseWidth => Patch::Dense,
             Choice::FuseDense | Choice::FuseMoe => Patch::Fused,
             Choice::Dequantize => Patch::Dequantize,
-            Choice::MmvqBlock(_) | Choice::MmvqShortRows | Choice::MmvqExperts => Patch::Mmvq,
+            Choice::MmvqBlock(_) | Choice::MmvqShortRows(_) => Patch::Mmvq,
             Choice::FewStart
             | Choice::FewToMmq
             | Choice::MoeFewToMmq
@@ -80,6 +78,10 @@ impl Choice {
             | Choice::MoeBlasToMmf
             | Choice::BlasType => Patch::Dispatch,
         }
+    }
+
+    pub fn mmvq_kernel(self) -> Option<MmvqKernel> {
+        if let Choice::MmvqBlock(kernel) | Choice::MmvqShortRows(kernel) = self { Some(kernel) } else { None }
     }
 
     /// A rule for this choice in words, for a report.

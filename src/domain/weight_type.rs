@@ -1,26 +1,42 @@
 //! The name of a weight type.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Error, Result, ensure};
-use arrayvec::ArrayString;
+use anyhow::{Error, Result, ensure};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
 
+const MAX_BYTES: usize = 16;
+
 /// A weight type's name as ggml spells it: `q4_K`, `f16`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
-pub struct QuantType(ArrayString<16>);
+///
+/// It is padded with zeros, so that the fit can compare two as numbers, which it does millions of times.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, SerializeDisplay, DeserializeFromStr)]
+pub struct QuantType([u8; MAX_BYTES]);
+
+impl Ord for QuantType {
+    fn cmp(&self, other: &QuantType) -> Ordering {
+        u128::from_be_bytes(self.0).cmp(&u128::from_be_bytes(other.0))
+    }
+}
+
+impl PartialOrd for QuantType {
+    fn partial_cmp(&self, other: &QuantType) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
 
 impl QuantType {
     pub fn name(&self) -> &str {
-        &self.0
+        str::from_utf8(&self.0).expect("a name is ASCII").trim_end_matches('\0')
     }
 
     /// The C enumerator: `GGML_TYPE_Q4_K`.
     pub fn enumerator(self) -> String {
-        format!("GGML_TYPE_{}", self.0.to_uppercase())
+        format!("GGML_TYPE_{}", self.name().to_uppercase())
     }
 
     pub fn floats() -> [QuantType; 3] {
@@ -38,12 +54,19 @@ impl FromStr for QuantType {
 
     fn from_str(name: &str) -> Result<QuantType> {
         ensure!(name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "`{name}` is no type name");
-        ArrayString::from(name).ok().map(QuantType).with_context(|| format!("type name `{name}` is too long"))
+        ensure!(name.len() <= MAX_BYTES, "type name `{name}` is too long");
+        Ok(QuantType(std::array::from_fn(|index| name.as_bytes().get(index).copied().unwrap_or(0))))
     }
 }
 
 impl fmt::Display for QuantType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for QuantType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }

@@ -5,13 +5,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_SMALL_N, Point, QuantType, Recorded, Routing, Shape, is_default};
+use super::{MAX_SMALL_N, Op, Point, QuantType, Recorded, Routing, Shape, is_default};
 
 /// A shape of a model, and how often one pass through the model runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Counted {
     pub shape: Shape,
     pub count: u32,
+    /// How many of those runs have a bias or the residual added to their product.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sums: u32,
 }
 
 /// What a model's points count for. None of them may get slower.
@@ -64,6 +67,33 @@ pub struct Runs {
 }
 
 impl Counted {
+    pub fn new(shape: Shape, count: u32) -> Counted {
+        Counted { shape, count, sums: 0 }
+    }
+
+    /// One `Counted` for each shape among `all`, in order.
+    pub fn merge(all: impl IntoIterator<Item = Counted>) -> Vec<Counted> {
+        let mut by_shape: BTreeMap<Shape, Counted> = BTreeMap::new();
+        for one in all.into_iter().filter(|one| one.count > 0) {
+            let total = by_shape.entry(one.shape).or_insert(Counted::new(one.shape, 0));
+            total.count += one.count;
+            total.sums += one.sums;
+        }
+        by_shape.into_values().collect()
+    }
+
+    /// The same, if each run has a sum.
+    pub fn with_sums(self, has_sums: bool) -> Counted {
+        Counted { sums: if has_sums { self.count } else { 0 }, ..self }
+    }
+
+    /// What it runs at `n` tokens. A sum changes the kernel only for one token and quantized weights.
+    fn at(self, n: u32) -> impl Iterator<Item = Counted> {
+        let sums = if n == 1 && !self.shape.ty.is_float() { self.sums } else { 0 };
+        let with_sum = Counted::new(Shape { op: Op::MulMatAdd, ..self.shape }, sums);
+        [Counted::new(self.shape, self.count.saturating_sub(sums)), with_sum].into_iter().filter(|part| part.count > 0)
+    }
+
     pub fn flops_per_token(&self) -> f64 {
         self.shape.flops_per_token() * f64::from(self.count)
     }
@@ -81,11 +111,8 @@ impl Model {
     }
 
     fn split_gated_pairs(&mut self) {
-        let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();
-        for Counted { shape, count } in &self.ops {
-            *counts.entry(shape.lone()).or_default() += count * shape.op.tensors();
-        }
-        self.ops = counts.into_iter().map(|(shape, count)| Counted { shape, count }).collect();
+        let split = |op: &Counted| Counted { shape: op.shape.lone(), count: op.count * op.shape.op.tensors(), ..*op };
+        self.ops = Counted::merge(self.ops.iter().map(split));
     }
 
     /// Its name and types: `Llama-3-8B q4_K`.
@@ -105,8 +132,8 @@ impl Workload {
     /// What `model` runs at `n` tokens. Recorded routing, where there is one, takes all the weight.
     pub fn runs(&self, model: &Model, n: u32) -> Vec<Runs> {
         let mut runs = Vec::new();
-        let output = model.output.filter(|_| n <= MAX_SMALL_N).map(|shape| Counted { shape, count: 1 });
-        for Counted { shape, count } in model.ops.iter().copied().chain(output) {
+        let output = model.output.filter(|_| n <= MAX_SMALL_N).map(|shape| Counted::new(shape, 1));
+        for Counted { shape, count, .. } in model.ops.iter().flat_map(|op| op.at(n)).chain(output) {
             let recorded = self.recorded.as_ref().filter(|recorded| recorded.experts() == shape.experts());
             let routings = match (shape.op.experts(), recorded.filter(|_| model.role == Role::Tuned)) {
                 (None, _) => vec![(Routing::Uniform, 1.0)],
@@ -140,7 +167,7 @@ impl Workload {
         points
     }
 
-    /// The points of `results.csv`: the tuned models', and one matrix of each of their gated pairs alone.
+    /// The points of `results.csv`: the tuned models', and each of their matrices alone, without its gate or its sum.
     /// A pair runs that way under a LoRA, or where gate and up have different types.
     pub fn reported_points(&self) -> BTreeSet<Point> {
         self.points(Role::Tuned).into_keys().flat_map(|point| [point, point.lone()]).collect()
@@ -169,6 +196,9 @@ impl Workload {
         let is_gated = |op: &Counted| op.shape.op.is_gated();
         if !recorded.models.iter().flat_map(|model| &model.ops).any(is_gated) {
             self.models.iter_mut().for_each(Model::split_gated_pairs);
+        }
+        if recorded.models.iter().flat_map(|model| &model.ops).all(|op| op.sums == 0) {
+            self.models.iter_mut().flat_map(|model| &mut model.ops).for_each(|op| op.sums = 0);
         }
         if recorded.with_role(Role::Grid).next().is_none() {
             self.models.retain(|model| !matches!(model.role, Role::Grid | Role::HeldOut));

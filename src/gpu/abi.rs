@@ -18,6 +18,7 @@ pub struct Batch {
     pub shared: i32,
     pub outliers: i32,
     pub f32_precision: i32,
+    pub has_sum: i32,
     pub routings: i32,
     pub ids: *const i32,
 }
@@ -40,6 +41,8 @@ pub struct Choice {
     pub table: *const c_void,
     pub row: *mut c_void,
     pub mmvq: *mut c_void,
+    pub mmvq_warps: u32,
+    pub mmvq_rows: u32,
     pub j: i32,
     pub stream_k_blocks: i32,
     pub bf16: i32,

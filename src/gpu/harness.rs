@@ -77,10 +77,10 @@ impl Harness {
     /// Loads the modules of an arm.
     pub fn choice(&mut self, task: &Task, arm: &Arm) -> Result<Choice> {
         let mut choice = choice_of(arm.candidate, task.point.family());
-        if let Some((block, path)) = arm.candidate.block().zip(arm.module.as_ref()) {
+        if let Some(path) = arm.candidate.block().and(arm.module.as_ref()) {
             let module = self.library(path, RTLD_LOCAL)?;
-            // SAFETY: the type is that of the function in the lever's `candidate.cu.in`.
-            choice.mmvq = unsafe { module.get::<unsafe extern "C" fn() -> *mut c_void>(format!("mt_mmvq_{block}"))?() };
+            // SAFETY: the type is that of the function in the lever's `candidates.rs`.
+            choice.mmvq = unsafe { module.get::<unsafe extern "C" fn() -> *mut c_void>("mt_mmvq_entry")?() };
         }
         let Some(table) = &task.table else { return Ok(choice) };
         if task.point.shape.ty.is_float() {
@@ -126,6 +126,7 @@ impl Harness {
             shared: shape.op.experts().is_some_and(|experts| experts.activations == Activations::Shared).into(),
             outliers: (*outliers).into(),
             f32_precision: (shape.op == Op::MulMatF32).into(),
+            has_sum: (shape.op == Op::MulMatAdd).into(),
             routings: ids.len().checked_div((point.n * shape.used()) as usize).unwrap_or(0) as i32,
             ids: ids.as_ptr(),
         };
@@ -152,6 +153,8 @@ fn choice_of(candidate: Candidate, family: Family) -> Choice {
         table: null(),
         row: null_mut(),
         mmvq: null_mut(),
+        mmvq_warps: candidate.block().map_or(0, |block| block.warps),
+        mmvq_rows: candidate.block().map_or(0, |block| block.rows),
         j: candidate.row().map_or(0, |row| row.j as i32),
         stream_k_blocks: candidate.row().map_or(1, |row| row.setting.stream_k_blocks() as i32),
         bf16: (blas.compute == BlasType::Bf16).into(),

@@ -85,7 +85,9 @@ impl Worker {
             send(&self.replies, &Reply::Running(Some(index)))?;
             let can_run = !repeats_baseline(arm.candidate, &outcome)
                 && (arm.candidate.row().is_some() || loaded.supports(*choice));
-            outcome.arms.push(match can_run.then(|| check(loaded, *choice, task)) {
+            // Beside candidates, the baseline is only seen to work.
+            let checks = if index == 0 && task.arms.len() > 1 { 1 } else { task.checks };
+            outcome.arms.push(match can_run.then(|| check(loaded, *choice, task, checks)) {
                 Some(ArmResult::Passed { launch, .. }) if !obeyed(arm.candidate, launch) => ArmResult::Unsupported,
                 result => result.unwrap_or(ArmResult::Unsupported),
             });
@@ -141,9 +143,9 @@ fn obeyed(candidate: Candidate, launch: Launch) -> bool {
 }
 
 /// Each check takes another copy of the weights and another routing.
-fn check(loaded: Loaded, choice: Choice, task: &Task) -> ArmResult {
+fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> ArmResult {
     let mut result = ArmResult::Unsupported;
-    for turn in 0..task.checks {
+    for turn in 0..checks {
         let (launch, comparison) = loaded.check(choice, turn);
         match judge(comparison, task) {
             Ok(nmse) => result = ArmResult::Passed { launch, nmse, ns: Vec::new() },

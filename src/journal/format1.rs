@@ -77,7 +77,7 @@ impl Reader {
 fn new_workload(OldWorkload { types, models, recorded, notes }: OldWorkload) -> anyhow::Result<Workload> {
     let mut workload = Workload { types, models: Vec::new(), recorded, notes };
     for OldModel { name, ops, ubatches, flops, guard } in models {
-        let ops = ops.iter().map(|op| Ok(Counted { shape: op.shape.parse::<Point>()?.shape, count: op.count }));
+        let ops = ops.iter().map(|op| Ok(Counted::new(op.shape.parse::<Point>()?.shape, op.count)));
         let role = if guard { Role::Guard } else { Role::Tuned };
         workload.models.push(Model {
             name,
@@ -102,7 +102,7 @@ fn old_workload(Workload { types, models, recorded, notes }: Workload) -> OldWor
     OldWorkload { types, models: models.collect(), recorded, notes }
 }
 
-fn old_op(Counted { shape, count }: &Counted) -> OldOp {
+fn old_op(Counted { shape, count, .. }: &Counted) -> OldOp {
     let experts = shape
         .op
         .experts()

@@ -43,6 +43,7 @@ impl Names {
             Quantity::MebiWeights => format!("{m}*{k}/(1024*1024) {sign} {bound}"),
             Quantity::KibiActivations => format!("{n}*{k}/1024 {sign} {bound}"),
             Quantity::RowsPerSm => format!("{m}/{sms} {sign} {bound}"),
+            Quantity::Rows => format!("{m}*{used} {sign} {bound}"),
             Quantity::Experts => format!("{experts} {sign} {bound}"),
             Quantity::TokensPerExpert => format!("{n}*{used}/{experts} {sign} {bound}"),
             Quantity::Fallback => format!("{m} % 128 == 0"),

@@ -241,9 +241,9 @@ fn search_one(lab: &Lab, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()
         search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }
     std::thread::scope(|scope| {
-        // The search asks for this module last, and meets any failure then.
+        // The search asks for this module last, and meets any failure then. Until the harness is built, the GPU idles.
         if lab.space.tunes_mmvq(ty) {
-            scope.spawn(|| drop(lab.mmvq_blocks(ty)));
+            scope.spawn(|| drop(lab.harness().and_then(|_| lab.mmvq_blocks(ty))));
         }
         search.run()
     })?;

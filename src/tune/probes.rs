@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::judge::{Case, Need};
-use crate::domain::{Candidate, Family, Kernel, MAX_J, Point, Quantity, TypeTuning};
+use crate::domain::{Candidate, Family, MAX_J, Point, Quantity, TypeTuning};
 use crate::levers::Part;
 
 /// Past this n the selector only repeats choices that it has made before.
@@ -23,7 +23,7 @@ struct Swap {
 
 /// `None` if `before` and `after` launch the same, or do not both launch MMQ.
 fn swap(case: &Case, before: &TypeTuning, after: &TypeTuning, point: &Point) -> Option<Swap> {
-    let stock = case.evidence.pick(point).unwrap_or_else(|| case.space.pick_with(point, Kernel::Mmq));
+    let stock = case.pick(point);
     let (from, to) = (case.space.launch(before, point, stock), case.space.launch(after, point, stock));
     to.row().filter(|_| from != to)?;
     Some(Swap { family: point.family(), is_tiny: point.is_small_batch(), from: from.row()?.j, to })

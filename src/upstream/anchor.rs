@@ -49,11 +49,6 @@ impl Anchor<'static> {
         Anchor { scope: Scope::SecondFunction(function), ..Anchor::in_file(file, pattern) }
     }
 
-    /// All that stands between the braces of the second function of this name.
-    pub const fn body_of_second(file: &'static str, function: &'static str) -> Anchor<'static> {
-        Anchor::in_second_function(file, function, "")
-    }
-
     pub const fn end_of(file: &'static str, function: &'static str) -> Anchor<'static> {
         Anchor { scope: Scope::EndOf(function), ..Anchor::in_file(file, "}") }
     }
@@ -75,9 +70,6 @@ impl Anchor<'_> {
         let (file, pattern) = (self.file, self.pattern.replace('@', self.subject));
         let code = cpp::blank_comments(text);
         let within = self.scope_in(&code)?;
-        if pattern.is_empty() {
-            return Ok(within);
-        }
         let regex = cpp::regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
         let found: Vec<Range<usize>> = regex.find_iter(&code[within.clone()]).map(|found| found.range()).collect();
         let place = match self.scope {

@@ -58,13 +58,6 @@ impl<'a> Edited<'a> {
         self.splice(anchor.file, self.find(anchor)?, with)
     }
 
-    /// For a pattern that matches twice.
-    pub fn replace_both(&mut self, anchor: Anchor<'static>, with: &str) -> Result<()> {
-        let (first, second) = (self.find(anchor.nth(1, 2))?, self.find(anchor.nth(2, 2))?);
-        self.splice(anchor.file, second, with)?;
-        self.splice(anchor.file, first, with)
-    }
-
     /// Inserts `lines` above the anchor's line, at its indent.
     pub fn insert_before(&mut self, anchor: Anchor, lines: &str) -> Result<()> {
         let (line, indent) = self.lines_at(anchor)?;

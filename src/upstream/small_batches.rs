@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::cpp::{self, Program, Value};
 use super::edit::Edited;
-use super::{Anchor, Arch, Limits, Tree, Vendor, arch};
+use super::{Anchor, Arch, Limits, Tree, Vendor};
 use crate::domain::{Family, Kernel, MAX_SMALL_N, Point, QuantType};
 
 /// `mmq-few` takes its tokens in groups of eight, and has kernels for up to three of them.
@@ -22,8 +22,9 @@ const LONG_ROW: u32 = 64 * FEW_UNIT;
 pub const MMVQ_BY_TYPE: &str = "mul_mat_vec_q_switch_ncols_dst";
 pub const FEW_BY_TYPE: &str = "launch_mul_mat_q_few_switch_ncg";
 
-/// The host's function, which follows the device's.
-const TABLE_LOOKUP: Anchor = Anchor::body_of_second("mmvq.cu", "get_device_table_id");
+/// The GPUs on which MMVQ does not fuse.
+const NO_FUSION: Anchor =
+    Anchor::in_function("ggml-cuda.cu", "ggml_cuda_should_fuse_mul_mat_vec_q", "if (cc <…) { return false; }");
 
 /// What the predicates call, and our evaluator cannot run. They are asked only about types for which these are right.
 const KNOWN_ANSWERS: &str = "
@@ -118,10 +119,8 @@ pub struct SmallBatches {
     /// Those that MMVQ runs.
     pub types: Vec<QuantType>,
     pub thresholds: BTreeMap<QuantType, Thresholds>,
-    /// The enumerator of the table that gives MMVQ its blocks.
-    pub table_id: String,
-    /// No other generation has that table.
-    pub owns_table: bool,
+    /// MMVQ does a gate or a sum in the launch of their matmul.
+    pub mmvq_fuses: bool,
     /// Why the tree's code could not be run. That costs only the levers that need it.
     fault: Option<String>,
 }
@@ -154,14 +153,9 @@ impl SmallBatches {
             self.thresholds.insert(ty, Thresholds { mmvq_max_n, few });
         }
 
-        let lookup = cpp::blank_comments(&Edited::new(tree).quote(TABLE_LOOKUP)?);
-        let table_id = |arch: Arch| match program.run(&lookup, &[("cc", arch.cc())]) {
-            Ok(Value::Name(id)) => Ok(id),
-            _ => Err(anyhow!("cannot understand `get_device_table_id` in mmvq.cu")),
-        };
-        self.table_id = table_id(arch)?;
-        let others = arch::ALL.iter().filter(|other| other.generation() != arch.generation());
-        self.owns_table = !others.map(|other| table_id(*other)).collect::<Result<Vec<_>>>()?.contains(&self.table_id);
+        let fuses = cpp::blank_comments(&Edited::new(tree).quote(NO_FUSION)?) + "return true;";
+        let fuses = program.run(&fuses, &[("cc", arch.cc())]).context("cannot understand where MMVQ fuses")?;
+        self.mmvq_fuses = fuses.int()? != 0;
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use super::resolver::Resolver;
 use super::small_batches::SmallBatches;
 use super::table::{Layout, Table};
 use super::{Arch, Limits, Tree};
-use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Width, select};
+use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Width};
 
 /// The bytes of one column's activation block in shared memory (`block_q8_1_mmq`).
 const ACTIVATION_BLOCK_BYTES: u32 = 144;
@@ -97,11 +97,14 @@ impl Target {
     /// The row that `mul_mat_q_switch_J` launches from `rows` for `width` columns.
     pub fn select(&self, ty: QuantType, fallback: bool, rows: &Rows, width: u32) -> Option<Row> {
         let of_type = self.types.get(&ty)?;
-        let row = |j: u32| Row { fallback, j, setting: rows[&j] };
+        let row = |(&j, &setting): (&u32, &Setting)| Row { fallback, j, setting };
         let fits = |row: &Row| of_type.shared_bytes(row.j, row.setting) <= self.limits.shared_per_block;
-        // The decision asks this millions of times, and the first choice nearly always fits.
-        let first = select(rows.keys().copied(), width).map(row).filter(fits);
-        first.or_else(|| select(rows.keys().copied().filter(|j| fits(&row(*j))), width).map(row))
+        let first_from = |least_j: u32| rows.range(least_j..).map(row).find(fits);
+        // The decision asks this millions of times, so it does not try every J as upstream does.
+        first_from(width).or_else(|| {
+            let widest = rows.iter().rev().map(row).find(fits)?;
+            first_from(width.div_ceil(width.div_ceil(widest.j)))
+        })
     }
 
     /// The stock row for `point`, if MMQ runs it.

@@ -131,7 +131,7 @@ impl Assembler<'_> {
             unfit
                 .extend(ops.iter().filter(|op| self.wanted.contains(&ty) && !self.fits(op)).map(|op| (op.shape.k, ty)));
             let taken = ops.iter().copied().filter(|op| self.takes(op)).collect();
-            let output = Some(dimensions.output(ty)).filter(|&shape| self.takes(&Counted { shape, count: 1 }));
+            let output = Some(dimensions.output(ty)).filter(|&shape| self.takes(&Counted::new(shape, 1)));
             self.add(name, &ops, Taken { ops: taken, output, n: None }, role);
         }
         for (k, types) in
@@ -153,7 +153,7 @@ impl Assembler<'_> {
             (self.wanted.contains(&op.shape.ty) || self.in_files.contains(&op.shape.ty)) && self.fits(op)
         };
         let (taken, left): (Vec<Counted>, Vec<Counted>) = ops.iter().copied().partition(is_taken);
-        let output = output.filter(|&shape| is_taken(&Counted { shape, count: 1 }));
+        let output = output.filter(|&shape| is_taken(&Counted::new(shape, 1)));
         for (ty, left) in left.into_iter().into_group_map_by(|op| op.shape.ty).into_iter().sorted_by_key(|(ty, _)| *ty)
         {
             let reason = if !self.types.tunable.contains(&ty) {
@@ -174,7 +174,7 @@ impl Assembler<'_> {
         // A shape that names its type is run whatever the spec's types are.
         self.wanted.extend(named.filter(|ty| !self.wanted.contains(ty)));
         for ty in named.map_or(self.wanted_and_fallbacks(), |ty| vec![ty]) {
-            let op = Counted { shape: shape.of_type(ty), count: 1 };
+            let op = Counted::new(shape.of_type(ty), 1);
             if self.takes(&op) {
                 self.add(&shape.title(), &[op], Taken { ops: vec![op], output: None, n: shape.n }, Role::Tuned);
             } else if self.wanted.contains(&ty) {
@@ -205,7 +205,7 @@ impl Assembler<'_> {
         for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
             let ends = class.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
             let shapes = ends.into_option().into_iter().flat_map(<[Shape; 2]>::from).dedup();
-            let (name, ops) = (SHORT_ROWS.into(), shapes.map(|shape| Counted { shape, count: 1 }).collect_vec());
+            let (name, ops) = (SHORT_ROWS.into(), shapes.map(|shape| Counted::new(shape, 1)).collect_vec());
             let flops = ops.iter().map(Counted::flops_per_token).sum();
             self.workload.models.push(Model {
                 name,

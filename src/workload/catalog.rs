@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail};
-use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::domain::{self, Activations, Counted, Op, QuantType, Shape};
@@ -122,36 +121,39 @@ impl Dimensions {
     /// The operations of the model's layers, with all weights of type `ty`.
     pub fn ops(&self, ty: QuantType) -> Vec<Counted> {
         let hidden = self.hidden;
-        let mut counts: BTreeMap<Shape, u32> = BTreeMap::new();
-        let mut add = |m: u32, k: u32, op: Op, count: u32| *counts.entry(Shape { ty, m, k, op }).or_default() += count;
+        let op = |m: u32, k: u32, op: Op, count: u32| Counted::new(Shape { ty, m, k, op }, count);
+        // Gemma has a norm, and Granite a scale, between the last matrix of a block and the residual.
+        let adds_at_once = !matches!(self.architecture, Architecture::Gemma4 | Architecture::GraniteMoe);
+        let last_of_block = |k: u32, count: u32| op(hidden, k, Op::MulMat, count).with_sums(adds_at_once);
+        let mut ops = Vec::new();
         for Attention { layers, heads, kv_heads, head_dim, gated, v_shares_k } in self.attention.iter().copied() {
-            add(heads * head_dim * if gated { 2 } else { 1 }, hidden, Op::MulMat, layers);
-            add(kv_heads * head_dim, hidden, Op::MulMat, layers * if v_shares_k { 1 } else { 2 });
-            add(hidden, heads * head_dim, Op::MulMat, layers);
+            let query = op(heads * head_dim * if gated { 2 } else { 1 }, hidden, Op::MulMat, layers);
+            let key_and_value = op(kv_heads * head_dim, hidden, Op::MulMat, layers * if v_shares_k { 1 } else { 2 });
+            ops.extend([query, key_and_value].map(|op| op.with_sums(self.architecture == Architecture::GptOss)));
+            ops.push(last_of_block(heads * head_dim, layers));
         }
         if let Some(LinearAttention { layers, key_heads, value_heads, head_dim }) = self.linear_attention {
-            add((2 * key_heads + value_heads) * head_dim, hidden, Op::MulMat, layers);
-            add(value_heads * head_dim, hidden, Op::MulMat, layers);
-            add(hidden, value_heads * head_dim, Op::MulMat, layers);
+            ops.push(op((2 * key_heads + value_heads) * head_dim, hidden, Op::MulMat, layers));
+            ops.push(op(value_heads * head_dim, hidden, Op::MulMat, layers));
+            ops.push(last_of_block(value_heads * head_dim, layers));
         }
-        add(3 * hidden, hidden, Op::MulMat, self.convolution_layers);
-        add(hidden, hidden, Op::MulMat, self.convolution_layers);
+        ops.push(op(3 * hidden, hidden, Op::MulMat, self.convolution_layers));
+        ops.push(last_of_block(hidden, self.convolution_layers));
         if let Some(Ffn { layers, width }) = self.ffn {
-            add(width, hidden, Op::MulMatGlu, layers);
-            add(hidden, width, Op::MulMat, layers);
+            ops.extend([op(width, hidden, Op::MulMatGlu, layers), last_of_block(width, layers)]);
         }
         if let Some(Experts { layers, experts: count, used, width, merged_gate_up }) = self.moe {
             let experts = |activations: Activations| domain::Experts { count, used, activations };
             if merged_gate_up {
-                add(2 * width, hidden, Op::MulMatId(experts(Activations::Shared)), layers);
+                ops.push(op(2 * width, hidden, Op::MulMatId(experts(Activations::Shared)), layers));
             } else if self.architecture == Architecture::GptOss {
                 // gpt-oss adds a bias between each matrix and the GLU, so the two never fuse.
-                add(width, hidden, Op::MulMatId(experts(Activations::Shared)), 2 * layers);
+                ops.push(op(width, hidden, Op::MulMatId(experts(Activations::Shared)), 2 * layers));
             } else {
-                add(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers);
+                ops.push(op(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers));
             }
-            add(hidden, width, Op::MulMatId(experts(Activations::PerExpert)), layers);
+            ops.push(op(hidden, width, Op::MulMatId(experts(Activations::PerExpert)), layers));
         }
-        counts.into_iter().filter(|(_, count)| *count > 0).map(|(shape, count)| Counted { shape, count }).collect_vec()
+        Counted::merge(ops)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 use serde::Deserialize;
 
-use crate::domain::{Counted, Family, MAX_SMALL_N, Model, Op, Point, QuantType, Role, Shape};
+use crate::domain::{Counted, Family, MAX_SMALL_N, MmvqKernel, Model, Op, Point, QuantType, Role, Shape};
 
 #[derive(Deserialize)]
 struct Grid {
@@ -29,6 +29,7 @@ static GRID: LazyLock<Grid> =
 struct Kind {
     family: Family,
     is_gated: bool,
+    has_sum: bool,
 }
 
 /// The grid in type `ty`, as models. It has only the kinds of operation that are among `points`, and small
@@ -36,9 +37,13 @@ struct Kind {
 pub fn models(ty: QuantType, points: &[Point]) -> Vec<Model> {
     let has_batch = |n: &u32| points.iter().any(|point| point.is_small_batch() == (*n <= MAX_SMALL_N));
     let ops = points.iter().map(|point| point.shape.op);
-    let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated() };
+    let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated(), has_sum: op == Op::MulMatAdd };
     // A pair that does not fuse runs as two lone matmuls.
-    let kinds: BTreeSet<Kind> = ops.flat_map(|op| [kind(op), kind(op.lone())]).collect();
+    let mut kinds: BTreeSet<Kind> = ops.flat_map(|op| [kind(op), kind(op.lone())]).collect();
+    // At one token, a pair and a sum take the same kernel.
+    if !ty.is_float() && points.iter().any(|point| point.n == 1 && MmvqKernel::at(point, true).fused) {
+        kinds.extend([Op::MulMatAdd, Op::MulMatGlu].map(kind));
+    }
     let mut models = Vec::new();
     for (name, role, groups) in [("grid", Role::Grid, &GRID.fitted), ("held-out grid", Role::HeldOut, &GRID.held_out)] {
         for group in groups {
@@ -48,7 +53,7 @@ pub fn models(ty: QuantType, points: &[Point]) -> Vec<Model> {
                 .map(|text| format!("{ty} {text}").parse::<Shape>().expect("the grid's shapes are valid"));
             let ops = shapes
                 .filter(|shape| kinds.contains(&kind(shape.op)))
-                .map(|shape| Counted { shape, count: 1 })
+                .map(|shape| Counted::new(shape, 1))
                 .collect_vec();
             let flops = ops.iter().map(Counted::flops_per_token).sum();
             models.extend((!ops.is_empty()).then(|| Model {

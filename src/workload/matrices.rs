@@ -14,6 +14,9 @@ use crate::upstream::Tree;
 const OUTPUT: &str = "output.weight";
 const EMBEDDINGS: &str = "token_embd.weight";
 
+/// The matrices whose product goes to the residual.
+const LAST_OF_BLOCK: [&str; 4] = [".attn_output", ".ffn_down", ".ssm_out", ".shortconv.out_proj"];
+
 /// A note names no more kinds of tensor than this.
 const MAX_NAMES: usize = 6;
 
@@ -99,10 +102,14 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
         }
     }
     pair_gates(&mut shapes, &header);
-    let ops =
-        shapes.into_values().counts().into_iter().sorted().map(|(shape, count)| Counted { shape, count: count as u32 });
+    let sums = Sums::of(&header);
+    let ops = Counted::merge(
+        shapes
+            .into_iter()
+            .map(|(name, shape)| Counted::new(shape, 1).with_sums(shape.op == Op::MulMat && sums.follow(name))),
+    );
     let notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect();
-    Ok(Matrices { ops: ops.collect(), output: file.output(), name, notes })
+    Ok(Matrices { ops, output: file.output(), name, notes })
 }
 
 /// What the file is, and what to do, if it is no language model.
@@ -138,10 +145,35 @@ fn first_mtp_layer(header: &Header) -> Option<u64> {
     header.model_number("block_count")?.checked_sub(mtp_layers).filter(|first| *first > 0)
 }
 
+/// The matrices that have a bias, without `.weight`.
+fn biased(header: &Header) -> HashSet<&str> {
+    header.tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect()
+}
+
+/// Which of a model's products have a bias or the residual added to them at once.
+struct Sums<'a> {
+    biased: HashSet<&'a str>,
+    /// A norm stands between the last matrix of a block and the residual.
+    has_norms_between: bool,
+}
+
+impl Sums<'_> {
+    fn of(header: &Header) -> Sums<'_> {
+        let has_norms_between = header.tensors.iter().any(|tensor| tensor.name.contains(".post_ffw_norm"));
+        Sums { biased: biased(header), has_norms_between }
+    }
+
+    fn follow(&self, tensor: &str) -> bool {
+        let matrix = tensor.trim_end_matches(".weight");
+        self.biased.contains(matrix)
+            || (!self.has_norms_between && LAST_OF_BLOCK.iter().any(|last| matrix.ends_with(last)))
+    }
+}
+
 /// Makes one operation of each gate and up that can fuse: those of one type and size, with no bias before their GLU.
 /// A merged `ffn_gate_up` has no partner, and stays one matrix.
 fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
-    let biased: HashSet<&str> = header.tensors.iter().filter_map(|tensor| tensor.name.strip_suffix(".bias")).collect();
+    let biased = biased(header);
     let gates = shapes.keys().copied().filter(|name| name.contains("ffn_gate")).collect_vec();
     for gate in gates {
         let (up, shape) = (gate.replace("ffn_gate", "ffn_up"), shapes[gate]);

@@ -1,7 +1,7 @@
 //! MMVQ's blocks and the crossovers around them, on invented samples.
 
 use itertools::Itertools;
-use mmq_tune::domain::{Block, Candidate, Choice, Family, Kernel, Point, Stage, TypeTuning, Value};
+use mmq_tune::domain::{Block, Candidate, Choice, Family, Kernel, MmvqKernel, Op, Point, Stage, Tokens, TypeTuning, Value};
 
 use crate::support::model_gpu::{ModelGpu, TREE, job, target};
 use crate::support::*;
@@ -27,6 +27,12 @@ fn block_of(tuning: &TypeTuning, choice: Choice) -> Option<String> {
     Some(block.to_string())
 }
 
+const ONE_TOKEN: MmvqKernel = plain(Tokens::Exactly(1));
+
+const fn plain(tokens: Tokens) -> MmvqKernel {
+    MmvqKernel { tokens, fused: false }
+}
+
 #[test]
 fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubatches() {
     let time = with_best(|point| match (point.n, point.family()) {
@@ -35,31 +41,51 @@ fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubat
         (n, _) => Block { warps: 2, rows: if n % 2 == 0 { 4 } else { 1 } },
     });
     let tuning = sweep("--levers mmvq", &time);
-    let by_n = (1..=8).map(|n| block_of(&tuning, Choice::MmvqBlock(n)).unwrap()).join(" ");
+    let by_n = (1..=8).map(|n| block_of(&tuning, Choice::MmvqBlock(plain(Tokens::Exactly(n)))).unwrap()).join(" ");
     assert_eq!(by_n, "w8r2 w2r4 w2r1 w2r4 w2r1 w2r4 w2r1 w2r4");
-    assert_eq!(block_of(&tuning, Choice::MmvqExperts).unwrap(), "w1r8");
-    assert_eq!(block_of(&tuning, Choice::MmvqShortRows), None);
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(plain(Tokens::OfExperts))).unwrap(), "w1r8");
+    assert_eq!(block_of(&tuning, Choice::MmvqShortRows(ONE_TOKEN)), None);
+}
+
+#[test]
+fn a_gate_or_a_sum_takes_the_fused_kernel_which_has_a_block_of_its_own() {
+    let is_fused = |point: &Point| point.shape.op.is_gated() || point.shape.op == Op::MulMatAdd;
+    let tuning = sweep("--levers mmvq", &with_best(|point| Block { warps: 2, rows: if is_fused(point) { 2 } else { 4 } }));
+    let of_kernel = |fused: bool| block_of(&tuning, Choice::MmvqBlock(MmvqKernel { fused, ..ONE_TOKEN })).unwrap();
+    assert_eq!([of_kernel(false), of_kernel(true)], ["w2r4", "w2r2"]);
 }
 
 #[test]
 fn short_rows_get_another_block_where_one_for_all_would_lose() {
     let time = with_best(|point| Block { warps: if point.shape.k <= 1536 { 1 } else { 4 }, rows: 4 });
     let tuning = sweep("--levers mmvq", &time);
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(1)).unwrap(), "w4r4");
-    assert_eq!(block_of(&tuning, Choice::MmvqShortRows).unwrap(), "w1r4");
-    assert_eq!(tuning.rules[&Choice::MmvqShortRows].describe_conditions(), "k ≤ 1536");
-    // With several tokens, upstream has one kernel for all lengths, and no block suits both.
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(2)), None);
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w4r4");
+    assert_eq!(block_of(&tuning, Choice::MmvqShortRows(ONE_TOKEN)).unwrap(), "w1r4");
+    assert_eq!(tuning.rules[&Choice::MmvqShortRows(ONE_TOKEN)].describe_conditions(), "k ≤ 1536");
+    // With several tokens a kernel has one rule, so the short rows keep upstream's block.
+    assert_eq!(tuning.rules[&Choice::MmvqBlock(plain(Tokens::Exactly(2)))].describe_conditions(), "k ≥ 2048");
 }
 
 #[test]
-fn a_block_that_is_wrong_only_where_it_passes_the_last_row_is_never_chosen() {
+fn a_block_runs_only_where_it_ends_with_the_last_row() {
+    let target = target(&TREE, "sm_90");
+    let job = job(&target, &format!("{MODELS} --levers mmvq --no-grid"));
+    let tuning = ModelGpu::new(&target, &with_best(|_| Block { warps: 2, rows: 4 })).sweep(&job).tuning;
+    let space = mmq_tune::levers::Space { target: &target, policy: &job.policy };
+    let launch = |point: &str| {
+        let point: Point = point.parse().unwrap();
+        space.launch(&tuning, &point, space.usual_pick(&point)).to_string()
+    };
+    assert_eq!([launch("q4_K 4100x4096 n1"), launch("q4_K 4102x4096 n1")], ["mmvq-w2r4", "mmvq"]);
+}
+
+#[test]
+fn a_block_that_is_wrong_on_a_small_ragged_matrix_is_never_chosen() {
     let sound = with_best(|_| Block { warps: 2, rows: 4 });
     let time = |point: &Point, launch: Candidate, stage: Stage| {
-        sound(point, launch, stage)
-            .filter(|_| launch.block().is_none_or(|block| point.shape.m.is_multiple_of(block.rows)))
+        sound(point, launch, stage).filter(|_| launch.block().is_none() || point.shape.m.is_multiple_of(32))
     };
-    assert!(sweep("--levers mmvq --no-grid", &sound).rules.contains_key(&Choice::MmvqBlock(1)));
+    assert!(sweep("--levers mmvq --no-grid", &sound).rules.contains_key(&Choice::MmvqBlock(ONE_TOKEN)));
     assert_eq!(sweep("--levers mmvq --no-grid", &time), TypeTuning::STOCK);
 }
 
@@ -102,5 +128,5 @@ fn a_type_that_only_mmvq_runs_is_swept_in_small_batches() {
     let target = target(&TREE, "gfx1100");
     let job = job(&target, "--types iq1_m --model Llama-3-8B");
     let tuning = ModelGpu::new(&target, &with_best(|_| Block { warps: 2, rows: 2 })).sweep(&job).tuning;
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(1)).unwrap(), "w2r2");
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w2r2");
 }

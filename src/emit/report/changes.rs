@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::domain::{
-    Block, Candidate, Check, Choice, Kernel, MAX_SMALL_N, Patch, RowSet, RowTable, Rows, Rule, Setting, StreamK, Value,
+    Block, Candidate, Check, Choice, Kernel, MmvqKernel, Patch, RowSet, RowTable, Rows, Rule, Setting, StreamK, Value,
     changed_widths,
 };
 use crate::emit::findings::mean_speedup;
@@ -127,26 +127,37 @@ fn own_rows(findings: &Findings) -> Option<String> {
 }
 
 fn mmvq_blocks(findings: &Findings) -> Option<String> {
-    let by_n = (2..=MAX_SMALL_N).map(Choice::MmvqBlock);
-    let choices = [Choice::MmvqBlock(1), Choice::MmvqShortRows].into_iter().chain(by_n).chain([Choice::MmvqExperts]);
+    let kernels = MmvqKernel::all().filter(|kernel| findings.types.iter().any(|one| !blocks(one, *kernel).is_empty()));
+    let kernels = kernels.collect_vec();
     let line = |of_type: &TypeFindings| {
-        let rules = of_type.decision.tuning.only(&[Patch::Mmvq]).rules;
-        let cell = |choice: Choice| match rules.get(&choice) {
-            Some(rule @ Rule { value: Value::Block(Block { warps, rows }), when }) => {
-                let limit = if when.is_empty() { String::new() } else { format!(" ({})", rule.describe_conditions()) };
-                format!("{warps}×{rows}{limit}")
-            }
-            _ => "–".into(),
-        };
         let changed =
             findings.alone(of_type, Patch::Mmvq).into_iter().filter(|result| !result.unchanged()).collect_vec();
-        let cells = [of_type.problem.ty.to_string()].into_iter().chain(choices.clone().map(cell));
-        (!rules.is_empty()).then(|| row(cells.chain([mean_of(&changed)])))
+        let by_kernel = kernels.iter().map(|kernel| blocks(of_type, *kernel));
+        let cells = [of_type.problem.ty.to_string()].into_iter().chain(by_kernel).chain([mean_of(&changed)]);
+        of_type.decision.tuning.patches().contains(&Patch::Mmvq).then(|| row(cells))
     };
-    let titles = ["Type", "n = 1", "Short rows", "2", "3", "4", "5", "6", "7", "8", "Experts, n > 1", "Speedup"];
-    let intro =
-        "Warps × rows of a thread block; experts have that many warps per token. A dash keeps upstream's block.";
-    section("MMVQ's blocks", intro, &titles, 1, findings.types.iter().filter_map(line).collect())
+    let titles = ["Type".into()].into_iter().chain(kernels.iter().map(MmvqKernel::to_string)).chain(["Speedup".into()]);
+    let intro = "Warps × rows of a thread block; experts have that many warps per token. A launch takes the first \
+                 whose bounds hold and whose rows divide m, and otherwise upstream's.";
+    let lines = findings.types.iter().filter_map(line).collect();
+    section(
+        "MMVQ's blocks",
+        intro,
+        &titles.collect_vec().iter().map(String::as_str).collect_vec(),
+        kernels.len() + 1,
+        lines,
+    )
+}
+
+/// Empty if the kernel keeps upstream's.
+fn blocks(of_type: &TypeFindings, kernel: MmvqKernel) -> String {
+    let describe = |choice: Choice| match of_type.decision.tuning.rules.get(&choice)? {
+        rule @ Rule { value: Value::Block(Block { warps, rows }), .. } => {
+            Some(format!("{warps}×{rows} ({})", rule.describe_conditions()))
+        }
+        _ => None,
+    };
+    [Choice::MmvqShortRows(kernel), Choice::MmvqBlock(kernel)].into_iter().filter_map(describe).join("; ")
 }
 
 /// What BLAS and stock did at one point on activations with outliers.

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::{
-    Choice, Comparison, Condition, Family, Kernel, MAX_SMALL_N, QuantType, Quantity, RowSet, RowTable, Tuning, Value,
-    Width,
+    Block, Choice, Comparison, Condition, Family, Kernel, MAX_SMALL_N, QuantType, Quantity, RowSet, RowTable, Tokens,
+    Tuning, Value, Width,
 };
 use crate::levers::Patcher;
 use crate::levers::dispatch::CROSSOVERS;
@@ -47,9 +47,12 @@ fn implied(choice: Choice) -> Vec<Condition> {
     let at_least = |quantity: Quantity, bound: u32| Condition { quantity, comparison: Comparison::AtLeast, bound };
     let at_most = |quantity: Quantity, bound: u32| Condition { quantity, comparison: Comparison::AtMost, bound };
     let crossover = CROSSOVERS.iter().find(|crossover| crossover.choice == choice);
+    let tokens = choice.mmvq_kernel().map(|kernel| kernel.tokens);
     let family = match choice {
-        Choice::MoeWidth | Choice::FuseMoe | Choice::MmvqExperts => Some(Family::Moe),
-        Choice::DenseWidth | Choice::FuseDense | Choice::FewStart | Choice::MmvqBlock(2..) => Some(Family::Dense),
+        _ if tokens == Some(Tokens::OfExperts) => Some(Family::Moe),
+        _ if matches!(tokens, Some(Tokens::Exactly(2..))) => Some(Family::Dense),
+        Choice::MoeWidth | Choice::FuseMoe => Some(Family::Moe),
+        Choice::DenseWidth | Choice::FuseDense | Choice::FewStart => Some(Family::Dense),
         _ => crossover.map(|crossover| crossover.family),
     };
     let mut conditions = Vec::from_iter(family.map(|family| match family {
@@ -58,11 +61,10 @@ fn implied(choice: Choice) -> Vec<Condition> {
     }));
     let mut n_between =
         |least: u32, most: u32| conditions.extend([at_least(Quantity::N, least), at_most(Quantity::N, most)]);
-    match choice {
-        Choice::MmvqBlock(n) => n_between(n, n),
-        Choice::MmvqShortRows => n_between(1, 1),
-        Choice::MmvqExperts => n_between(2, MAX_SMALL_N),
-        _ => {}
+    match tokens {
+        Some(Tokens::Exactly(n)) => n_between(n, n),
+        Some(Tokens::OfExperts) => n_between(2, MAX_SMALL_N),
+        None => {}
     }
     if let Some(crossover) = crossover {
         conditions.push(at_most(Quantity::N, crossover.max_n));
@@ -122,7 +124,10 @@ impl Ranged {
                 format!("Narrow {{ work_per_sm: {}, most_splits: {} }}", to.work_per_sm, to.most_splits)
             }
             Value::Blocks(blocks) => format!("DequantizeBlocks({blocks})"),
-            Value::Block(block) => format!("Mmvq(MmvqBlock {{ warps: {}, rows: {} }})", block.warps, block.rows),
+            Value::Block(Block { warps, rows }) => {
+                let fused = self.choice.mmvq_kernel().is_some_and(|kernel| kernel.fused);
+                format!("Mmvq {{ fused: {fused}, block: MmvqBlock {{ warps: {warps}, rows: {rows} }} }}")
+            }
             Value::FromTokens(n) => format!("FewFrom({n})"),
             Value::Yes => self.kernel().map_or("Bf16".into(), |kernel| format!("Kernel(Kernel::{kernel:?})")),
         };

@@ -108,5 +108,8 @@ fn few_tokens_part(crossover: &'static Crossover, space: &Space) -> Part {
         let mut kernels = without_few.into_iter().chain([unfused_kernel(&by_type, point, stock)]);
         kernels.any(|kernel| crossover.moves(point, kernel))
     };
-    Part { reaches: Box::new(reaches), ..part_of(crossover, space) }
+    let mut part = Part { reaches: Box::new(reaches), ..part_of(crossover, space) };
+    let has_few = |ty: &QuantType| space.target.small_batches.thresholds.get(ty).is_some_and(|own| own.few.is_some());
+    part.types.retain(|ty| crossover.from != [Kernel::MmqFew] || has_few(ty));
+    part
 }

@@ -1,77 +1,52 @@
-//! The blocks that are tried, and the sources of their kernels.
+//! The blocks that are tried, and the source of their kernels.
 //!
-//! A candidate is the patched `mmvq.cu` over a table that has its block alone. One source file includes that many
-//! times, each in a namespace of its own, and so parses the headers once for all of them.
+//! That source is the patched `mmvq.cu` over a table that has every block, and takes the one that the harness names.
 
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
-use super::EVERY_N;
-use super::patch::{self, BLOCK_SIZE, FIRST_ROW, LAST_INCLUDE, MOE_FIRST_LINE, MOE_GRID};
-use super::table::{self, TableRow};
-use crate::domain::{Block, Choice};
-use crate::levers::cpp;
+use super::patch::{self, BLOCK, FILE, MOE_BLOCK};
+use super::table;
+use crate::domain::{Block, MmvqKernel, Rule, Tokens, Value};
+use crate::upstream::Target;
 use crate::upstream::edit::Edited;
-use crate::upstream::{Anchor, Target};
 
-/// The patched file without its includes.
-const BODY: &str = "mmq-tune/mmvq-body.cuh";
-/// The blocks are spread over this many sources, which compile side by side.
-const SOURCES: usize = 2;
+/// Within the folder of GPU kernels.
+pub const SOURCE: &str = "mmq-tune/mmvq-blocks.cu";
 
-/// The grid of the experts' kernel, once it is patched.
-const PATCHED_MOE_GRID: Anchor = Anchor::in_file("mmvq.cu", "const int64_t nblocks_rows = …;");
+const ENTRY: &str = "
+extern \"C\" void * mt_mmvq_entry() {
+    return (void *)ggml_cuda_mul_mat_vec_q;
+}
+";
 
 /// With several tokens, each further row costs a register per token, so large blocks are not tried there.
-pub fn blocks(choice: Choice) -> Vec<Block> {
-    let (warps, rows): (&[u32], &[u32]) = match choice {
-        Choice::MmvqBlock(1) | Choice::MmvqShortRows => (&[1, 2, 4, 8], &[1, 2, 4, 8]),
-        Choice::MmvqExperts => (&[1], &[1, 2, 4, 8]),
-        _ => (&[1, 2, 4], &[1, 2, 4]),
+pub fn blocks(tokens: Tokens) -> Vec<Block> {
+    let (warps, rows): (&[u32], &[u32]) = match tokens {
+        Tokens::Exactly(1) => (&[1, 2, 4, 8], &[1, 2, 4, 8]),
+        Tokens::Exactly(_) => (&[1, 2, 4], &[1, 2, 4]),
+        Tokens::OfExperts => (&[1], &[1, 2, 4, 8]),
     };
     iproduct!(warps, rows).map(|(&warps, &rows)| Block { warps, rows }).collect()
 }
 
-/// Has upstream's MMVQ tell the harness its block, and adds the candidates' sources.
+/// Has upstream's MMVQ tell the harness its block, and adds the candidates' source.
 pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
-    let mut patched = Edited::new(source.tree);
+    source.insert_before(BLOCK, "mt_note_block(nwarps, rpb);")?;
+    source.insert_before(MOE_BLOCK, "mt_note_block(1, rows_per_block);")?;
+    source.prepend(FILE, "#include \"mmq-tune/module.h\"")?;
+
+    let mut patched = source.clone();
     patch::edit(target, &mut patched)?;
-    note_blocks(&mut patched, PATCHED_MOE_GRID, "rpb")?;
-    note_blocks(source, MOE_GRID, "rows_per_block")?;
+    // The harness has a function of this name too.
+    patched.prepend(FILE, "#define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q_with_blocks")?;
+    source.write(SOURCE, patched.text(FILE)?.to_owned() + ENTRY);
 
-    // A kernel that the candidate has no block for is never launched, and need not take time to compile.
-    let is_unused = "mmvq_get_config(type, table_id).block(ncols_dst, small_k).nrows == 0 || halve_iters";
-    patched.insert_before(FIRST_ROW, &format!("if constexpr ({is_unused}) {{\n    return;\n}}"))?;
-    patched.insert_before(MOE_FIRST_LINE, "if constexpr (nrows_moe == 0) {\n    return;\n}")?;
-
-    let text = patched.text(LAST_INCLUDE.file)?;
-    let (includes, body) = text.split_at(patched.find(LAST_INCLUDE)?.end);
-    source.write(BODY, body.to_owned());
-    source.write(&table::file_name(target), table::file(target, "case MT_TYPE: return MT_CONFIG;"));
-    let all = blocks(Choice::MmvqBlock(1));
-    for index in 0..SOURCES {
-        let own = all.iter().skip(index).step_by(SOURCES).map(|block| namespace(*block)).join("");
-        let text = cpp::fill(include_str!("candidates.cu.in"), &[("BLOCKS", &own), ("INCLUDES", includes)]);
-        source.write(&format!("mmq-tune/mmvq-blocks-{index}.cu"), text);
-    }
-    Ok(())
-}
-
-/// `moe_rows` is the variable that the experts' grid is sized by.
-fn note_blocks(source: &mut Edited, moe_grid: Anchor, moe_rows: &str) -> Result<()> {
-    source.insert_before(BLOCK_SIZE, "mt_note_block(nwarps, rpb);")?;
-    source.insert_before(moe_grid, &format!("mt_note_block(1, {moe_rows});"))?;
-    source.prepend("mmvq.cu", "#include \"mmq-tune/module.h\"")
-}
-
-/// MMVQ with `block` wherever that is tried.
-fn namespace(block: Block) -> String {
-    let if_tried = |choice: Choice| blocks(choice).contains(&block).then_some(block);
-    let row = TableRow {
-        by_n: EVERY_N.map(|n| if_tried(Choice::MmvqBlock(n))),
-        short_rows: None,
-        experts: if_tried(Choice::MmvqExperts),
+    let rows_of = |kernel: MmvqKernel| {
+        let rules = blocks(kernel.tokens).into_iter().map(|block| Rule::always(Value::Block(block)));
+        rules.filter_map(|rule| table::row("type", kernel, &rule)).collect_vec()
     };
-    let fields = [("NAME", &*block.to_string()), ("CONFIG", &row.initializer()), ("BODY", BODY)];
-    cpp::fill(include_str!("candidate.cu.in"), &fields)
+    let table = table::file(target, MmvqKernel::all().flat_map(rows_of), "mt_takes_block(nwarps, nrows)");
+    source.write(&table::file_name(target), table);
+    Ok(())
 }

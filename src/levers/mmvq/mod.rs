@@ -1,7 +1,7 @@
-//! `mmvq`: the warps and rows of MMVQ's thread block, for each type and n.
+//! `mmvq`: the warps and rows of MMVQ's thread block, for each type and each of its kernels.
 //!
-//! Upstream compiles a kernel for each n, a second one for short rows at n = 1, and one for several tokens of experts.
-//! Each of these gets a rule, and together they are a type's row in a new table.
+//! The best block depends on the matrix too: a larger one needs enough rows to fill the GPU. So a rule has bounds on
+//! the rows and their length, and a point outside them keeps upstream's block.
 
 mod candidates;
 mod patch;
@@ -10,18 +10,25 @@ mod table;
 use anyhow::Result;
 
 use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space};
-use crate::domain::{Choice, Family, Kernel, LeverName, MAX_SMALL_N, Patch, Point, Quantity, TypeTuning, Value};
+use crate::domain::{
+    Block, Choice, Kernel, LeverName, MAX_SMALL_N, MmvqKernel, Patch, Point, Quantity, Tokens, TypeTuning, Value,
+};
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
+pub use candidates::SOURCE;
+
+const ENOUGH_ROWS: Bound = Bound::at_least(Quantity::Rows, &[65536, 16384, 8192, 6144, 4096, 3072, 2048, 1024]);
+const MIN_K: Bound = Bound::at_least(Quantity::K, &[8192, 4096, 3072, 2048, 1536, 1024]);
+const MAX_K: Bound = Bound::at_most(Quantity::K, &[1024, 2048, 3072, 4096, 6144, 8192, 16384]);
 /// A short row is done in one pass of the block, which leaves many of a wide block's threads idle.
 const SHORT_ROWS: Bound = Bound::at_most(Quantity::K, &[512, 768, 1024, 1536, 2048, 3072, 4096]).threshold();
 
 /// From 1 on. Each is a kernel of its own, and so is measured whichever n the user names.
 static EVERY_N: [u32; MAX_SMALL_N as usize] = [1, 2, 3, 4, 5, 6, 7, 8];
 
-/// A rule is a cell of a table, and so costs a type nothing more if no other type has it.
+/// A rule is a row of a table, and so costs a type nothing more if no other type has it.
 const MOST_RULES: usize = 32;
 
 pub struct Mmvq;
@@ -31,7 +38,7 @@ impl Lever for Mmvq {
         Patch::Mmvq
     }
 
-    /// ggml 0.19 gives short rows no warps of their own.
+    /// ggml 0.19 launches MMVQ in another way.
     fn is_offered(&self, _: LeverName, space: &Space) -> bool {
         space.target.dialect.selector != Selector::Tokens
     }
@@ -40,34 +47,24 @@ impl Lever for Mmvq {
         target.small_batches.check()
     }
 
-    fn anchors<'a>(&self, _: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
-        patch::anchors(target)
+    fn anchors<'a>(&self, _: LeverName, _: &'a Target) -> Vec<Anchor<'a>> {
+        patch::anchors()
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {
-        if !space.allows(LeverName::Mmvq) {
-            return Vec::new();
-        }
-        let mut parts = Vec::new();
-        for n in EVERY_N.chunks(1) {
-            parts.push(part(space, Choice::MmvqBlock(n[0]), n));
-        }
-        parts[0].rules.push(RuleForm { bounds: vec![SHORT_ROWS], ..form(Choice::MmvqShortRows) });
-        parts.push(part(space, Choice::MmvqExperts, &EVERY_N[1..]));
-        parts
+        MmvqKernel::all().filter(|_| space.allows(LeverName::Mmvq)).map(|kernel| part(space, kernel)).collect()
     }
 
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
-        if point.n > MAX_SMALL_N {
+        if !point.is_small_batch() {
             return;
         }
+        let kernel = MmvqKernel::at(point, target.small_batches.mmvq_fuses);
         let block = |choice: Choice| match tuning.value(choice, point, target.limits.sms) {
-            Some(Value::Block(block)) => Some(block),
+            Some(Value::Block(block)) => Some(block).filter(|block: &Block| block.divides(point.shape.m)),
             _ => None,
         };
-        // Short rows have a block of their own only beside one for the others.
-        let of_short_rows = block(Choice::MmvqShortRows).filter(|_| point.n == 1);
-        route.block = block(choice_at(point)).map(|block| of_short_rows.unwrap_or(block));
+        route.block = block(Choice::MmvqShortRows(kernel)).or_else(|| block(Choice::MmvqBlock(kernel)));
     }
 
     fn instrument(&self, _: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
@@ -81,23 +78,27 @@ impl Lever for Mmvq {
     }
 }
 
-/// The choice whose rule gives `point` its block, unless its rows are short.
-fn choice_at(point: &Point) -> Choice {
-    if point.n > 1 && point.family() == Family::Moe { Choice::MmvqExperts } else { Choice::MmvqBlock(point.n) }
-}
-
-fn form(choice: Choice) -> RuleForm {
-    RuleForm { choice, values: candidates::blocks(choice).into_iter().map(Value::Block).collect(), bounds: Vec::new() }
-}
-
-fn part(space: &Space, choice: Choice, extra_n: &'static [u32]) -> Part {
+fn part(space: &Space, kernel: MmvqKernel) -> Part {
+    let form = |choice: Choice, bounds: &[Bound]| RuleForm {
+        choice,
+        values: candidates::blocks(kernel.tokens).into_iter().map(Value::Block).collect(),
+        bounds: bounds.to_vec(),
+    };
+    let mut rules = vec![form(Choice::MmvqBlock(kernel), &[ENOUGH_ROWS, MIN_K, MAX_K])];
+    if kernel.tokens == Tokens::Exactly(1) {
+        rules.push(form(Choice::MmvqShortRows(kernel), &[SHORT_ROWS, ENOUGH_ROWS]));
+    }
+    let fuses = space.target.small_batches.mmvq_fuses;
     Part {
         patch: Patch::Mmvq,
         types: space.target.small_batches.types.clone(),
-        rules: vec![form(choice)],
+        rules,
         rows: None,
-        reaches: Box::new(move |point, stock| stock.kernel == Kernel::Mmvq && choice_at(point) == choice),
-        extra_n,
+        reaches: Box::new(move |point, stock| stock.kernel == Kernel::Mmvq && MmvqKernel::at(point, fuses) == kernel),
+        extra_n: match kernel.tokens {
+            Tokens::Exactly(n) => &EVERY_N[n as usize - 1..n as usize],
+            Tokens::OfExperts => &EVERY_N[1..],
+        },
         most_rules: MOST_RULES,
     }
 }

@@ -8,9 +8,11 @@
 mod moves;
 pub mod score;
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use rayon::prelude::*;
 
 use super::judge::{Judge, Refusal, times};
 use crate::domain::{Candidate, Choice, Rule, TypeTuning};
@@ -18,8 +20,10 @@ use crate::levers::Part;
 use moves::{Moves, Slot};
 use score::{Entry, Score, Scoreboard, Variants};
 
-/// The fine for each point that objects, as a share of the part's time. The last forbids.
-const FINES: [f64; 5] = [0.0005, 0.002, 0.008, 0.032, 10.0];
+/// The fine for each point that objects, as a share of the part's time.
+const FINES: [f64; 5] = [0.0005, 0.002, 0.008, 0.032, FORBIDDEN];
+/// A fine that no gain makes up for.
+const FORBIDDEN: f64 = 10.0;
 /// The starts that look best are followed to their end.
 const STARTS_FOLLOWED: usize = 3;
 /// Each pass through the slots lowers the cost, and a few are enough.
@@ -46,6 +50,7 @@ pub struct Fitter<'a> {
 }
 
 /// A tuning on the search's way, with what each entry runs under it and says of that.
+#[derive(Clone)]
 struct State {
     variants: Variants,
     at_entries: Vec<(Candidate, Score)>,
@@ -60,6 +65,15 @@ impl State {
     fn cost(&self, fine: f64) -> f64 {
         self.price + self.at_entries.iter().map(|(_, score)| fined(*score, fine)).sum::<f64>()
     }
+
+    /// `None` if a point objects.
+    fn fitted(self) -> Option<Fitted> {
+        (self.objections() == 0).then(|| Fitted { cost: self.cost(0.0), tuning: self.variants.whole })
+    }
+}
+
+fn by_first_cost(a: &State, b: &State) -> Ordering {
+    a.cost(FINES[0]).total_cmp(&b.cost(FINES[0]))
 }
 
 fn fined(score: Score, fine: f64) -> f64 {
@@ -79,18 +93,36 @@ impl<'a> Fitter<'a> {
 
     pub fn fit(&self) -> Fitted {
         let slots = [self.moves.row_slots(), self.moves.rule_slots()].concat();
-        let states = self.starts().into_iter().map(|start| self.state(start));
-        let by_promise = states.sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
-        // Own rows start with every J, which costs more than they end with. So each kind of start is followed.
-        let kinds = by_promise.into_group_map_by(|start| self.kind_of(&start.variants.whole));
+        let starts = self.best_starts();
+        let (bold, cautious) = rayon::join(|| self.fit_boldly(&starts, &slots), || self.fit_cautiously(&starts, &slots));
+        let ends = bold.into_iter().chain(cautious).chain([self.unchanged()]);
+        ends.min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
+    }
+
+    /// Own rows start with every J, which costs more than they end with. So each kind of start is followed.
+    fn best_starts(&self) -> Vec<State> {
+        let states: Vec<State> = self.starts().into_par_iter().map(|start| self.state(start)).collect();
+        let kinds =
+            states.into_iter().sorted_by(by_first_cost).into_group_map_by(|start| self.kind_of(&start.variants.whole));
         let in_order = kinds.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
-        let settled = in_order
-            .flat_map(|(_, starts)| starts.into_iter().take(STARTS_FOLLOWED))
-            .map(|start| self.descend(start, &slots, FINES[0]))
-            .sorted_by(|a, b| a.cost(FINES[0]).total_cmp(&b.cost(FINES[0])));
-        let distinct = settled.dedup_by(|a, b| a.variants.whole == b.variants.whole).take(STARTS_FOLLOWED);
-        let ends = distinct.filter_map(|state| self.remove_objections(state, &slots));
-        ends.chain([self.unchanged()]).min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
+        in_order.flat_map(|(_, starts)| starts.into_iter().take(STARTS_FOLLOWED)).collect()
+    }
+
+    /// Finds what gains most under the lightest fine, and only then removes the losses.
+    fn fit_boldly(&self, starts: &[State], slots: &[Slot]) -> Vec<Fitted> {
+        let settled: Vec<State> = starts.par_iter().map(|start| self.settle(start.clone(), slots, FINES[0])).collect();
+        let distinct =
+            settled.into_iter().sorted_by(by_first_cost).dedup_by(|a, b| a.variants.whole == b.variants.whole);
+        let best = distinct.take(STARTS_FOLLOWED).collect_vec();
+        best.into_par_iter().filter_map(|state| self.remove_objections(state, slots)).collect()
+    }
+
+    /// Forbids losses from the first step, starting with a row for every J. The bold way drops a row that only a probe
+    /// needs, and may then find it cheaper to narrow the rule than to bring several rows back.
+    fn fit_cautiously(&self, starts: &[State], slots: &[Slot]) -> Vec<Fitted> {
+        let with_rows = starts.iter().filter(|start| start.variants.whole.rows != self.base.rows);
+        let best = with_rows.sorted_by(|a, b| by_first_cost(a, b)).take(STARTS_FOLLOWED).collect_vec();
+        best.into_par_iter().filter_map(|start| self.settle(start.clone(), slots, FORBIDDEN).fitted()).collect()
     }
 
     fn starts(&self) -> Vec<TypeTuning> {
@@ -165,10 +197,14 @@ impl<'a> Fitter<'a> {
     fn remove_objections(&self, mut state: State, slots: &[Slot]) -> Option<Fitted> {
         for fine in &FINES[1..] {
             if state.objections() > 0 {
-                state = self.descend(state, slots, *fine);
+                state = self.settle(state, slots, *fine);
             }
         }
-        (state.objections() == 0).then(|| Fitted { cost: state.cost(0.0), tuning: state.variants.whole })
+        state.fitted()
+    }
+
+    fn settle(&self, state: State, slots: &[Slot], fine: f64) -> State {
+        self.descend(self.descend(state, &small_steps(slots), fine), slots, fine)
     }
 
     fn descend(&self, mut state: State, slots: &[Slot], fine: f64) -> State {
@@ -206,6 +242,12 @@ impl<'a> Fitter<'a> {
             touched.map(|(entry, (_, score))| fined(*score, fine) - fined(self.board.score_at(entry, option).1, fine));
         state.price - self.moves.price(&option.whole) + of_entries.sum::<f64>()
     }
+}
+
+/// The slots that cannot drop a whole rule or table. Those get the first try at each fine: a drop ends all objections
+/// in one step, where a few small steps would have kept most of the gain.
+fn small_steps(slots: &[Slot]) -> Vec<Slot> {
+    slots.iter().copied().filter(|slot| matches!(slot, Slot::Row(..) | Slot::Bound(..))).collect()
 }
 
 /// Whether going from `before` to `after`, which differ in `slot`, can change what `entry` runs.

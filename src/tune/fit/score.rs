@@ -21,7 +21,7 @@ pub struct Entry<'a> {
     pub judge: &'a Judge<'a>,
     pub point: Point,
     pub stock: Pick,
-    /// The weights of all entries add up to 1.
+    /// The weights add up to 1 over the entries that the earlier parts leave to this one.
     pub weight: f64,
     pub duty: Duty,
     /// It is a point of the user's models.
@@ -60,6 +60,12 @@ impl Entry<'_> {
 
     pub fn must_confirm(&self, candidate: Candidate) -> bool {
         self.duty != Duty::Veto || self.is_other_kernel(candidate)
+    }
+
+    /// Whether `part` still reaches it, now that an earlier part may have handed it to another kernel.
+    fn is_left_to(&self, part: &Part) -> bool {
+        let handed_to = self.inherited.kernel().filter(|kernel| *kernel != self.stock.kernel);
+        handed_to.is_none_or(|kernel| (part.reaches)(&self.point, self.judge.case.space.pick_with(&self.point, kernel)))
     }
 
     /// Whether some row of the same J has run here.
@@ -106,7 +112,7 @@ impl Entry<'_> {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Score {
-    /// The weighted time of all entries; 1 for stock.
+    /// The weighted time, in which stock takes 1 at each entry.
     pub time: f64,
     /// The entries that do not accept it.
     pub objections: u32,
@@ -121,6 +127,7 @@ pub struct Difference {
 }
 
 /// A tuning, and what remains of it when only the patch being fitted is applied.
+#[derive(Clone)]
 pub struct Variants {
     pub whole: TypeTuning,
     alone: Option<TypeTuning>,
@@ -137,7 +144,7 @@ impl<'a> Scoreboard<'a> {
     /// `judges` are one type's, a card each. The cards have an equal say.
     pub fn new(judges: &'a [Judge<'a>], part: &Part, base: &TypeTuning) -> Scoreboard<'a> {
         let mut entries: Vec<Entry> = judges.iter().flat_map(|judge| entries_of(judge, part, base)).collect();
-        let total: f64 = entries.iter().map(|entry| entry.weight).sum();
+        let total: f64 = entries.iter().filter(|entry| entry.is_left_to(part)).map(|entry| entry.weight).sum();
         entries.iter_mut().filter(|_| total > 0.0).for_each(|entry| entry.weight /= total);
         let has_own_table = part.rows.is_some_and(|table| table != RowTable::Shared);
         Scoreboard { entries, patch: part.patch, has_own_table }

@@ -6,9 +6,12 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::Search;
-use crate::domain::{Activations, Candidate, Experts, Family, Kernel, Op, Point, QuantType, Routing, Shape, Stage};
+use crate::domain::{Activations, Candidate, Experts, Kernel, Op, Point, QuantType, Routing, Shape, Stage};
 use crate::tune::Request;
-use crate::tune::judge::Need;
+use crate::tune::judge::{Judge, Mode, Need};
+
+/// Enough to bring a close call to the most samples that it may have.
+const MOST_REPEATS: usize = 7;
 
 /// Small operations that no tile fits evenly: ragged in n, in k, and with fallback in m; for MoE, with empty experts.
 fn first_checks_of_row(ty: QuantType, kernel: Candidate) -> [Point; 2] {
@@ -24,16 +27,15 @@ fn first_checks_of_row(ty: QuantType, kernel: Candidate) -> [Point; 2] {
     [dense.at(139), moe.at(251).with_routing(Routing::Sparse)]
 }
 
-/// A small operation that takes the same kernel of MMVQ as `point`, and whose last block reaches past the last row.
+/// A small operation that takes the same kernel of MMVQ as `point`. Every block divides its m, and none its k.
 fn first_check_of_block(point: Point) -> Point {
     let experts = Experts { count: 12, used: 2, activations: Activations::Shared };
-    let (m, k, lone) = match point.family() {
-        Family::Dense => (299, 1280, Op::MulMat),
-        // At n = 1, upstream's own blocks write past the last row of an expert. At this size they fit, with two rows.
-        Family::Moe if point.n == 1 => (298, 5120, Op::MulMatId(experts)),
-        Family::Moe => (299, 1280, Op::MulMatId(experts)),
+    let op = match point.shape.op {
+        Op::MulMatId(_) => Op::MulMatId(experts),
+        Op::MulMatIdGlu(_) => Op::MulMatIdGlu(experts),
+        dense => dense,
     };
-    Shape { ty: point.shape.ty, m, k, op: if point.shape.op.is_gated() { lone.gated() } else { lone } }.at(point.n)
+    Shape { ty: point.shape.ty, m: 296, k: 5376, op }.at(point.n)
 }
 
 impl Search<'_> {
@@ -70,10 +72,16 @@ impl Search<'_> {
         self.measure(stage, admitted)
     }
 
-    /// Takes confirmation samples, whether or not there are some already.
+    /// Takes confirmation samples, whether or not there are some already. Close calls get more until they are settled,
+    /// which is quicker than a fit between each two.
     pub(super) fn sample_more(&mut self, needs: Vec<Need>) -> Result<()> {
-        let admitted = self.admit(needs)?;
-        self.measure(Stage::Confirm, admitted)
+        let mut open = self.admit(needs)?;
+        for _ in 0..MOST_REPEATS {
+            self.measure(Stage::Confirm, open.clone())?;
+            let judge = Judge::new(self.case(), Mode::Exploring);
+            open.retain(|need| judge.confirmed(*need).is_some() && judge.wants_samples(*need));
+        }
+        Ok(())
     }
 
     /// Runs each way of BLAS that would take over from another kernel on activations with outliers: once per shape,

@@ -18,8 +18,8 @@ use crate::levers::{Part, RowSpace, Space};
 pub use race::{Race, races};
 pub use settle::settle;
 
-/// Every fifth point also times stock against itself.
-const TWIN_SPACING: usize = 5;
+/// One point in this many also times stock against itself.
+const TWIN_SPACING: usize = 11;
 /// Confirming one proposal can bring up the next; after this many rounds, what is proven stands.
 const CONFIRM_ROUNDS: usize = 16;
 /// A run also confirms what these sets of levers would choose, so that `emit --levers` can decide them.

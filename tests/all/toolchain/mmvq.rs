@@ -51,15 +51,16 @@ fn machine_code(checkout: &Path, arch: &str) -> BTreeMap<String, Vec<u8>> {
 }
 
 #[test]
-fn the_patch_changes_only_the_kernels_of_its_table_on_its_own_gpu_and_adds_none() {
+fn the_patch_keeps_upstreams_kernels_and_adds_code_only_for_its_own_gpu_and_types() {
     let (stock, tuned) = (checkout(NEWEST_TREE), patched(NEWEST_TREE, "sm_90"));
     [&stock, &tuned].iter().for_each(|folder| keep_two_types(folder.path()));
     for (arch, is_tuned) in [("sm_90", true), ("sm_89", false)] {
+        // The patch gives the kernels more template parameters, and so other names.
         let [before, after] = [&stock, &tuned].map(|folder| machine_code(folder.path(), arch));
-        assert!(before.len() > 20 && before.keys().eq(after.keys()), "{arch}");
-        for (name, code) in &before {
-            assert_eq!(*code != after[name], is_tuned && name.contains("ggml_type12E"), "{arch} {name}");
-        }
+        assert!(before.len() > 20 && before.values().all(|code| after.values().contains(code)), "{arch}");
+        let added = after.iter().filter(|(_, code)| !before.values().contains(code)).collect_vec();
+        assert!(added.iter().all(|(name, _)| name.contains("ggml_type12E")), "{arch}");
+        assert_eq!((!added.is_empty(), after.len() > before.len()), (is_tuned, is_tuned), "{arch}");
     }
 }
 
