@@ -43,6 +43,8 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
         );
         let kept = earlier.verifications.into_iter().filter(|kept| !run.verifications.contains(kept)).collect_vec();
         run.verifications.splice(..0, kept);
+        let kept = earlier.costs.into_iter().filter(|kept| !run.costs.contains(kept)).collect_vec();
+        run.costs.splice(..0, kept);
     }
     super::say(write_with_journal(&run, &tree, &policy, &out, &journal)?)?;
     Ok(ExitCode::SUCCESS)

@@ -5,6 +5,7 @@ mod build;
 mod cache;
 mod check;
 mod compare;
+mod cost;
 mod doctor;
 mod emit;
 mod manual;
@@ -68,6 +69,9 @@ enum Command {
         after_help = "Example:\n  mmq-tune verify generated/sm_90 --model model.gguf --model Qwen3-30B-A3B --layers 24"
     )]
     Verify(crate::verify::Options),
+    /// Add each patch's kernels, compile time and library size to a run's report, with no GPU
+    #[command(after_help = "Example:\n  mmq-tune cost generated/sm_90")]
+    Cost(cost::Arguments),
     /// Print the speedup table of two llama-bench, llama-batched-bench or test-backend-ops outputs
     #[command(after_help = "Example:\n  mmq-tune compare master.md patched.md --fail-below 0.98")]
     Compare(compare::Arguments),
@@ -102,6 +106,7 @@ pub fn main() -> ExitCode {
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Merge(arguments) => merge::run(arguments),
         Command::Verify(options) => verify::run(options),
+        Command::Cost(arguments) => cost::run(arguments),
         Command::Cache(arguments) => cache::run(arguments),
         Command::Completions(arguments) => manual::completions(arguments, Cli::command()),
         Command::Man(arguments) => manual::man(arguments, Cli::command()),

@@ -10,12 +10,26 @@ use crate::domain::Resources;
 /// The metadata note's sizes and type, then its name, `AMDGPU`, padded to 8 bytes.
 const NOTE_HEADER_BYTES: usize = 20;
 
-pub fn resources(module: &[u8]) -> Result<KernelResources> {
-    let host = object::File::parse(module)?;
-    let bundle = host.section_by_name(".hip_fatbin").context("it has no .hip_fatbin section")?.data()?;
+const BUNDLE: &str = ".hip_fatbin";
+
+fn code_object<'a>(host: &object::File<'a>) -> Result<object::File<'a>> {
+    let bundle = host.section_by_name(BUNDLE).with_context(|| format!("it has no {BUNDLE} section"))?.data()?;
     // We build for one architecture, so the bundle holds one ELF file.
     let start = bundle.windows(4).position(|bytes| bytes == b"\x7fELF").context("its bundle is compressed or empty")?;
-    let code = object::File::parse(&bundle[start..])?;
+    Ok(object::File::parse(&bundle[start..])?)
+}
+
+/// Each kernel has a descriptor. A source file with no kernel has no bundle.
+pub fn count_kernels(module: &[u8]) -> Result<usize> {
+    let host = object::File::parse(module)?;
+    if host.section_by_name(BUNDLE).is_none() {
+        return Ok(0);
+    }
+    Ok(code_object(&host)?.symbols().filter(|symbol| symbol.name().is_ok_and(|name| name.ends_with(".kd"))).count())
+}
+
+pub fn resources(module: &[u8]) -> Result<KernelResources> {
+    let code = code_object(&object::File::parse(module)?)?;
     let note = code.section_by_name(".note").context("it has no metadata note")?.data()?;
     let metadata = rmpv::decode::read_value(&mut note.get(NOTE_HEADER_BYTES..).unwrap_or_default())?;
     let text = code.section_by_name(".text").context("it has no code")?;

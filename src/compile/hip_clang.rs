@@ -133,7 +133,7 @@ impl Compiler for HipClang {
         let of_language: &[&str] = match language {
             Language::C => &["-x", "c"],
             Language::Cpp => &["-std=gnu++17"],
-            Language::Gpu | Language::GpuRows => &gpu,
+            Language::Gpu | Language::GpuRows | Language::GpuLibrary => &gpu,
         };
         strings(&[&["-O3", "-fPIC", "-w"], of_language].concat())
     }
@@ -180,5 +180,9 @@ impl Compiler for HipClang {
         content.clear();
         File::open(module)?.read_to_end(&mut content)?;
         code_object::resources(&content).with_context(|| format!("cannot read the code object in {}", module.display()))
+    }
+
+    fn count_kernels(&self, module: &Path, _: &str) -> Result<usize> {
+        code_object::count_kernels(&std::fs::read(module)?)
     }
 }

@@ -2,12 +2,14 @@
 
 mod cache;
 mod code_object;
+mod cost;
 mod device_table;
 mod harness;
 mod hip_clang;
 mod mmvq;
 mod nvcc;
 mod overlay;
+mod process;
 mod rows;
 mod self_test;
 mod table;
@@ -15,7 +17,6 @@ mod unit;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
@@ -29,8 +30,11 @@ use crate::upstream::edit::Edited;
 use crate::upstream::{Arch, Target, Tree, Vendor};
 use cache::Cache;
 
+pub use cost::CostMeter;
 pub use device_table::check_device_table;
 use hip_clang::HipClang;
+pub use process::Rejected;
+use process::{ask, run};
 pub use rows::BuiltRow;
 pub use self_test::build_self_test;
 pub use table::TunedTable;
@@ -66,6 +70,8 @@ pub enum Language {
     Gpu,
     /// GPU code whose host side only launches one kernel, and so need not be optimized.
     GpuRows,
+    /// GPU code, compressed as it is in llama.cpp's own library.
+    GpuLibrary,
 }
 
 impl Language {
@@ -107,6 +113,9 @@ pub trait Compiler: Send + Sync {
 
     /// Reads the resources from a module, or from the log of its build.
     fn resources(&self, module: &Path, log: &str) -> Result<KernelResources>;
+
+    /// Counts the kernels of every kind, in a module of one source file or in the log of its build.
+    fn count_kernels(&self, module: &Path, log: &str) -> Result<usize>;
 }
 
 /// Finds the compiler for a vendor's GPUs.
@@ -121,18 +130,6 @@ pub fn find_compiler(vendor: Vendor) -> Result<Box<dyn Compiler>> {
 pub fn build_hip_probe(folder: &Path) -> Result<PathBuf> {
     HipClang::find()?.build_probe(folder)
 }
-
-/// The compiler ran and refused the code; any other failure is one of the machine.
-#[derive(Debug)]
-pub struct Rejected(pub String);
-
-impl std::fmt::Display for Rejected {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Rejected {}
 
 /// Builds for one tree, architecture and compiler.
 pub struct Builder<'a> {
@@ -187,9 +184,7 @@ impl<'a> Builder<'a> {
 
     /// Compiles `source`, a path within the overlay `folder`, and returns the compiler's log.
     fn compile(&self, folder: &Path, source: &str, language: Language, object: &str) -> Result<String> {
-        let mut flags = self.compiler.code_flags(self.target.arch, language);
-        flags.extend(self.compiler.location_flags(language));
-        flags.extend(overlay::COMMON_FLAGS.iter().chain(&["-c", source, "-o", object]).map(|flag| (*flag).to_owned()));
+        let flags = compile_flags(self.compiler, self.target.arch, source, language, object);
         run(self.compiler.path(), folder, &flags).with_context(|| format!("cannot compile {source}"))
     }
 
@@ -198,6 +193,12 @@ impl<'a> Builder<'a> {
             [objects, &self.compiler.link_flags(self.target.arch, blas), &["-o".into(), module.into()]].concat();
         run(self.compiler.path(), folder, &flags).map(drop).with_context(|| format!("cannot link {module}"))
     }
+}
+
+fn compile_flags(compiler: &dyn Compiler, arch: Arch, source: &str, language: Language, object: &str) -> Vec<String> {
+    let files = strings(&["-c", source, "-o", object]);
+    [compiler.code_flags(arch, language), compiler.location_flags(language), strings(overlay::COMMON_FLAGS), files]
+        .concat()
 }
 
 /// Names all that decides the machine code, beside the file that is compiled.
@@ -210,32 +211,6 @@ fn folder_key(source: &Edited, arch: Arch, compiler: &dyn Compiler) -> String {
     parts.push(overlay::COMMON_FLAGS.join(" "));
     parts.extend(FLAG_VARIABLES.map(|name| std::env::var(name).unwrap_or_default()));
     digest(parts.iter().map(String::as_str).chain(overlay::edits(source)))
-}
-
-/// Runs a compiler at low priority, so that it does not hold up the timing loop, and returns its log.
-fn run(compiler: &Path, folder: &Path, flags: &[String]) -> Result<String> {
-    let mut command = crate::children::command("nice")?;
-    command.arg(compiler).args(flags).current_dir(folder).env("TMPDIR", folder).env("LC_ALL", "C");
-    let output = command.output().with_context(|| format!("cannot run {}", compiler.display()))?;
-    let log = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    if output.status.success() {
-        return Ok(log);
-    }
-    let errors =
-        log.lines().filter(|line| line.contains("error") || line.contains("fatal")).take(3).map(str::trim).join("; ");
-    let machine_failed =
-        ["No space left", "Cannot allocate", "Killed", "due to signal"].iter().any(|sign| log.contains(sign));
-    if errors.is_empty() || machine_failed || output.status.code().is_none() {
-        anyhow::bail!("{} failed ({}): {}", compiler.display(), output.status, log.lines().tail(5).join("; "));
-    }
-    Err(Rejected(errors).into())
-}
-
-/// What a tool prints, if it runs.
-fn ask(tool: &Path, flags: &[&str]) -> Result<String> {
-    let output = Command::new(tool).args(flags).output().with_context(|| format!("cannot run {}", tool.display()))?;
-    anyhow::ensure!(output.status.success(), "`{} {}` failed", tool.display(), flags.join(" "));
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
 /// Reads the mangled name of a `mul_mat_q` kernel. The variant that only GCN launches has no key.

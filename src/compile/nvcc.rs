@@ -8,6 +8,9 @@ use super::{Compiler, KernelResources, Language, ask, kernel_key, strings};
 use crate::domain::Resources;
 use crate::upstream::Arch;
 
+/// What ptxas starts its report of a kernel with.
+const KERNEL_REPORT: &str = "Compiling entry function";
+
 pub struct Nvcc {
     path: PathBuf,
     version: String,
@@ -38,6 +41,11 @@ impl Nvcc {
         let has_runtime = |dir: &PathBuf| dir.join("libcudart.so").exists();
         let library_dirs = ["lib64", "lib"].iter().map(|dir| root.join(dir)).filter(has_runtime).collect();
         Ok(Nvcc { path, version, library_dirs })
+    }
+
+    /// From CUDA 12.8 on.
+    fn can_compress(&self) -> bool {
+        ask(&self.path, &["--help"]).is_ok_and(|help| help.contains("--compress-mode"))
     }
 }
 
@@ -72,6 +80,9 @@ impl Compiler for Nvcc {
             Language::Cpp => &["-std=c++17"],
             _ => &["-std=c++17", "-use_fast_math", "-extended-lambda", "-DGGML_CUDA_NO_VMM", "-Xptxas=-v"],
         }));
+        flags.extend(
+            (language == Language::GpuLibrary && self.can_compress()).then(|| "-compress-mode=size".to_owned()),
+        );
         flags
     }
 
@@ -108,7 +119,7 @@ impl Compiler for Nvcc {
 
     fn resources(&self, _: &Path, log: &str) -> Result<KernelResources> {
         let mut found = KernelResources::new();
-        for report in log.split("Compiling entry function").skip(1) {
+        for report in log.split(KERNEL_REPORT).skip(1) {
             let Some(key) = report.lines().next().and_then(kernel_key) else { continue };
             let number_before = |words: &str| report.split_once(words)?.0.rsplit(' ').next()?.parse::<u32>().ok();
             let registers = number_before(" registers").context("ptxas reported no register count")?;
@@ -116,5 +127,9 @@ impl Compiler for Nvcc {
             found.insert(key, Resources { registers, spills, code: None });
         }
         Ok(found)
+    }
+
+    fn count_kernels(&self, _: &Path, log: &str) -> Result<usize> {
+        Ok(log.matches(KERNEL_REPORT).count())
     }
 }

@@ -3,6 +3,7 @@
 mod block;
 mod candidate;
 mod change;
+mod cost;
 mod lever;
 mod point;
 mod policy;
@@ -20,6 +21,7 @@ mod workload;
 pub use block::{Block, MAX_SMALL_N, MmvqKernel, Tokens};
 pub use candidate::{Blas, BlasType, Candidate, Kernel, Pick};
 pub use change::{Change, Changes};
+pub use cost::BuildCost;
 pub use lever::{LeverName, Levers, Patch};
 pub use point::{MAX_TOKENS, Point};
 pub use policy::{Policy, Strategy, TableScope};

@@ -1,6 +1,7 @@
 //! The outputs of a run, one file each.
 
 mod carried;
+pub mod costs;
 mod csv;
 mod findings;
 mod generation;

@@ -32,6 +32,7 @@ pub fn merge(runs: Vec<Named>) -> Result<Run> {
         let (other_name, mut other) = card?;
         check_cards(&merged, &other).with_context(|| format!("cannot merge {name} with {other_name}"))?;
         merged.verifications.append(&mut other.verifications);
+        merged.costs.append(&mut other.costs);
         merged.others.push(other);
     }
     Ok(merged)

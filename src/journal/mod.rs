@@ -1,5 +1,6 @@
 //! The record of a run: a versioned, append-only file of JSON lines. All that a sweep writes is a function of it.
 
+pub mod cost;
 pub mod file;
 mod format1;
 pub mod merge;

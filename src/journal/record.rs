@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Shard;
+use super::cost::PatchCost;
 use super::verification::Verification;
 use crate::digest::digest;
 use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, is_default};
@@ -110,6 +111,7 @@ pub enum Record {
         gpu_seconds: f32,
     },
     Verified(Verification),
+    Cost(PatchCost),
     /// In a merged journal: the jobs and samples that follow are this card's.
     OtherCard(Header),
 }
@@ -138,7 +140,7 @@ impl Record {
     /// The type that it is about, if it is about one.
     pub fn ty(&self) -> Option<QuantType> {
         match self {
-            Record::Header(_) | Record::Job(_) | Record::Verified(_) | Record::OtherCard(_) => None,
+            Record::Header(_) | Record::Job(_) | Record::Verified(_) | Record::Cost(_) | Record::OtherCard(_) => None,
             Record::Done { ty, .. } => Some(*ty),
             Record::Observed(observation) => Some(observation.ty()),
         }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::cost::PatchCost;
 use super::file::{self, FILE_NAME};
 use super::format1;
 use super::record::{FORMAT, Header, Job, Record};
@@ -26,6 +27,8 @@ pub struct Run {
     pub by_type: BTreeMap<QuantType, Vec<Record>>,
     /// Oldest first.
     pub verifications: Vec<Verification>,
+    /// Oldest first.
+    pub costs: Vec<PatchCost>,
     /// The runs of other cards that `merge` has joined to this one.
     pub others: Vec<Run>,
     /// The format of the file that it was read from. In memory, it has today's.
@@ -90,6 +93,7 @@ impl Run {
             jobs: Vec::new(),
             by_type: BTreeMap::new(),
             verifications: Vec::new(),
+            costs: Vec::new(),
             others: Vec::new(),
             stored_format: FORMAT,
             length: 0,
@@ -100,6 +104,7 @@ impl Run {
     pub fn push(&mut self, record: Record) {
         match (record, self.others.last_mut()) {
             (Record::Verified(verification), _) => self.verifications.push(verification),
+            (Record::Cost(cost), _) => self.costs.push(cost),
             (Record::OtherCard(header), _) => self.others.push(Run::new(header)),
             (record, Some(other)) => other.push(record),
             (Record::Job(job), None) => self.start(job),
@@ -154,6 +159,7 @@ impl Run {
             run.by_type.values().flatten().try_for_each(&mut put)?;
         }
         self.verifications.iter().try_for_each(|verification| put(&Record::Verified(verification.clone())))?;
+        self.costs.iter().try_for_each(|cost| put(&Record::Cost(cost.clone())))?;
         Ok(text)
     }
 

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
 use crate::emit::{self, Findings, TypeFindings};
-use crate::journal::{Job, Run};
+use crate::journal::{Job, Journal, Run, file};
 use crate::levers::{self, Patcher, Space};
 use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
@@ -22,6 +22,35 @@ pub struct Written {
     pub summary: String,
     /// Ctrl-C ended the sweep before all types were done.
     pub interrupted: bool,
+}
+
+/// An output folder, locked so that a command can add to its journal.
+pub struct Opened {
+    pub journal: Journal,
+    pub run: Run,
+    /// The folder's files.
+    pub patches: BTreeMap<Patch, String>,
+    /// What they were decided under.
+    pub policy: Policy,
+}
+
+pub fn open(folder: &Path) -> Result<Opened> {
+    let patches = emit::read_patches(folder)?;
+    let empty = || format!("{} holds no run; pass the output folder of a sweep", folder.display());
+    // Locking would create a journal where there is none.
+    ensure!(file::in_folder(folder).exists(), empty());
+    let (journal, run) = Journal::lock(folder)?;
+    let run = run.with_context(empty)?;
+    let policy = emit::read_policy(folder)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
+    Ok(Opened { journal, run, patches, policy })
+}
+
+/// The error for a folder whose patch files were edited, or written by another release.
+pub fn other_patches(folder: &Path) -> String {
+    format!(
+        "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
+        folder.display()
+    )
 }
 
 /// The tree that the user names, or else the one that the journal does, as it is now.

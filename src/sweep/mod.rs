@@ -3,6 +3,7 @@
 mod audit;
 mod carried;
 pub mod conclude;
+pub mod cost;
 mod lab;
 mod live;
 pub mod measured;

@@ -21,13 +21,13 @@ use crate::cache::{Part, Root};
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
 use crate::gpu::{self, devices};
+use crate::journal::Record;
 use crate::journal::record::FORMAT;
 use crate::journal::verification::{Test, Verification};
-use crate::journal::{Journal, Record, file};
 use crate::sweep::conclude;
 use crate::upstream::checkout::Checkout;
 use crate::workload::type_names;
-use crate::{compile, emit, note};
+use crate::{compile, note};
 use cmake::{BACKEND_OPS, DRIVER, LLAMA_BENCH, PERPLEXITY, Workshop};
 use programs::{Job, Programs};
 use sources::Sources;
@@ -37,13 +37,7 @@ pub use options::Options;
 
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
 pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
-    let patches = emit::read_patches(&options.run)?;
-    let empty = || format!("{} holds no run; pass the output folder of a sweep", options.run.display());
-    // Locking would create a journal where there is none.
-    ensure!(file::in_folder(&options.run).exists(), empty());
-    let (journal, run) = Journal::lock(&options.run)?;
-    let mut run = run.with_context(empty)?;
-    let policy = emit::read_policy(&options.run)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
+    let conclude::Opened { journal, mut run, patches, policy } = conclude::open(&options.run)?;
 
     // The checkout may have the patches applied already, or have moved on since the sweep.
     let tree = conclude::tree_of(&run, options.llama_cpp.as_deref(), options.cache.as_deref())?;
@@ -54,11 +48,7 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let targets = conclude::targets(&run, &measured)?;
     let findings = conclude::findings(&run, &measured, &targets, &policy)?;
     let is_current = findings.patches == patches;
-    ensure!(
-        is_current || run.stored_format < FORMAT,
-        "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
-        options.run.display()
-    );
+    ensure!(is_current || run.stored_format < FORMAT, conclude::other_patches(&options.run));
     let chosen = Patch::chosen(patches.keys(), &options.only);
     ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 

@@ -1,7 +1,9 @@
 //! MMVQ's blocks and the crossovers around them, on invented samples.
 
 use itertools::Itertools;
-use mmq_tune::domain::{Block, Candidate, Choice, Family, Kernel, MmvqKernel, Op, Point, Stage, Tokens, TypeTuning, Value};
+use mmq_tune::domain::{
+    Block, Candidate, Choice, Family, Kernel, MmvqKernel, Op, Point, Stage, Tokens, TypeTuning, Value,
+};
 
 use crate::support::model_gpu::{ModelGpu, TREE, job, target};
 use crate::support::*;
@@ -50,7 +52,8 @@ fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubat
 #[test]
 fn a_gate_or_a_sum_takes_the_fused_kernel_which_has_a_block_of_its_own() {
     let is_fused = |point: &Point| point.shape.op.is_gated() || point.shape.op == Op::MulMatAdd;
-    let tuning = sweep("--levers mmvq", &with_best(|point| Block { warps: 2, rows: if is_fused(point) { 2 } else { 4 } }));
+    let tuning =
+        sweep("--levers mmvq", &with_best(|point| Block { warps: 2, rows: if is_fused(point) { 2 } else { 4 } }));
     let of_kernel = |fused: bool| block_of(&tuning, Choice::MmvqBlock(MmvqKernel { fused, ..ONE_TOKEN })).unwrap();
     assert_eq!([of_kernel(false), of_kernel(true)], ["w2r4", "w2r2"]);
 }

@@ -1,11 +1,15 @@
 //! What each patch asks of a maintainer: lines to read, and kernels to compile.
 
+use itertools::Itertools;
+
 use crate::domain::{Patch, RowSet};
 use crate::emit::Findings;
-use crate::emit::markdown::{head, row};
+use crate::emit::costs::{COLUMNS, cells};
+use crate::emit::markdown::{escape, head, row};
+use crate::journal::cost::PatchCost;
 use crate::levers::RowSpace;
 
-/// The rows of `patch` whose J its table lacks in stock. A changed row takes the place of a kernel, and adds none.
+/// The rows of `patch` that its table lacks in stock. A changed row takes the place of a kernel, and adds none.
 fn new_rows(findings: &Findings, patch: Patch) -> usize {
     let mut count = 0;
     for of_type in &findings.types {
@@ -14,24 +18,45 @@ fn new_rows(findings: &Findings, patch: Patch) -> usize {
             let stock = RowSpace::new(findings.case(of_type).space, of_type.problem.ty, *set).stock();
             count += rows.keys().filter(|j| !stock.contains_key(j)).count();
         }
+        let blocks = of_type.decision.tuning.rules.keys().filter(|choice| choice.mmvq_kernel().is_some());
+        count += if patch == Patch::Mmvq { blocks.count() } else { 0 };
     }
     count
+}
+
+/// What `cost` measured last of each patch, if it has measured them all.
+fn measured<'a>(findings: &Findings<'a>) -> Option<Vec<&'a PatchCost>> {
+    let latest = |(patch, text): (&Patch, &String)| findings.run.costs.iter().rfind(|cost| cost.is_of(*patch, text));
+    findings.patches.iter().map(latest).collect()
+}
+
+fn size_cells(findings: &Findings, patch: Patch, text: &str) -> Vec<String> {
+    let starting = |start: &str| text.lines().filter(|line| line.starts_with(start)).count();
+    let files = starting("diff --git ");
+    // Each file's header has one more line that starts with each sign.
+    let counts = [files, starting("+") - files, starting("-") - files, new_rows(findings, patch)];
+    [format!("`{}`", patch.file_name())].into_iter().chain(counts.map(|count| count.to_string())).collect()
 }
 
 pub fn costs(findings: &Findings) -> String {
     if findings.patches.is_empty() {
         return String::new();
     }
-    let line = |(patch, text): (&Patch, &String)| {
-        let starting = |start: &str| text.lines().filter(|line| line.starts_with(start)).count();
-        let files = starting("diff --git ");
-        // Each file's header has one more line that starts with each sign.
-        let counts = [files, starting("+") - files, starting("-") - files, new_rows(findings, *patch)];
-        row([format!("`{}`", patch.file_name())].into_iter().chain(counts.map(|count| count.to_string())))
+    let mut titles = vec!["Patch", "Files", "Lines added", "Lines removed", "New rows"];
+    let mut lines = findings.patches.iter().map(|(patch, text)| size_cells(findings, *patch, text)).collect_vec();
+    let method = match measured(findings) {
+        Some(costs) => {
+            titles.extend(COLUMNS);
+            lines.iter_mut().zip(&costs).for_each(|(line, cost)| line.extend(cells(cost)));
+            let compilers = escape(&costs.iter().map(|cost| &cost.compiler).unique().join(" and "));
+            format!(
+                "The last three columns are what the patch alone adds to a build for {} by {compilers}; the time is that of one core.",
+                findings.target.arch
+            )
+        }
+        None => "Each new row is a kernel more to compile for this GPU. `mmq-tune cost` adds the compile time and library size."
+            .to_owned(),
     };
-    format!(
-        "## Size of each patch\n\nThe lines include a table's rows. Each new row is a kernel more to compile for this GPU.\n\n{}{}",
-        head(&["Patch", "Files", "Lines added", "Lines removed", "New rows"], 1),
-        findings.patches.iter().map(line).collect::<String>()
-    )
+    let table = head(&titles, 1) + &lines.into_iter().map(row).collect::<String>();
+    format!("## Size of each patch\n\nThe lines include a table's rows. {method}\n\n{table}")
 }

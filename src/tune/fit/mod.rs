@@ -94,7 +94,8 @@ impl<'a> Fitter<'a> {
     pub fn fit(&self) -> Fitted {
         let slots = [self.moves.row_slots(), self.moves.rule_slots()].concat();
         let starts = self.best_starts();
-        let (bold, cautious) = rayon::join(|| self.fit_boldly(&starts, &slots), || self.fit_cautiously(&starts, &slots));
+        let (bold, cautious) =
+            rayon::join(|| self.fit_boldly(&starts, &slots), || self.fit_cautiously(&starts, &slots));
         let ends = bold.into_iter().chain(cautious).chain([self.unchanged()]);
         ends.min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
     }

@@ -2,6 +2,7 @@
 
 mod amd;
 mod build;
+mod cost;
 mod cuda;
 mod devices;
 mod doctor;
