@@ -22,7 +22,7 @@ pub struct Arguments {
     /// The llama.cpp or ggml checkout to change
     #[arg(long, value_name = "DIR")]
     llama_cpp: PathBuf,
-    /// Which of table, moe, dense, fused, dispatch, dequantize and mmvq [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch, dequantize, mmvq and few [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     only: Vec<Patch>,
     /// Say what would change, and change nothing

@@ -42,6 +42,8 @@ pub enum LeverName {
     Dequantize,
     /// The warps and rows of MMVQ's block.
     Mmvq,
+    /// Where `mmq-few` starts and ends.
+    Few,
 }
 
 pub type Levers = BTreeSet<LeverName>;
@@ -71,6 +73,7 @@ pub enum Patch {
     Dispatch,
     Dequantize,
     Mmvq,
+    Few,
 }
 
 impl Patch {
@@ -97,6 +100,7 @@ impl LeverName {
             LeverName::Dispatch | LeverName::BlasType => Patch::Dispatch,
             LeverName::Dequantize => Patch::Dequantize,
             LeverName::Mmvq => Patch::Mmvq,
+            LeverName::Few => Patch::Few,
         }
     }
 }

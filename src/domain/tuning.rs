@@ -64,10 +64,8 @@ impl Choice {
             Choice::FuseDense | Choice::FuseMoe => Patch::Fused,
             Choice::Dequantize => Patch::Dequantize,
             Choice::MmvqBlock(_) | Choice::MmvqShortRows(_) => Patch::Mmvq,
-            Choice::FewStart
-            | Choice::FewToMmq
-            | Choice::MoeFewToMmq
-            | Choice::MmqToMmvq
+            Choice::FewStart | Choice::FewToMmq | Choice::MoeFewToMmq => Patch::Few,
+            Choice::MmqToMmvq
             | Choice::MmvqToMmq
             | Choice::MoeMmvqToMmq
             | Choice::BlasToMmq

@@ -34,8 +34,16 @@ pub use table::tuned_table;
 
 /// In the order in which they are decided. Each is tuned on top of those before it.
 /// `fused` follows `dispatch`, so that its rows are chosen for the batches that BLAS leaves to MMQ.
-const ALL: [&dyn Lever; 7] =
-    [&table::Table, &moe::Moe, &dense::Dense, &dispatch::Dispatch, &dequantize::Dequantize, &fused::Fused, &mmvq::Mmvq];
+const ALL: [&dyn Lever; 8] = [
+    &table::Table,
+    &moe::Moe,
+    &dense::Dense,
+    &dispatch::Dispatch,
+    &dequantize::Dequantize,
+    &fused::Fused,
+    &mmvq::Mmvq,
+    &dispatch::Few,
+];
 
 /// One patch, and the one or two [`LeverName`]s by which the user allows its changes.
 trait Lever: Sync {

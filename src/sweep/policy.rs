@@ -10,7 +10,7 @@ use crate::domain::{LeverName, Policy, TableScope};
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Decision")]
 pub struct PolicyOptions {
-    /// What may change: table, stream-k, moe-width, moe-rows, dense-width, fused, dispatch, blas-type, dequantize, mmvq [default: all]
+    /// What may change: table, stream-k, moe-width, moe-rows, dense-width, fused, dispatch, blas-type, dequantize, mmvq, few [default: all]
     #[arg(long, value_name = "LIST", value_parser = levers)]
     levers: Vec<List<LeverName>>,
     /// Percent that a change must gain over the points that it touches [default: 2]

@@ -48,7 +48,7 @@ pub struct Options {
     /// Leave out the tree's test-backend-ops
     #[arg(long)]
     pub no_backend_ops: bool,
-    /// Which of table, moe, dense, fused, dispatch, dequantize and mmvq [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch, dequantize, mmvq and few [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
     /// The llama.cpp checkout to build, which is only read, or a git URL[@REF] [default: the sources that the run measured]

@@ -58,10 +58,11 @@ fn a_type_left_without_a_usable_row_is_found() {
     std::fs::write(&path, read(&path).lines().filter(keep).collect::<Vec<_>>().join("\n")).unwrap();
     tool_in(&folder, "check --llama-cpp .")
         .fails(1, &["q5_1 has no usable row", "q8_0 has no usable row without fallback: one must fit 48 KiB"]);
-    let plan = |flags: &str| tool_in(&folder, &format!("plan --arch sm_86 --llama-cpp . {flags}"));
-    for (flags, ty) in [("--types Q5_1", "q5_1"), ("--shape type_a=q5_1,m=128,k=256", "q5_1")] {
-        let ran = plan(flags).fails(1, &[&format!("mmq-config-ampere.cuh has no rows for {ty}")]);
-        assert!(!ran.err.contains("unknown"), "{}", ran.err);
+    // MMVQ still runs it.
+    for flags in ["--types Q5_1", "--shape type_a=q5_1,m=128,k=256"] {
+        let plan = tool_in(&folder, &format!("plan --json --arch sm_86 --llama-cpp . {flags}")).json();
+        let points = plan["points"].as_array().unwrap();
+        assert!(!points.is_empty() && points.iter().all(|point| point["n"].as_u64().unwrap() <= 8), "{flags}");
     }
 }
 

@@ -58,7 +58,6 @@ fn a_tensor_is_planned_if_llama_cpp_multiplies_a_prompt_by_it_and_noted_if_not()
         &[
             "2 tensor(s) of multi-token prediction",
             "looked up: token_embd.weight, blk.N.attn_compressor_ape.weight",
-            "one token of a prompt: output.weight",
             "no matmul reads: blk.N.shortconv.conv.weight",
             "per attention head or group: blk.N.attn_k_b.weight",
             "takes a newer one): blk.N.invented.weight",

@@ -25,7 +25,7 @@ fn distinct(plan: &Value, fields: &[&str]) -> Vec<String> {
 #[test]
 fn the_default_plan_has_every_type_both_operations_both_routings_and_fallback() {
     let plan = tool("plan --json --arch gfx1100").json();
-    assert_eq!(distinct(&plan, &["type"]).len(), 22);
+    assert_eq!(distinct(&plan, &["type"]).len(), 23);
     assert_eq!(plan["points"][0]["type"], "q4_K");
     assert_eq!(
         distinct(&plan, &["op", "b", "routing"]),
@@ -38,7 +38,7 @@ fn the_default_plan_has_every_type_both_operations_both_routings_and_fallback() 
         ]
     );
     assert_eq!(distinct(&plan, &["fallback"]), ["false", "true"]);
-    assert_eq!(distinct(&plan, &["n"]).len(), 12);
+    assert_eq!(distinct(&plan, &["n"]).len(), 16);
     assert!(plan["guard_points"].as_array().unwrap().iter().any(|point| point["experts"] == 512));
     for preset in ["quick", "dense", "MOE"] {
         has(&tool(&format!("plan --arch sm90 --spec {preset}")).ok().out, &["expect about"]);

@@ -24,6 +24,7 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Fused => "fuses gate and up more often, with rows of their own,",
         Patch::Dequantize => "converts weights for BLAS in larger thread blocks",
         Patch::Mmvq => "gives MMVQ other thread blocks, for generation and small batches,",
+        Patch::Few => "moves the batch sizes at which mmq-few starts and ends,",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
     }
 }

@@ -6,7 +6,7 @@
 use crate::domain::{Choice, Family, Kernel, MAX_SMALL_N, Point, Quantity};
 use crate::levers::Bound;
 use crate::upstream::Target;
-use crate::upstream::small_batches::FEW_MAX_N;
+use crate::upstream::small_batches::{FEW_MAX_N, Thresholds};
 
 pub struct Crossover {
     pub choice: Choice,
@@ -157,6 +157,15 @@ impl Crossover {
     /// Whether its rule, where it holds, changes what runs at a point that has come to `kernel`.
     pub fn moves(&self, point: &Point, kernel: Kernel) -> bool {
         self.from.contains(&kernel) && point.family() == self.family && point.n <= self.max_n
+    }
+
+    /// Whether one for few tokens can move any point of a type with these thresholds.
+    pub(super) fn has_points(&self, thresholds: &Thresholds) -> bool {
+        match self.from {
+            [Kernel::MmqFew] => thresholds.few.is_some(),
+            [Kernel::Mmq] => thresholds.mmvq_max_n.of(self.family) < MAX_SMALL_N,
+            _ => true,
+        }
     }
 
     pub(super) fn is_for_floats(&self) -> bool {

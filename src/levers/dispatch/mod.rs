@@ -13,6 +13,7 @@ use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
 pub use crossovers::{CROSSOVERS, Crossover};
+pub use few::Few;
 
 pub struct Dispatch;
 
@@ -59,11 +60,12 @@ impl Lever for Dispatch {
     }
 
     fn last_parts(&self, space: &Space) -> Vec<Part> {
-        let crossovers = CROSSOVERS.iter().filter(|crossover| crossover.is_for_few_tokens());
-        let parts = [few::part(space)].into_iter().chain(crossovers.map(|crossover| few_tokens_part(crossover, space)));
+        let crossovers = crossovers_of(Patch::Dispatch).filter(|crossover| crossover.is_for_few_tokens());
+        let parts = crossovers.map(|crossover| few_tokens_part(crossover, space));
         parts.filter(|_| space.allows(LeverName::Dispatch)).collect()
     }
 
+    /// The rules of [`Few`] go in between its own, so it applies those too.
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
         route.kernel = few::kernel(tuning, point, target).unwrap_or(route.kernel);
         for crossover in &CROSSOVERS {
@@ -87,9 +89,13 @@ impl Lever for Dispatch {
     }
 }
 
+fn crossovers_of(patch: Patch) -> impl Iterator<Item = &'static Crossover> {
+    CROSSOVERS.iter().filter(move |crossover| crossover.choice.patch() == patch)
+}
+
 fn part_of(crossover: &'static Crossover, space: &Space) -> Part {
     Part {
-        patch: Patch::Dispatch,
+        patch: crossover.choice.patch(),
         types: if crossover.is_for_floats() { QuantType::floats().into() } else { space.mmq_types() },
         rules: vec![RuleForm { choice: crossover.choice, values: vec![Value::Yes], bounds: crossover.bounds.into() }],
         rows: None,
@@ -109,7 +115,7 @@ fn few_tokens_part(crossover: &'static Crossover, space: &Space) -> Part {
         kernels.any(|kernel| crossover.moves(point, kernel))
     };
     let mut part = Part { reaches: Box::new(reaches), ..part_of(crossover, space) };
-    let has_few = |ty: &QuantType| space.target.small_batches.thresholds.get(ty).is_some_and(|own| own.few.is_some());
-    part.types.retain(|ty| crossover.from != [Kernel::MmqFew] || has_few(ty));
+    let thresholds = &space.target.small_batches.thresholds;
+    part.types.retain(|ty| thresholds.get(ty).is_some_and(|own| crossover.has_points(own)));
     part
 }

@@ -1,4 +1,4 @@
-//! `dispatch.patch`: cases in the predicates by which upstream picks a kernel.
+//! `dispatch.patch` and `few.patch`: cases in the predicates by which upstream picks a kernel.
 
 use anyhow::Result;
 
@@ -72,9 +72,12 @@ pub fn crossover_anchors(target: &Target) -> Vec<Anchor<'static>> {
     let mut anchors =
         vec![MMQ_CASES, MMVQ_CASES, MOE_MMVQ_CASES, MMVF_CASES, MMF_CASES, MMQ_DECLARATION, MMQ_DEFINITION, LONE_CALL];
     anchors.extend(target.dialect.has_fusion.then_some(FUSED_CALL));
-    anchors.extend([FEW_START_CASES, FEW_END_CASES].into_iter().filter(|_| target.dialect.has_few));
     anchors.extend((target.dialect.padding != Padding::Tile).then_some(PADDING));
     anchors
+}
+
+pub fn few_anchors() -> Vec<Anchor<'static>> {
+    vec![FEW_START_CASES, FEW_END_CASES]
 }
 
 pub fn blas_type_anchors() -> Vec<Anchor<'static>> {
@@ -85,9 +88,12 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     let mut writer = Writer { patcher, source };
     writer.mmq()?;
     writer.mmvq()?;
-    writer.few()?;
     writer.floats()?;
     writer.blas_type()
+}
+
+pub fn edit_few(patcher: &Patcher, source: &mut Edited) -> Result<()> {
+    Writer { patcher, source }.few()
 }
 
 struct Writer<'a, 'tree> {

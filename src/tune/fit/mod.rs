@@ -58,8 +58,8 @@ struct State {
 }
 
 impl State {
-    fn objections(&self) -> u32 {
-        self.at_entries.iter().map(|(_, score)| score.objections).sum()
+    fn is_accepted(&self) -> bool {
+        self.at_entries.iter().all(|(_, score)| score.objections == 0.0)
     }
 
     fn cost(&self, fine: f64) -> f64 {
@@ -68,7 +68,7 @@ impl State {
 
     /// `None` if a point objects.
     fn fitted(self) -> Option<Fitted> {
-        (self.objections() == 0).then(|| Fitted { cost: self.cost(0.0), tuning: self.variants.whole })
+        self.is_accepted().then(|| Fitted { cost: self.cost(0.0), tuning: self.variants.whole })
     }
 }
 
@@ -77,13 +77,13 @@ fn by_first_cost(a: &State, b: &State) -> Ordering {
 }
 
 fn fined(score: Score, fine: f64) -> f64 {
-    score.time + fine * f64::from(score.objections)
+    score.time + fine * score.objections
 }
 
 impl<'a> Fitter<'a> {
     pub fn new(judges: &'a [Judge<'a>], part: &'a Part, base: TypeTuning) -> Fitter<'a> {
         let board = Scoreboard::new(judges, part, &base);
-        Fitter { judges, part, base, moves: Moves::new(judges, part, &board), board }
+        Fitter { judges, part, moves: Moves::new(judges, part, &base, &board), base, board }
     }
 
     /// The part left as stock has it.
@@ -163,7 +163,7 @@ impl<'a> Fitter<'a> {
     }
 
     pub fn is_acceptable(&self, tuning: &TypeTuning) -> bool {
-        self.moves.is_legal(tuning) && self.board.objections(tuning) == 0
+        self.moves.is_legal(tuning) && self.board.accepts(tuning)
     }
 
     /// For each slot, the option that would gain most on top of `tuning`, if it makes some point lose.
@@ -197,7 +197,7 @@ impl<'a> Fitter<'a> {
     /// Raises the fine until no point objects.
     fn remove_objections(&self, mut state: State, slots: &[Slot]) -> Option<Fitted> {
         for fine in &FINES[1..] {
-            if state.objections() > 0 {
+            if !state.is_accepted() {
                 state = self.settle(state, slots, *fine);
             }
         }

@@ -61,11 +61,11 @@ pub struct Moves<'a> {
 }
 
 impl<'a> Moves<'a> {
-    pub fn new(judges: &'a [Judge<'a>], part: &'a Part, board: &Scoreboard) -> Moves<'a> {
+    pub fn new(judges: &'a [Judge<'a>], part: &'a Part, base: &TypeTuning, board: &Scoreboard) -> Moves<'a> {
         let case = judges[0].case;
         let rules = part.rules.iter().map(|form| {
-            let limits = form.bounds.iter().map(|bound| Limit { bound: *bound, values: usable_values(bound, board) });
-            RuleMoves { form, limits: limits.collect() }
+            let limit = |bound: &Bound| Limit { bound: *bound, values: usable_values(form, bound, base, board) };
+            RuleMoves { form, limits: form.bounds.iter().map(limit).collect() }
         });
         let sets = part.rows.into_iter().flat_map(RowTable::sets).map(|set| {
             let rows = RowSpace::new(case.space, case.problem.ty, set);
@@ -309,14 +309,19 @@ impl SetMoves<'_> {
     }
 }
 
-/// A threshold may lie only at an n at which every shape that it is fitted on has been measured.
-fn usable_values(bound: &Bound, board: &Scoreboard) -> Vec<u32> {
+/// A threshold may lie only at an n at which every shape that it is fitted on has been measured, or is one that the
+/// rule cannot change there.
+fn usable_values(form: &RuleForm, bound: &Bound, base: &TypeTuning, board: &Scoreboard) -> Vec<u32> {
+    let widest = form.values.iter().map(|value| with_rule(base, form.choice, Some(form.widest(*value)))).collect_vec();
     let fitted =
         board.entries.iter().filter(|entry| entry.duty == Duty::Fit).unique_by(|entry| entry.point.shape).collect_vec();
     let is_measured = |n: &u32| {
         fitted.iter().all(|entry| {
             let (case, point) = (entry.judge.case, entry.point.shape.at(*n));
-            case.evidence.pick(&point).is_some() || !case.problem.may_probe(&point)
+            let launch = |tuning: &TypeTuning| case.space.launch(tuning, &point, case.pick(&point));
+            case.evidence.pick(&point).is_some()
+                || !case.problem.may_probe(&point)
+                || widest.iter().all(|tuning| launch(tuning) == launch(base))
         })
     };
     let is_threshold_of_n = bound.is_threshold && bound.quantity == Quantity::N;

@@ -114,8 +114,8 @@ impl Entry<'_> {
 pub struct Score {
     /// The weighted time, in which stock takes 1 at each entry.
     pub time: f64,
-    /// The entries that do not accept it.
-    pub objections: u32,
+    /// The entries that do not accept it, per card.
+    pub objections: f64,
 }
 
 /// What going from one tuning to another does to the points at which they differ, by screening.
@@ -135,6 +135,7 @@ pub struct Variants {
 
 pub struct Scoreboard<'a> {
     pub entries: Vec<Entry<'a>>,
+    cards: usize,
     patch: Patch,
     /// Such a table may take settings that were screened for the shared one, and so at other points.
     has_own_table: bool,
@@ -147,7 +148,7 @@ impl<'a> Scoreboard<'a> {
         let total: f64 = entries.iter().filter(|entry| entry.is_left_to(part)).map(|entry| entry.weight).sum();
         entries.iter_mut().filter(|_| total > 0.0).for_each(|entry| entry.weight /= total);
         let has_own_table = part.rows.is_some_and(|table| table != RowTable::Shared);
-        Scoreboard { entries, patch: part.patch, has_own_table }
+        Scoreboard { entries, cards: judges.len(), patch: part.patch, has_own_table }
     }
 
     pub fn variants(&self, whole: TypeTuning) -> Variants {
@@ -163,12 +164,13 @@ impl<'a> Scoreboard<'a> {
         let alone = variants.alone.as_ref().map(|alone| entry.candidate(alone)).filter(|alone| *alone != candidate);
         let accepted = (candidate == entry.inherited || (entry.accepts(candidate, outlook) && !is_unscreened))
             && alone.is_none_or(|alone| alone == entry.inherited_alone || entry.accepts(alone, entry.outlook(alone)));
-        (candidate, Score { time: entry.time(candidate, outlook), objections: u32::from(!accepted) })
+        let objections = if accepted { 0.0 } else { 1.0 / self.cards as f64 };
+        (candidate, Score { time: entry.time(candidate, outlook), objections })
     }
 
-    pub fn objections(&self, tuning: &TypeTuning) -> u32 {
+    pub fn accepts(&self, tuning: &TypeTuning) -> bool {
         let variants = self.variants(tuning.clone());
-        self.entries.iter().map(|entry| self.score_at(entry, &variants).1.objections).sum()
+        self.entries.iter().all(|entry| self.score_at(entry, &variants).1.objections == 0.0)
     }
 
     pub fn difference(&self, before: &TypeTuning, after: &TypeTuning) -> Difference {

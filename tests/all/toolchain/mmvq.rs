@@ -77,7 +77,7 @@ fn the_patch_compiles_in_a_build_for_several_gpus_on_trees_of_both_ages() {
 fn a_sweep_for_generation_times_every_block_and_reports_the_bandwidth() {
     let folder = checkout(NEWEST_TREE);
     let shapes = "--shape m=3072,k=2048,glu=1 --shape m=768,k=2048,n_mats=32,n_used=4 --ubatch 1,2 --no-grid";
-    let line = format!("sweep --llama-cpp . --types q4_K {shapes} --levers mmvq,dispatch --out out");
+    let line = format!("sweep --llama-cpp . --types q4_K {shapes} --levers mmvq,dispatch,few --out out");
     has(&run(&mut on_test_cuda(&folder, &line)).ok().out, &["In generation", "of the card's 2048", "mmvq.patch"]);
 
     let out = folder.path().join("out");
@@ -108,7 +108,7 @@ fn mmq_few_starts_and_ends_where_it_beats_the_kernels_beside_it() {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
     let target = target(&tree, "sm_90");
     let models = "--types q4_K --model Llama-3-8B --model Qwen3-30B-A3B --ubatch 1-32*2,24";
-    let job = job_on(&tree, &target, &format!("{models} --levers dispatch"));
+    let job = job_on(&tree, &target, &format!("{models} --levers few"));
     let rules = |few_us: f64| ModelGpu::new(&target, &few_time(few_us)).sweep(&job).tuning.rules;
     let (fast, slow) = (rules(3.0), rules(11.0));
     assert_eq!(fast[&Choice::FewStart].value, Value::FromTokens(2));

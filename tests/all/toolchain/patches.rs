@@ -44,7 +44,9 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         let folder = checkout(version);
         let patches = patches_for(folder.path(), arch);
         let fuses = [NEWER_TREE, NEWEST_TREE].contains(&version) && ["sm_90", "sm_120"].contains(&arch);
-        assert_eq!(patches.len(), 4 + 2 * usize::from(version != OLD_TREE) + usize::from(fuses), "{version} {arch}");
+        let has_few = version == NEWEST_TREE && fuses;
+        let further = [version != OLD_TREE, version != OLD_TREE, fuses, has_few].map(usize::from);
+        assert_eq!(patches.len(), 4 + further.iter().sum::<usize>(), "{version} {arch}");
         // Patches get in each other's way two at a time.
         for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
             subset.iter().for_each(|patch| apply_text(folder.path(), patch, &[]));
@@ -101,7 +103,7 @@ fn kernels_in(checkout: &Path) -> Vec<u32> {
 #[test]
 fn the_patched_newest_tree_compiles_for_cuda_and_gives_other_gpus_no_new_kernels() {
     let folder = patched(NEWEST_TREE, "sm_90");
-    compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "convert.cu"]);
+    compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "convert.cu", "mmq-few.cu"]);
     for unit in ["mmq-moe.cu", "mmq-fused.cu"] {
         compile_in_tree(folder.path(), &["sm_80", "sm_90"], &[unit]);
         assert_eq!(kernels_in(folder.path()), [16, 32], "{unit}");

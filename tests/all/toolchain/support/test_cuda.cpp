@@ -80,6 +80,8 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
         the_gpu().spend(2.0);
     } else if (is("9mul_mat_qI")) {
         the_gpu().spend(mmq_us(launched.name, block, arguments));
+    } else if (is("mul_mat_q_few")) {
+        the_gpu().spend(10.0);
     } else if (is("mul_mat_vec_q")) {
         the_gpu().spend(2.0 + 1e-3 * grid.x * grid.y * block.y);
     } else {
