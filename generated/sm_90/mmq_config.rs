@@ -37,6 +37,17 @@ pub enum Kernel {
     Blas,
 }
 
+/// Every way to run a matmul. [`Kernel`] lacks one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Mmvq,
+    MmqFew,
+    Mmq,
+    Mmvf,
+    Mmf,
+    Blas,
+}
+
 /// How MMQ runs a gate and an up matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gated {
@@ -53,6 +64,13 @@ pub struct Blas {
     pub dequantize_blocks: u32,
 }
 
+/// A thread block of MMVQ: warps that share some rows of the weights. For several tokens of experts, each token has `warps`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MmvqBlock {
+    pub warps: u32,
+    pub rows: u32,
+}
+
 /// Quotients are rounded down.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Quantity {
@@ -64,6 +82,8 @@ pub enum Quantity {
     /// n·k / 2^10
     KibiActivations,
     RowsPerSm,
+    /// m, or for experts m·used.
+    Rows,
     /// 0 for a dense operation.
     Experts,
     TokensPerExpert,
@@ -77,9 +97,14 @@ pub enum Effect {
     MoeWidth(u32),
     Narrow { work_per_sm: u32, most_splits: u32 },
     Fuse { width: u32, most_columns: u32 },
-    Kernel(Kernel),
+    /// Where one of `from` would run, `to` runs.
+    Move { from: &'static [Method], to: Kernel },
     Bf16,
     DequantizeBlocks(u32),
+    /// For the kernel that also does a gate or a sum, or for the other.
+    Mmvq { fused: bool, block: MmvqBlock },
+    /// The least n that mmq-few takes.
+    FewFrom(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,9 +145,18 @@ pub fn select_gated(ty: &str, shape: Shape) -> Option<Gated> {
     Some(Gated { row: select(ty, shape)?, fused: false })
 }
 
-/// The kernel that runs in place of llama.cpp's own choice at default precision, if any does.
+/// The kernel that runs in place of llama.cpp's own choice at default precision, if any does. It knows no mmq-few.
 pub fn kernel(ty: &str, shape: Shape) -> Option<Kernel> {
-    effects(ty, shape).filter_map(|effect| if let Effect::Kernel(kernel) = effect { Some(kernel) } else { None }).last()
+    effects(ty, shape).filter_map(|effect| if let Effect::Move { to, .. } = effect { Some(to) } else { None }).last()
+}
+
+/// The block that MMVQ takes in place of llama.cpp's own, if it takes any. `fused` is whether it does a gate or a sum too.
+pub fn mmvq_block(ty: &str, shape: Shape, fused: bool) -> Option<MmvqBlock> {
+    let blocks = effects(ty, shape).filter_map(|effect| match effect {
+        Effect::Mmvq { fused: own, block } if own == fused && shape.m % block.rows == 0 => Some(block),
+        _ => None,
+    });
+    blocks.last()
 }
 
 pub fn blas(ty: &str, shape: Shape) -> Blas {
@@ -152,6 +186,7 @@ fn value(quantity: Quantity, shape: Shape) -> u64 {
         Quantity::MebiWeights => (m * k) >> 20,
         Quantity::KibiActivations => (n * k) >> 10,
         Quantity::RowsPerSm => m / u64::from(SMS),
+        Quantity::Rows => m * used.max(1),
         Quantity::Experts => experts,
         Quantity::TokensPerExpert => n * used / experts.max(1),
         Quantity::Fallback => u64::from(m % 128 != 0),
@@ -201,14 +236,14 @@ pub const STREAM_K_FILLS_OCCUPANCY: bool = true;
 pub const FUSED_TYPES: &[&str] = &["iq4_xs", "nvfp4", "q4_K", "q5_K", "q6_K", "q8_0"];
 
 pub const RULES: &[Rule] = &[
-    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::Experts, 1, u32::MAX)], effect: Effect::MoeWidth(150) },
+    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::Experts, 1, u32::MAX)], effect: Effect::MoeWidth(100) },
     Rule { types: &["q4_K", "q8_0"], when: &[(Quantity::N, 64, 512), (Quantity::Experts, 0, 0)], effect: Effect::Narrow { work_per_sm: 2, most_splits: 8 } },
-    Rule { types: &["q6_K"], when: &[(Quantity::N, 96, 128), (Quantity::Experts, 0, 0)], effect: Effect::Narrow { work_per_sm: 3, most_splits: 4 } },
-    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::RowsPerSm, 16, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Fuse { width: 0, most_columns: u32::MAX } },
+    Rule { types: &["q6_K"], when: &[(Quantity::N, 64, 128), (Quantity::Experts, 0, 0)], effect: Effect::Narrow { work_per_sm: 2, most_splits: 8 } },
+    Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::N, 0, 192), (Quantity::RowsPerSm, 16, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Fuse { width: 0, most_columns: u32::MAX } },
     Rule { types: &["q4_K", "q6_K", "q8_0"], when: &[(Quantity::N, 0, 2048), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Fuse { width: 150, most_columns: 48 } },
-    Rule { types: &["q6_K"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
-    Rule { types: &["q4_K"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
-    Rule { types: &["q8_0"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::MebiWeights, 2, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Kernel(Kernel::Blas) },
+    Rule { types: &["q6_K"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["q8_0"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::MebiWeights, 2, u32::MAX), (Quantity::KibiActivations, 768, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["q4_K"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
     Rule { types: &["q4_K", "q6_K"], when: &[], effect: Effect::Bf16 },
     Rule { types: &["q6_K"], when: &[], effect: Effect::DequantizeBlocks(4) },
 ];
@@ -219,8 +254,9 @@ pub const FUSED_ROWS: &[Row] = &[
     row("q4_K", 128, 4, 64, 24, false, false, 23136),
     row("q4_K", 128, 4, 64, 32, false, false, 24192),
     row("q4_K", 128, 3, 64, 48, false, false, 26816),
-    row("q4_K", 128, 3, 64, 64, false, false, 28928),
-    row("q4_K", 128, 1, 64, 80, false, false, 31552),
+    row("q4_K", 128, 1, 64, 64, false, false, 28928),
+    row("q4_K", 128, 1, 64, 96, false, false, 33664),
+    row("q4_K", 128, 1, 64, 128, false, false, 38400),
     row("q6_K", 128, 5, 64, 8, false, false, 21024),
     row("q6_K", 128, 5, 64, 16, false, false, 22080),
     row("q6_K", 128, 5, 64, 24, false, false, 23136),
@@ -228,7 +264,7 @@ pub const FUSED_ROWS: &[Row] = &[
     row("q6_K", 128, 3, 64, 48, false, false, 26816),
     row("q6_K", 128, 1, 64, 64, false, false, 28928),
     row("q6_K", 128, 1, 64, 96, false, false, 33664),
-    row("q6_K", 256, 1, 128, 128, false, false, 57856),
+    row("q6_K", 128, 1, 64, 128, false, false, 38400),
     row("q8_0", 128, 4, 64, 8, false, false, 21024),
     row("q8_0", 128, 4, 64, 16, false, false, 22080),
     row("q8_0", 128, 4, 64, 24, false, false, 23136),
@@ -236,30 +272,25 @@ pub const FUSED_ROWS: &[Row] = &[
     row("q8_0", 128, 3, 64, 48, false, false, 26816),
     row("q8_0", 128, 1, 64, 64, false, false, 28928),
     row("q8_0", 128, 1, 64, 96, false, false, 33664),
-    row("q8_0", 128, 1, 64, 128, false, false, 38400),
 ];
 
 pub const MOE_ROWS: &[Row] = &[
     row("q4_K", 128, 6, 64, 8, false, false, 21024),
-    row("q4_K", 128, 6, 64, 16, false, false, 22080),
     row("q4_K", 128, 5, 64, 24, false, false, 23136),
     row("q4_K", 128, 4, 64, 48, false, false, 26816),
     row("q4_K", 128, 5, 64, 8, false, true, 21024),
-    row("q4_K", 128, 4, 64, 24, false, true, 23136),
+    row("q4_K", 128, 5, 64, 16, false, true, 22080),
     row("q4_K", 128, 4, 64, 48, false, true, 26816),
     row("q6_K", 128, 6, 64, 8, false, false, 21024),
-    row("q6_K", 128, 5, 64, 16, false, false, 22080),
     row("q6_K", 128, 5, 64, 24, false, false, 23136),
     row("q6_K", 128, 4, 64, 48, false, false, 26816),
     row("q6_K", 128, 3, 64, 16, false, true, 22080),
     row("q6_K", 128, 3, 64, 64, false, true, 28928),
     row("q8_0", 128, 5, 64, 8, false, false, 21024),
     row("q8_0", 128, 5, 64, 24, false, false, 23136),
-    row("q8_0", 128, 4, 64, 48, false, false, 26816),
     row("q8_0", 128, 3, 64, 64, false, false, 28928),
-    row("q8_0", 128, 4, 64, 8, false, true, 21024),
+    row("q8_0", 128, 5, 64, 8, false, true, 21024),
     row("q8_0", 128, 4, 64, 16, false, true, 22080),
-    row("q8_0", 128, 4, 64, 24, false, true, 23136),
     row("q8_0", 128, 3, 64, 48, false, true, 26816),
     row("q8_0", 128, 3, 64, 96, false, true, 33664),
 ];
@@ -624,6 +655,336 @@ pub const ROWS: &[Row] = &[
     row("q8_0", 256, 1, 128, 128, true, true, 57856),
 ];
 
+// The whole answer, by type: `launch`.
+
+/// The quantized types that this GPU multiplies, named as in ggml's enumerators.
+#[allow(non_camel_case_types, clippy::upper_case_acronyms)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum WeightType {
+    IQ1_M,
+    IQ1_S,
+    IQ2_S,
+    IQ2_XS,
+    IQ2_XXS,
+    IQ3_S,
+    IQ3_XXS,
+    IQ4_NL,
+    IQ4_XS,
+    MXFP4,
+    NVFP4,
+    Q1_0,
+    Q2_0,
+    Q2_K,
+    Q3_K,
+    Q4_0,
+    Q4_1,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+}
+
+impl WeightType {
+    pub const ALL: &[WeightType] = &[WeightType::IQ1_M, WeightType::IQ1_S, WeightType::IQ2_S, WeightType::IQ2_XS, WeightType::IQ2_XXS, WeightType::IQ3_S, WeightType::IQ3_XXS, WeightType::IQ4_NL, WeightType::IQ4_XS, WeightType::MXFP4, WeightType::NVFP4, WeightType::Q1_0, WeightType::Q2_0, WeightType::Q2_K, WeightType::Q3_K, WeightType::Q4_0, WeightType::Q4_1, WeightType::Q4_K, WeightType::Q5_0, WeightType::Q5_1, WeightType::Q5_K, WeightType::Q6_K, WeightType::Q8_0];
+
+    /// As ggml spells it: `"q4_K"`.
+    pub const fn name(self) -> &'static str {
+        STOCK[self as usize].name
+    }
+}
+
+/// A name that no [`WeightType`] has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UnknownType;
+
+impl core::fmt::Display for UnknownType {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        f.write_str("no such quantized type; the types are")?;
+        WeightType::ALL.iter().try_for_each(|ty| write!(f, " {}", ty.name()))
+    }
+}
+
+impl core::error::Error for UnknownType {}
+
+/// Takes a name in any letter case.
+impl core::str::FromStr for WeightType {
+    type Err = UnknownType;
+
+    fn from_str(name: &str) -> Result<WeightType, UnknownType> {
+        WeightType::ALL.iter().copied().find(|ty| ty.name().eq_ignore_ascii_case(name)).ok_or(UnknownType)
+    }
+}
+
+/// What the graph does with the weights. llama.cpp may do all of it in one launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    MulMat,
+    /// And adds a bias or a residual to the result.
+    MulMatAdd,
+    /// Multiplies a gate and an up matrix of `m` rows each, and joins the results with a SwiGLU.
+    Gated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launch {
+    /// `mul_mat_vec_q`, or for several tokens of experts `mul_mat_vec_q_moe`.
+    Mmvq(Geometry),
+    /// `mul_mat_q_few`
+    MmqFew(Geometry),
+    /// `mul_mat_q`, compiled for this row.
+    Mmq(Row, Geometry),
+    /// The weights are dequantized, and the BLAS library picks its own kernel.
+    Blas(Blas),
+    /// The host sorts the tokens by expert, and each expert is a dense matmul of its own tokens.
+    ByExpert,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+    /// The launch does the sum, or both matrices and their SwiGLU. Otherwise each matrix has a launch like this one.
+    pub fused: bool,
+}
+
+/// The matmul kernel that the patched llama.cpp launches, for contiguous f32 activations at default precision.
+///
+/// # Panics
+/// If `m`, `k` or `n` is 0, or if only one of `experts` and `used` is.
+pub fn launch(ty: WeightType, operation: Operation, shape: Shape) -> Launch {
+    assert!(shape.m > 0 && shape.k > 0 && shape.n > 0, "m, k and n must be at least 1");
+    assert!((shape.experts == 0) == (shape.used == 0), "experts and used must both be 0, or neither");
+    let stock = &STOCK[ty as usize];
+    let method = stock.method(shape);
+    // Experts fuse in MMQ before mmq-few is asked; dense matrices ask it first.
+    let reaches_fusion = method == Method::Mmq || (method == Method::MmqFew && shape.experts > 0);
+    if operation == Operation::Gated && reaches_fusion {
+        if let Some(Gated { row, fused: true }) = select_gated(stock.name, shape) {
+            return Launch::Mmq(row, stock.mmq(row, true, shape));
+        }
+    }
+    match (method, &stock.few, select(stock.name, shape)) {
+        (Method::Mmvq, _, _) => Launch::Mmvq(stock.mmvq(operation, shape)),
+        (Method::MmqFew, Some(few), _) => Launch::MmqFew(few.geometry(shape)),
+        (Method::Mmq, _, Some(row)) => Launch::Mmq(row, stock.mmq(row, false, shape)),
+        _ if shape.experts > 0 => Launch::ByExpert,
+        _ => Launch::Blas(blas(stock.name, shape)),
+    }
+}
+
+struct ByFamily<T> {
+    dense: T,
+    experts: T,
+}
+
+impl<T: Copy> ByFamily<T> {
+    fn of(&self, shape: Shape) -> T {
+        if shape.experts == 0 { self.dense } else { self.experts }
+    }
+}
+
+/// What the unchanged tree does with one type.
+struct Stock {
+    name: &'static str,
+    mmvq_max_n: ByFamily<u32>,
+    /// MMVQ's blocks, each with the largest k that it is for.
+    one_token: ByFamily<&'static [(u32, MmvqBlock)]>,
+    /// From two tokens on.
+    several_tokens: &'static [MmvqBlock],
+    expert_rows: u32,
+    few: Option<Few>,
+    /// Up to so many experts, MMQ runs up to so many tokens.
+    mmq_max_n: &'static [(u32, u32)],
+    mmq_k_step: u32,
+}
+
+impl Stock {
+    fn method(&self, shape: Shape) -> Method {
+        let few = self.few.as_ref().filter(|few| few.can_run(shape));
+        let tuned_start = effects(self.name, shape).find_map(|effect| if let Effect::FewFrom(n) = effect { Some(n) } else { None });
+        let mut method = if few.is_some_and(|few| shape.n >= tuned_start.unwrap_or(few.min_n.of(shape))) {
+            Method::MmqFew
+        } else if shape.n <= self.mmvq_max_n.of(shape) {
+            Method::Mmvq
+        } else if up_to(self.mmq_max_n, shape.experts).is_some_and(|max_n| shape.n <= max_n) {
+            Method::Mmq
+        } else {
+            Method::Blas
+        };
+        // On most GPUs, mmq-few takes the experts from wherever MMVQ ends.
+        let few_follows = shape.experts > 0 && few.is_some_and(|few| few.min_n.experts == self.mmvq_max_n.experts + 1);
+        for effect in effects(self.name, shape) {
+            method = match effect {
+                Effect::Move { from, to } if from.contains(&method) => match to {
+                    Kernel::Mmq if method == Method::Mmvq && few_follows => Method::MmqFew,
+                    Kernel::Mmq => Method::Mmq,
+                    Kernel::Mmvq => Method::Mmvq,
+                    Kernel::Mmvf => Method::Mmvf,
+                    Kernel::Mmf => Method::Mmf,
+                    Kernel::Blas => Method::Blas,
+                },
+                _ => method,
+            };
+        }
+        method
+    }
+
+    fn mmvq(&self, operation: Operation, shape: Shape) -> Geometry {
+        let is_of_experts = shape.experts > 0 && shape.n > 1;
+        let fused = MMVQ_FUSES && operation != Operation::MulMat && (shape.n == 1 || is_of_experts);
+        let own = match shape.n {
+            1 => up_to(self.one_token.of(shape), shape.k).expect("the last range is open"),
+            _ if is_of_experts => block(1, self.expert_rows),
+            n => self.several_tokens[n as usize - 2],
+        };
+        let MmvqBlock { warps, rows } = mmvq_block(self.name, shape, fused).unwrap_or(own);
+        let warps = if is_of_experts { shape.n } else { warps };
+        Geometry { grid: [shape.m.div_ceil(rows), shape.used.max(1), 1], block: [WARP_SIZE, warps, 1], shared_bytes: 0, fused }
+    }
+
+    fn mmq(&self, row: Row, fused: bool, shape: Shape) -> Geometry {
+        let row_tiles = shape.m.div_ceil(if fused { row.i / 2 } else { row.i });
+        let (token_tiles, layers) = if shape.experts > 0 && LISTS_EXPERT_TILES {
+            ((shape.n * shape.used).div_ceil(row.j) + shape.experts, 1)
+        } else {
+            (shape.n.div_ceil(row.j), shape.experts.max(1))
+        };
+        let tiled = match TILE_ORDER {
+            TileOrder::RowsFirst => [row_tiles, token_tiles, layers],
+            TileOrder::RowsFirstForExperts if shape.experts > 0 => [row_tiles, token_tiles, layers],
+            _ => [token_tiles, row_tiles, layers],
+        };
+        let blocks = || stream_k_grid(row, row_tiles * token_tiles * layers, shape.k.div_ceil(self.mmq_k_step));
+        let grid = (row.stream_k && !fused).then(blocks).flatten().map_or(tiled, |blocks| [blocks, 1, 1]);
+        Geometry { grid, block: [WARP_SIZE, row.nthreads / WARP_SIZE, 1], shared_bytes: row.shared_bytes, fused }
+    }
+}
+
+/// The blocks that share `tiles` tiles of `steps` steps each. `None` where the tiles are launched as they are.
+fn stream_k_grid(row: Row, tiles: u32, steps: u32) -> Option<u32> {
+    let waves = tiles.div_ceil(SMS);
+    let fills_waves = 10 * u64::from(tiles) >= 9 * u64::from(waves * SMS);
+    let work = if STREAM_K_COUNTS_WORK { tiles.saturating_mul(steps) } else { u32::MAX };
+    if HAS_GCN_RULES {
+        let blocks = SMS * row.occupancy;
+        let is_tiled = fills_waves || tiles >= 2 * blocks || steps <= row.occupancy * waves;
+        return (!is_tiled).then(|| work.min(if tiles < SMS { SMS * (512 / row.nthreads).max(1) } else { blocks }));
+    }
+    Some(if IS_NVIDIA && fills_waves { tiles } else { work.min(SMS * stream_k_blocks(row)) })
+}
+
+/// mmq-few takes its tokens in groups of eight.
+#[allow(dead_code)]
+struct Few {
+    min_n: ByFamily<u32>,
+    /// For a dense matrix.
+    min_k: u32,
+    /// What k must be a multiple of, for one, two and three groups. Experts always have one.
+    k_steps: [u32; 3],
+    warps: u32,
+    rows: u32,
+    /// From this k on, the warps share one tile of an expert. Below it, each has its own.
+    experts_split_from: u32,
+    shared_bytes: [u32; 3],
+    tall: Option<Tall>,
+}
+
+/// With two groups, a matrix of at least `min_m` rows gets tiles of twice the height.
+#[allow(dead_code)]
+#[derive(Clone, Copy)]
+struct Tall {
+    min_m: u32,
+    k_step: u32,
+    shared_bytes: u32,
+}
+
+impl Few {
+    fn groups(shape: Shape) -> usize {
+        if shape.experts == 0 { shape.n.div_ceil(8) as usize } else { 1 }
+    }
+
+    fn tall(&self, shape: Shape) -> Option<Tall> {
+        self.tall.filter(|tall| Few::groups(shape) == 2 && shape.m >= tall.min_m)
+    }
+
+    fn can_run(&self, shape: Shape) -> bool {
+        shape.n <= 24
+            && (shape.experts > 0 || shape.k >= self.min_k)
+            && shape.k % self.tall(shape).map_or(self.k_steps[Few::groups(shape) - 1], |tall| tall.k_step) == 0
+    }
+
+    fn geometry(&self, shape: Shape) -> Geometry {
+        let tall = self.tall(shape);
+        let tiles = if shape.experts > 0 && shape.k < self.experts_split_from { self.warps } else { 1 + u32::from(tall.is_some()) };
+        // As many groups as the worst routing gives.
+        let (entries, reached) = (shape.n * shape.used, shape.experts.min(shape.n * shape.used));
+        let groups = (reached + (entries - reached) / 8).min(shape.experts * shape.n.div_ceil(8));
+        Geometry {
+            grid: [shape.m.div_ceil(tiles * self.rows), groups.max(1), 1],
+            block: [WARP_SIZE, self.warps, 1],
+            shared_bytes: tall.map_or(self.shared_bytes[Few::groups(shape) - 1], |tall| tall.shared_bytes),
+            fused: false,
+        }
+    }
+}
+
+/// The value of the first range that reaches up to `at`.
+fn up_to<T: Copy>(ranges: &[(u32, T)], at: u32) -> Option<T> {
+    ranges.iter().find(|(end, _)| at <= *end).map(|(_, value)| *value)
+}
+
+const fn block(warps: u32, rows: u32) -> MmvqBlock {
+    MmvqBlock { warps, rows }
+}
+
+/// Which of MMQ's tiles lie along the grid's x.
+#[allow(dead_code, clippy::enum_variant_names)]
+enum TileOrder {
+    RowsFirst,
+    TokensFirst,
+    RowsFirstForExperts,
+}
+
+pub const WARP_SIZE: u32 = 32;
+const IS_NVIDIA: bool = true;
+const MMVQ_FUSES: bool = true;
+const TILE_ORDER: TileOrder = TileOrder::TokensFirst;
+/// The tiles of all experts are one list. Otherwise each expert has a layer of the grid.
+const LISTS_EXPERT_TILES: bool = true;
+const STREAM_K_COUNTS_WORK: bool = true;
+const HAS_GCN_RULES: bool = false;
+
+/// In the order of [`WeightType`].
+const STOCK: &[Stock] = &[
+    Stock { name: "iq1_m", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[], mmq_k_step: 0 },
+    Stock { name: "iq1_s", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq2_s", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq2_xs", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq2_xxs", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq3_s", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(u32::MAX, block(4, 1))], experts: &[(u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 5, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [30720, 30720, 18432], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 36864 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq3_xxs", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(u32::MAX, block(4, 1))], experts: &[(u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq4_nl", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 4, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [36864, 36864, 18432], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 36864 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "iq4_xs", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 6, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [34816, 34816, 22528], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 45056 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "mxfp4", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "nvfp4", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(4032, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(4032, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q1_0", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3968, block(4, 4)), (u32::MAX, block(4, 2))], experts: &[(3968, block(4, 4)), (u32::MAX, block(4, 2))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q2_0", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(4032, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(4032, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q2_K", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q3_K", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))], experts: &[(3840, block(4, 4)), (u32::MAX, block(4, 2))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 3, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [30720, 30720, 18432], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 36864 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q4_0", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q4_1", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q4_K", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 4, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [36864, 36864, 18432], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 36864 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q5_0", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q5_1", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(2016, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: None, mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q5_K", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 3, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [45056, 45056, 22528], tall: Some(Tall { min_m: 4224, k_step: 256, shared_bytes: 45056 }) }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q6_K", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(1792, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 4, experts: 9 }, min_k: 2048, k_steps: [256, 256, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [46080, 46080, 46080], tall: None }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+    Stock { name: "q8_0", mmvq_max_n: ByFamily { dense: 8, experts: 8 }, one_token: ByFamily { dense: &[(992, block(4, 4)), (u32::MAX, block(4, 1))], experts: &[(992, block(4, 4)), (u32::MAX, block(4, 1))] }, several_tokens: &[block(4, 2), block(4, 2), block(4, 2), block(2, 2), block(2, 2), block(2, 2), block(2, 2)], expert_rows: 2, few: Some(Few { min_n: ByFamily { dense: 5, experts: 9 }, min_k: 2048, k_steps: [512, 512, 256], warps: 4, rows: 16, experts_split_from: 2048, shared_bytes: [69632, 69632, 34816], tall: None }), mmq_max_n: &[(u32::MAX, u32::MAX)], mmq_k_step: 256 },
+];
+
 // The forms that rules had before `RULES`. Each list has the rules that its form can state in full.
 
 /// Ranges are inclusive. A `width_percent` of 0 sizes J against n.
@@ -656,12 +1017,12 @@ pub struct DispatchRule {
 }
 
 pub const MOE_RULES: &[MoeRule] = &[
-    MoeRule { ty: "q4_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q4_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q6_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q6_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q8_0", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
-    MoeRule { ty: "q8_0", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 150, own_rows: true },
+    MoeRule { ty: "q4_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
+    MoeRule { ty: "q4_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
+    MoeRule { ty: "q6_K", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
+    MoeRule { ty: "q6_K", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
+    MoeRule { ty: "q8_0", fallback: false, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
+    MoeRule { ty: "q8_0", fallback: true, experts: (1, u32::MAX), max_n: u32::MAX, min_k: 0, width_percent: 100, own_rows: true },
 ];
 
 pub const DENSE_RULES: &[DenseRule] = &[];
@@ -669,5 +1030,4 @@ pub const DENSE_RULES: &[DenseRule] = &[];
 pub const DISPATCH_RULES: &[DispatchRule] = &[
     DispatchRule { ty: "q6_K", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
     DispatchRule { ty: "q4_K", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (2097152, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
 ];

@@ -9,7 +9,7 @@ pub mod markdown;
 mod ownership;
 mod plots;
 mod report;
-mod rust_table;
+pub mod rust_table;
 mod summary;
 pub mod tokens;
 
@@ -61,7 +61,7 @@ impl Outputs {
     pub fn new(findings: &Findings, folder: &Path) -> Result<Outputs> {
         let mut files = vec![
             tuned_table(&findings.patcher()),
-            (RUST_TABLE.into(), rust_table::render(findings)),
+            (RUST_TABLE.into(), rust_table::render(&findings.patcher(), &findings.run.header)),
             (REPORT.into(), report::render(findings)),
         ];
         for (index, card) in findings.cards().enumerate() {

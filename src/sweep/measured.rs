@@ -171,8 +171,12 @@ fn open_journal(out: &Path, header: Header, job: &Job, fresh: bool) -> Result<(J
             out.display()
         );
     }
-    match &earlier {
-        Some(run) if run.stored_format < FORMAT => journal.replace(run)?,
+    match &mut earlier {
+        // An older journal does not have the card's bandwidth.
+        Some(run) if run.stored_format < FORMAT || run.header.card.bandwidth < header.card.bandwidth => {
+            run.header.card.bandwidth = header.card.bandwidth;
+            journal.replace(run)?;
+        }
         kept => journal.keep(kept.as_ref())?,
     }
     if earlier.is_none() {

@@ -11,6 +11,7 @@ pub mod diff;
 pub mod edit;
 mod files;
 mod includes;
+pub mod launches;
 pub mod legal;
 pub mod lint;
 mod repository;

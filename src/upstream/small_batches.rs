@@ -14,7 +14,7 @@ use crate::domain::{Family, Kernel, MAX_SMALL_N, Point, QuantType};
 const FEW_GROUP: u32 = 8;
 pub const FEW_MAX_N: u32 = 3 * FEW_GROUP;
 /// It reads the rows of the weights in units of this many.
-const FEW_UNIT: u32 = 256;
+pub(super) const FEW_UNIT: u32 = 256;
 /// Longer than any row that it declines as too short.
 const LONG_ROW: u32 = 64 * FEW_UNIT;
 

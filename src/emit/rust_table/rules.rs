@@ -9,7 +9,7 @@ use crate::domain::{
     Tuning, Value, Width,
 };
 use crate::levers::Patcher;
-use crate::levers::dispatch::CROSSOVERS;
+use crate::levers::dispatch::{CROSSOVERS, Crossover};
 
 /// Inclusive.
 #[derive(Clone, Copy)]
@@ -83,7 +83,12 @@ fn fuse(width: Width, most_columns: u32) -> String {
     format!("Fuse {{ width: {}, most_columns: {} }}", percent(width), number(most_columns))
 }
 
-fn number(value: u32) -> String {
+fn moves(Crossover { from, to, .. }: &Crossover) -> String {
+    let from = from.iter().map(|kernel| format!("Method::{kernel:?}")).join(", ");
+    format!("Move {{ from: &[{from}], to: Kernel::{to:?} }}")
+}
+
+pub fn number(value: u32) -> String {
     if value == u32::MAX { "u32::MAX".into() } else { value.to_string() }
 }
 
@@ -110,8 +115,8 @@ impl Ranged {
         self.ranges.keys().all(|quantity| quantities.contains(quantity))
     }
 
-    fn kernel(&self) -> Option<Kernel> {
-        CROSSOVERS.iter().find(|crossover| crossover.choice == self.choice).map(|crossover| crossover.to)
+    fn crossover(&self) -> Option<&'static Crossover> {
+        CROSSOVERS.iter().find(|crossover| crossover.choice == self.choice)
     }
 
     /// Its entry in `RULES`.
@@ -129,7 +134,7 @@ impl Ranged {
                 format!("Mmvq {{ fused: {fused}, block: MmvqBlock {{ warps: {warps}, rows: {rows} }} }}")
             }
             Value::FromTokens(n) => format!("FewFrom({n})"),
-            Value::Yes => self.kernel().map_or("Bf16".into(), |kernel| format!("Kernel(Kernel::{kernel:?})")),
+            Value::Yes => self.crossover().map_or("Bf16".into(), moves),
         };
         let when = self.ranges.iter().map(|(quantity, range)| format!("(Quantity::{quantity:?}, {range})")).join(", ");
         format!("    Rule {{ types: &[{}], when: &[{when}], effect: Effect::{effect} }},\n", super::quoted(&self.types))
@@ -160,7 +165,7 @@ impl Ranged {
     /// Its entries in `DISPATCH_RULES`.
     pub fn dispatch_rules(&self) -> Vec<String> {
         let fits = self.tests_only(&[Quantity::Experts, Quantity::N, Quantity::MebiWeights]);
-        let Some(kernel) = self.kernel().filter(|_| fits) else { return Vec::new() };
+        let Some(Crossover { to: kernel, .. }) = self.crossover().filter(|_| fits) else { return Vec::new() };
         let (experts, n, size) =
             (self.range(Quantity::Experts), self.range(Quantity::N), self.range(Quantity::MebiWeights));
         let size = (u64::from(size.low) << 20, ((u64::from(size.high) + 1) << 20) - 1);

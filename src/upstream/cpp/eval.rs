@@ -71,7 +71,10 @@ pub(super) fn call(program: &Program, name: &str, arguments: &[Value], effort: &
         ("std::max", [a, b]) => Ok(Value::Int(a.int()?.max(b.int()?))),
         _ => {
             let function = program.function(name)?;
-            let variables = function.parameters.iter().cloned().zip(arguments.iter().cloned()).collect();
+            let bound = function.parameters.iter().enumerate().filter_map(|(index, parameter)| {
+                Some((parameter.name.clone(), arguments.get(index).or(parameter.default.as_ref())?.clone()))
+            });
+            let variables = bound.collect();
             run(program, &function.body, variables, effort).with_context(|| format!("in `{name}`"))
         }
     }

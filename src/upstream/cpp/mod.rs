@@ -57,8 +57,13 @@ struct Macro {
 }
 
 struct Function {
-    parameters: Vec<String>,
+    parameters: Vec<Parameter>,
     body: Statement,
+}
+
+struct Parameter {
+    name: String,
+    default: Option<Value>,
 }
 
 /// The macros and functions of some source files.
@@ -73,7 +78,10 @@ impl Program {
     pub fn new(sources: &[&str]) -> Program {
         static DEFINE: LazyLock<Regex> =
             LazyLock::new(|| regex(r"(?m)^[ \t]*#[ \t]*define[ \t]+([A-Za-z0-9_]+)(?:\(([^)]*)\))?(.*)$"));
+        static CONSTANT: LazyLock<Regex> =
+            LazyLock::new(|| regex(r"(?m)^static constexpr int +([A-Z0-9_]+) *=([^;\n]*);"));
         let text = blank_comments(&sources.join("\n").replace('\r', "")).replace("\\\n", " ");
+        let text = CONSTANT.replace_all(&text, "#define $1 ($2)");
         let mut macros = HashMap::new();
         for found in DEFINE.captures_iter(&text) {
             let parameters = found.get(2).map(|list| list.as_str().split(',').map(|p| p.trim().to_owned()).collect());
@@ -85,6 +93,15 @@ impl Program {
     /// Calls the first function named `name`. Arguments past its parameters are dropped.
     pub fn call(&self, name: &str, arguments: &[Value]) -> Result<Value> {
         eval::call(self, name, arguments, &Effort::default())
+    }
+
+    /// The same with arguments by name, for a function whose parameters differ between trees. Others are dropped.
+    pub fn call_by_names(&self, name: &str, arguments: &[(&str, Value)]) -> Result<Value> {
+        let argument = |parameter: &Parameter| {
+            let given = arguments.iter().find(|(name, _)| *name == parameter.name).map(|(_, value)| value.clone());
+            given.or(parameter.default.clone()).with_context(|| format!("`{name}` now takes `{}`", parameter.name))
+        };
+        self.call(name, &self.function(name)?.parameters.iter().map(argument).collect::<Result<Vec<Value>>>()?)
     }
 
     /// The value of a constant expression.
@@ -114,13 +131,22 @@ impl Program {
             return Ok(function.clone());
         }
         let (parameters, body) = definition(&self.text, name).with_context(|| format!("cannot find `{name}`"))?;
-        let parameter = |declared: &str| tokens(declared.split('=').next().unwrap_or_default()).pop();
         let function = Rc::new(Function {
-            parameters: parameters.split(',').filter_map(parameter).collect(),
+            parameters: parameters.split(',').filter_map(Program::parameter).collect(),
             body: self.parse(&self.text[body]).with_context(|| format!("cannot understand `{name}`"))?,
         });
         self.functions.borrow_mut().insert(name.to_owned(), function.clone());
         Ok(function)
+    }
+
+    fn parameter(declared: &str) -> Option<Parameter> {
+        let (declaration, default) = declared.split_once('=').unwrap_or((declared, ""));
+        let default = match default.trim() {
+            "false" => Some(0),
+            "true" => Some(1),
+            literal => parse::integer(literal),
+        };
+        Some(Parameter { name: tokens(declaration).pop()?, default: default.map(Value::Int) })
     }
 
     fn parse(&self, statements: &str) -> Result<Statement> {

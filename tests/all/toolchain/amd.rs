@@ -8,8 +8,7 @@ use super::support::*;
 
 pub const SMALL: &str = "sweep --types q4_K --levers table --no-grid --shape m=256,n=32,k=512 --out out";
 
-/// The test runtime, once the harness is in the cache.
-static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = kept("test_hip.so");
     let mut compiler = Command::new("g++");
     compiler.args([
@@ -28,12 +27,16 @@ static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
         .arg("-o")
         .arg(&library))
     .ok();
-    tool("build --arch gfx1100 --harness --types q4_K --levers table --no-grid --shape m=256,n=32,k=512").ok();
     library
+});
+
+static HARNESS: LazyLock<Ran> = LazyLock::new(|| {
+    tool("build --arch gfx1100 --harness --types q4_K --levers table --no-grid --shape m=256,n=32,k=512").ok()
 });
 
 /// Each test has a TMPDIR, and so GPU locks, of its own.
 pub fn on_test_gpu(folder: impl AsRef<Path>, line: &str, environment: &[(&str, &str)]) -> Command {
+    LazyLock::force(&HARNESS);
     let mut command = command(line);
     command
         .current_dir(&folder)

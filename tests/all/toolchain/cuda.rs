@@ -9,7 +9,7 @@ use super::support::*;
 use crate::support::patches::assert_is_small;
 
 /// The folder of the test runtime, which has the driver's name.
-static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
+pub static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = kept("test_cuda");
     std::fs::create_dir_all(&folder).unwrap();
     let mut compiler = Command::new("g++");

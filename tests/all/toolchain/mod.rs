@@ -7,6 +7,7 @@ mod cuda;
 mod devices;
 mod doctor;
 mod fused;
+mod launches;
 mod merge;
 mod mmvq;
 mod patches;

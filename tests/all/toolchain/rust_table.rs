@@ -34,10 +34,7 @@ fn build_selector(root: &Path, folder: &Path) {
     let launchers = ["quantize_mmq_q8_1_cuda", "quantize_scatter_mmq_q8_1_cuda", "ggml_cuda_launch_mm_ids_helper"];
     edit(cuda.join("mmq.cu"), "#include <cstdint>", &launchers.map(|name| format!("#define {name}(...)\n")).concat());
     std::fs::copy(repository("tests/all/toolchain/support/selector.cu"), cuda.join("selector.cu")).unwrap();
-    let tree = mmq_tune::upstream::Tree::open(Some(root)).unwrap();
-    let defines = tree.version().into_iter().chain([["GGML_VERSION", "\"\""], ["GGML_COMMIT", "\"\""]]);
-    let defines: String = defines.map(|[name, value]| format!("#define {name} {value}\n")).collect();
-    std::fs::write(root.join("ggml/src/ggml-version.h"), defines).unwrap();
+    write_version_header(root);
     let flags =
         ["-c", "-D_GNU_SOURCE", "-Iggml/include", "-Iggml/src", "-include", "ggml-version.h", "ggml/src/ggml.c"];
     run(Command::new("gcc").args(flags).current_dir(root)).ok();

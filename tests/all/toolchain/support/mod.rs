@@ -65,3 +65,11 @@ pub fn compile_in_tree(checkout: &Path, archs: &[&str], files: &[&str]) {
         run(gpu_compiler(checkout, archs).args(["-c", &format!("{CUDA_DIR}/{file}"), "-o", "test.o"])).ok();
     }
 }
+
+/// CMake would write it.
+pub fn write_version_header(root: &Path) {
+    let tree = mmq_tune::upstream::Tree::open(Some(root)).unwrap();
+    let defines = tree.version().into_iter().chain([["GGML_VERSION", "\"\""], ["GGML_COMMIT", "\"\""]]);
+    let defines: String = defines.map(|[name, value]| format!("#define {name} {value}\n")).collect();
+    std::fs::write(root.join("ggml/src/ggml-version.h"), defines).unwrap();
+}

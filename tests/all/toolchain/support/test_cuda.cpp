@@ -15,6 +15,7 @@
 #include <string>
 
 #include "../../../../kernels/abi.h"
+#include "print_launch.h"
 
 namespace {
 
@@ -68,7 +69,9 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
     if (shared > launched.shared_limit || block.x * block.y * block.z > 1024 || grid.x * grid.y * grid.z == 0) {
         return the_gpu().last_error = cudaErrorInvalidValue;
     }
-    if (is("mt_compare_columns")) {
+    if (prints_launches()) {
+        print_launch(launched.name, grid, block, shared);
+    } else if (is("mt_compare_columns")) {
         mt_comparison * parts = *(mt_comparison **)arguments[0];
         memset(parts, 0, grid.x * sizeof(mt_comparison));
         parts[0].squared_error = 1.0;
@@ -300,12 +303,14 @@ cudaError_t cudaMemcpyAsync(void * to, const void * from, size_t bytes, cudaMemc
 cublasStatus_t cublasGemmEx(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k, const void *,
                             const void *, cudaDataType type, int, const void *, cudaDataType, int, const void *, void *,
                             cudaDataType, int, cublasComputeType_t, cublasGemmAlgo_t) {
+    print_blas();
     the_gpu().spend((5.0 + 3e-9 * m * k * (n + 1000.0)) * (type == CUDA_R_16BF ? 0.8 : 1.0));
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k, const float *,
                            const float *, int, const float *, int, const float *, float *, int) {
+    print_blas();
     the_gpu().spend(5.0 + 3e-8 * m * k * (n + 1000.0));
     return CUBLAS_STATUS_SUCCESS;
 }

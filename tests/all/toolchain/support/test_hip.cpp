@@ -3,6 +3,7 @@
 //
 //   TEST_HIP_DRIFT     during this many of a process's graph launches, the GPU gets 2% slower with each
 //   TEST_DISK_BYTES    the disk is full once a run.jsonl has this many bytes
+#include "print_launch.h"
 #include "test_hip/devices.h"
 #include "test_hip/kernels.h"
 
@@ -84,7 +85,7 @@ ssize_t write(const int file, const void * data, size_t bytes) {
 // `wrapper` has a magic number and a version, then the address of the bundle.
 void ** __hipRegisterFatBinary(const char * const * wrapper) {
     static void * module;
-    return has_code_for_all_visible(wrapper[1]) ? &module : nullptr;
+    return prints_launches() || has_code_for_all_visible(wrapper[1]) ? &module : nullptr;
 }
 
 void __hipRegisterFunction(void ** module, const void * host, char *, const char * name, unsigned, void *, void *,
@@ -116,7 +117,11 @@ hipError_t hipLaunchKernel(const void * function, dim3 grid, dim3 block, void **
     if (shared > 64 << 10 || block.x * block.y * block.z > 1024 || grid.x * grid.y * grid.z == 0) {
         return last_error = hipErrorInvalidConfiguration;
     }
-    spend(run({found->second, grid, block, args}));
+    if (prints_launches()) {
+        print_launch(found->second, grid, block, shared);
+    } else {
+        spend(run({found->second, grid, block, args}));
+    }
     return hipSuccess;
 }
 
@@ -178,6 +183,13 @@ hipError_t hipMemcpyAsync(void * to, const void * from, size_t bytes, hipMemcpyK
 
 hipError_t hipMemsetAsync(void *, int, size_t, hipStream_t) {
     return hipSuccess;
+}
+
+hipblasStatus_t hipblasSgemm(hipblasHandle_t, hipblasOperation_t, hipblasOperation_t, int m, int n, int k, const float *,
+                             const float *, int, const float *, int, const float *, float *, int) {
+    print_blas();
+    spend(blas_us(m, n, k));
+    return HIPBLAS_STATUS_SUCCESS;
 }
 
 hipError_t hipGetLastError() {
@@ -265,6 +277,7 @@ hipblasStatus_t hipblasSetWorkspace(hipblasHandle_t, void *, size_t) {
 // hipBLAS's releases spell this function's name and its last arguments differently; the first are the same in all.
 hipblasStatus_t test_gemm(hipblasHandle_t, int, int, int m, int n, int k) __asm__("hipblasGemmEx");
 hipblasStatus_t test_gemm(hipblasHandle_t, int, int, int m, int n, int k) {
+    print_blas();
     spend(blas_us(m, n, k));
     return HIPBLAS_STATUS_SUCCESS;
 }

@@ -1,0 +1,119 @@
+//! `launch` of `mmq_config.rs` against the launches that a tree's whole back end makes on a test runtime.
+
+use std::path::Path;
+use std::process::Command;
+
+use itertools::{Itertools, iproduct};
+use mmq_tune::domain::{TableScope, Tuning};
+use mmq_tune::journal::Run;
+use mmq_tune::levers::Patcher;
+use mmq_tune::upstream::{Arch, Limits, Target, Tree};
+use regex::Regex;
+
+use super::support::*;
+use super::{amd, cuda};
+
+const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
+
+/// Links the back end's host code with `launches.cpp`. No device code is generated, so this is quick.
+fn build(root: &Path, arch: &str) {
+    write_version_header(root);
+    let cuda_dir = root.join(CUDA_DIR);
+    let own = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "mmid", "quantize"];
+    let others = ["convert", "unary", "binbcast", "add-id", "fwht"];
+    let instances = TYPES.map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
+    let units = own.into_iter().chain(others).map(String::from).chain(instances);
+    let mut compiler = gpu_compiler(root, &[arch]);
+    compiler.arg(if arch.starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
+    compiler.args(["-O0", "-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]);
+    run(compiler.args(units.map(|unit| cuda_dir.join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
+
+    let base = "ggml.c ggml-alloc.c ggml-backend.cpp ggml-backend-meta.cpp ggml-threading.cpp";
+    let script = format!(
+        "(cd ggml/src && gcc -c -fPIC -D_GNU_SOURCE -DGGML_SCHED_MAX_COPIES=1 -I../include -include ggml-version.h {base}) && \
+         g++ -Iggml/include \"$0\" *.o ggml/src/*.o \"$1\" -no-pie -Wl,--unresolved-symbols=ignore-all -o launches"
+    );
+    let runtime = if arch.starts_with("gfx") { amd::RUNTIME.clone() } else { cuda::RUNTIME.join("libcuda.so") };
+    let program = repository("tests/all/toolchain/support/launches.cpp");
+    run(Command::new("sh").args(["-c", &script]).arg(program).arg(runtime).current_dir(root)).ok();
+}
+
+fn answers(root: &Path, program: &str, arch: &str, lines: String) -> String {
+    std::fs::write(root.join("operations"), lines).unwrap();
+    let mut command = Command::new(root.join(program));
+    command.env("TEST_PRINT_LAUNCHES", "1").env("TEST_HIP_DEVICES", arch).env("TMPDIR", root);
+    command.env("LD_LIBRARY_PATH", &*cuda::RUNTIME).stdin(std::fs::File::open(root.join("operations")).unwrap());
+    run(&mut command).ok().out
+}
+
+/// A kernel's mangled name becomes the words that `launches.rs.in` prints.
+fn in_plain_words(printed: &str) -> String {
+    let names = [
+        (r"\w*9mul_mat_qI\w*?ELi(\d+)ELb\dEL9ggml_prec\d+ELb1\w*", "mmq${1} fused"),
+        (r"\w*9mul_mat_qI\w*?ELi(\d+)\w*", "mmq${1}"),
+        (r"\w*mul_mat_q_few\w*", "few"),
+        (r"\w*mul_mat_vec_q(_moe)?IL9ggml_type\d+ELi\d+ELb1\w*", "mmvq fused"),
+        (r"\w*mul_mat_vec_q\w*", "mmvq"),
+    ];
+    names.iter().fold(printed.to_owned(), |text, (name, words)| {
+        Regex::new(name).unwrap().replace_all(&text, *words).into_owned()
+    })
+}
+
+/// Holds the `mmq_config.rs` in `root` against the tree there, and sees that each of `kernels` came up.
+fn agree(root: &Path, arch: &str, kernels: &[&str]) {
+    build(root, arch);
+    std::fs::copy(repository("tests/all/toolchain/support/launches.rs.in"), root.join("table.rs")).unwrap();
+    run(Command::new("rustc").args(["-Dwarnings", "--edition=2021", "table.rs"]).current_dir(root)).ok();
+
+    let tokens = (1..=26).chain([32, 33, 48, 64, 100, 128, 129, 256, 300, 512, 1000, 2048]);
+    let sizes = [(512, 256), (2048, 768), (768, 2048), (2880, 1792), (4096, 4096), (14336, 4096), (4096, 14336)];
+    let shapes = iproduct!(TYPES, sizes, [(0, 0), (8, 2), (128, 8)], 0..3, tokens);
+    let mut cases =
+        shapes.map(|(ty, (m, k), (all, used), op, n)| (ty, format!("{m} {k} {n} {all} {used} {op}"))).collect_vec();
+    let table = answers(root, "table", arch, cases.iter().map(|(ty, rest)| format!("{ty} {rest}\n")).collect());
+    assert_eq!(table.lines().count(), cases.len());
+    // That path reads the experts of each token, which no kernel has written here.
+    let mut expected = table.lines();
+    cases.retain(|_| expected.next() != Some("by expert"));
+    let expected = table.lines().filter(|line| *line != "by expert");
+
+    let tree = Tree::open(Some(root)).unwrap();
+    let id = |ty: &str| tree.type_info(ty.parse().unwrap()).unwrap().id;
+    let lines = cases.iter().map(|(ty, rest)| format!("{} {rest}\n", id(ty))).collect();
+    let launched = in_plain_words(&answers(root, "launches", arch, lines));
+    let both = cases.iter().zip_eq(expected.zip_eq(launched.lines()));
+    let wrong = both.filter(|(_, (expected, launched))| expected != launched).collect_vec();
+    let some = wrong.iter().step_by(wrong.len() / 20 + 1).map(|one| format!("{one:?}")).join("\n");
+    assert!(wrong.is_empty(), "{} answers differ from the launch, among them:\n{some}", wrong.len());
+    kernels.iter().for_each(|kernel| assert!(launched.contains(kernel), "no {kernel}"));
+}
+
+fn agree_with_patches(version: &str, run_folder: &Path, kernels: &[&str]) {
+    let folder = checkout(version);
+    run(command("apply --llama-cpp .").arg(run_folder).current_dir(&folder)).ok();
+    std::fs::copy(run_folder.join("mmq_config.rs"), folder.path().join("mmq_config.rs")).unwrap();
+    agree(folder.path(), "sm_90", kernels);
+}
+
+#[test]
+fn the_committed_table_knows_every_launch_of_the_patched_newest_tree() {
+    let kernels = ["mmvq fused", "few", "mmq128 ", "mmq32 fused", "blas"];
+    agree_with_patches(NEWEST_TREE, &repository("generated/sm_90"), &kernels);
+}
+
+#[test]
+fn a_replay_s_table_knows_every_launch_of_the_patched_bundled_tree() {
+    agree_with_patches(NEW_TREE, &REPLAYED, &["mmvq fused", "mmq128 ", "blas"]);
+}
+
+#[test]
+fn a_table_knows_the_launches_of_gcn_which_has_rules_of_its_own() {
+    let folder = checkout(NEWEST_TREE);
+    let (tree, arch) = (Tree::open(Some(folder.path())).unwrap(), "gfx906".parse::<Arch>().unwrap());
+    let target = Target::new(&tree, arch, Limits { sms: 48, ..arch.nominal_limits() }).unwrap();
+    let patcher = Patcher { tree: &tree, target: &target, tuning: &Tuning::new(), scope: TableScope::default() };
+    let header = Run::open(&REPLAYED).unwrap().header;
+    std::fs::write(folder.path().join("mmq_config.rs"), mmq_tune::emit::rust_table::render(&patcher, &header)).unwrap();
+    agree(folder.path(), "gfx906", &["mmvq fused", "mmq64 "]);
+}
