@@ -28,6 +28,12 @@ pub fn with_home_in_paths(command: clap::Command) -> clap::Command {
     command.mut_args(expand).mut_subcommands(with_home_in_paths)
 }
 
+/// The arguments of a command, from the words that follow its name.
+pub fn parse<T: clap::Args>(words: &[String]) -> Result<T> {
+    let command = T::augment_args(clap::Command::new("mmq-tune").no_binary_name(true));
+    Ok(T::from_arg_matches(&command.try_get_matches_from(words)?)?)
+}
+
 /// The values of one argument that lists several.
 #[derive(Clone, Debug)]
 pub struct List<T>(Vec<T>);

@@ -18,6 +18,7 @@ pub mod gpu;
 pub mod journal;
 pub mod levers;
 mod names;
+pub mod optimize;
 pub mod sweep;
 pub mod tune;
 mod turns;

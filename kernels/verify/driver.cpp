@@ -3,12 +3,16 @@
 //   sample TYPE_ID WEIGHTS               that many random weights, as blocks from the tree's quantizer
 //   logits MODEL GPU UBATCH:TOKENS...    for each prompt, a count and that many logits, from up to POSITIONS tokens
 //   time MODEL GPU UBATCH:TOKENS...      for each test, a line like llama-bench's jsonl; ubatch 0 generates
+//
+// The user's settings may stand before the tests, each as NAME=VALUE: see `take_setting`.
 #include "llama.h"
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <list>
 #include <random>
 #include <string>
 #include <vector>
@@ -46,13 +50,59 @@ static void sample(const ggml_type type, const int64_t count) {
     fwrite(blocks.data(), 1, blocks.size(), stdout);
 }
 
+struct settings {
+    llama_model_params model = llama_model_default_params();
+    llama_context_params context = llama_context_default_params();
+    int least_context = 0;
+    std::list<std::string> patterns;
+    std::vector<llama_model_tensor_buft_override> overrides;
+};
+
+static ggml_backend_buffer_type_t buffer_named(const std::string & name) {
+    for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
+        ggml_backend_buffer_type_t buffer = ggml_backend_dev_buffer_type(ggml_backend_dev_get(i));
+        if (name == ggml_backend_buft_name(buffer)) {
+            return buffer;
+        }
+    }
+    require(false, "-ot names no buffer of this build; take CPU, or the GPU's CUDA0 or ROCm0");
+    return nullptr;
+}
+
+static void take_setting(settings & all, const std::string & word) {
+    const std::string name = word.substr(0, word.find('=')), value = word.substr(name.size() + 1);
+    const int number = atoi(value.c_str());
+    if (name == "gpu_layers") {
+        all.model.n_gpu_layers = number;
+    } else if (name == "flash_attention") {
+        all.context.flash_attn_type = number ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
+    } else if (name == "key_type") {
+        all.context.type_k = ggml_type(number);
+    } else if (name == "value_type") {
+        all.context.type_v = ggml_type(number);
+    } else if (name == "cache_on_gpu") {
+        all.context.offload_kqv = number;
+    } else if (name == "threads") {
+        all.context.n_threads = all.context.n_threads_batch = number;
+    } else if (name == "context") {
+        // To llama-server, 0 is the length that the model was trained for.
+        all.least_context = number ? number : -1;
+    } else {
+        require(name == "override", "a setting is unknown");
+        const std::string & pattern = all.patterns.emplace_back(value.substr(0, value.rfind('=')));
+        all.overrides.push_back({pattern.c_str(), buffer_named(value.substr(pattern.size() + 1))});
+    }
+}
+
 class runner {
   public:
-    runner(llama_model * model, const test wanted)
+    runner(llama_model * model, const settings & user, const test wanted)
         : vocabulary(llama_vocab_n_tokens(llama_model_get_vocab(model))), step(wanted.ubatch ? wanted.tokens : 1),
           batch(llama_batch_init(wanted.tokens, 0, 1)) {
-        llama_context_params params = llama_context_default_params();
-        params.n_ctx = params.n_batch = wanted.tokens;
+        llama_context_params params = user.context;
+        params.n_batch = wanted.tokens;
+        params.n_ctx =
+            std::max(wanted.tokens, user.least_context < 0 ? llama_model_n_ctx_train(model) : user.least_context);
         params.n_ubatch = wanted.ubatch ? wanted.ubatch : wanted.tokens;
         context = llama_init_from_model(model, params);
         require(context, "llama.cpp cannot create a context");
@@ -100,15 +150,15 @@ class runner {
     llama_context * context;
 };
 
-static void logits(llama_model * model, const test wanted) {
-    runner s(model, wanted);
+static void logits(llama_model * model, const settings & user, const test wanted) {
+    runner s(model, user, wanted);
     // An odd spacing falls on all columns of a tile.
     s.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
     s.write_logits();
 }
 
-static void time(llama_model * model, const test wanted) {
-    runner s(model, wanted);
+static void time(llama_model * model, const settings & user, const test wanted) {
+    runner s(model, user, wanted);
     s.run(std::min(wanted.tokens, WARM_UP_UBATCHES * std::max(wanted.ubatch, 1)), wanted.tokens);
     double seconds = 0.0, tokens = 0.0;
     while (seconds < LEAST_SECONDS) {
@@ -128,16 +178,24 @@ int main(const int argc, char ** argv) {
     }
     llama_backend_init();
     require(llama_supports_gpu_offload(), "this build of llama.cpp finds no GPU");
-    llama_model_params params = llama_model_default_params();
-    params.n_gpu_layers = 999;
-    params.split_mode = LLAMA_SPLIT_MODE_NONE;
-    params.main_gpu = atoi(argv[3]);
-    llama_model * model = llama_model_load_from_file(argv[2], params);
+    settings user;
+    user.model.n_gpu_layers = 999;
+    user.model.split_mode = LLAMA_SPLIT_MODE_NONE;
+    user.model.main_gpu = atoi(argv[3]);
+    int i = 4;
+    for (; i < argc && strchr(argv[i], '='); ++i) {
+        take_setting(user, argv[i]);
+    }
+    if (!user.overrides.empty()) {
+        user.overrides.push_back({nullptr, nullptr});
+        user.model.tensor_buft_overrides = user.overrides.data();
+    }
+    llama_model * model = llama_model_load_from_file(argv[2], user.model);
     require(model, "llama.cpp cannot load the model");
-    for (int i = 4; i < argc; ++i) {
+    for (; i < argc; ++i) {
         test wanted;
         require(sscanf(argv[i], "%d:%d", &wanted.ubatch, &wanted.tokens) == 2, "a test is UBATCH:TOKENS");
-        verb == "logits" ? logits(model, wanted) : time(model, wanted);
+        verb == "logits" ? logits(model, user, wanted) : time(model, user, wanted);
     }
     llama_model_free(model);
 }

@@ -10,6 +10,7 @@ mod doctor;
 mod emit;
 mod manual;
 mod merge;
+mod optimize;
 mod plan;
 mod sweep;
 mod verify;
@@ -39,6 +40,11 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Tune for one model, build llama.cpp with what gains, and install llama-server, llama-cli and llama-bench
+    #[command(
+        after_help = "Examples:\n  mmq-tune optimize --model model.gguf --prefix ~/llama\n  mmq-tune optimize --model qwen3:30b --prefix ~/llama -- --n-cpu-moe 24 -c 16384"
+    )]
+    Optimize(crate::optimize::Options),
     /// Build, check and time candidates on this GPU, then decide and write the outputs
     #[command(
         after_help = "Examples:\n  mmq-tune sweep --arch gfx1100 --llama-cpp ~/llama.cpp\n  mmq-tune sweep --replay"
@@ -96,6 +102,7 @@ enum Command {
 pub fn main() -> ExitCode {
     let matches = crate::arguments::with_home_in_paths(Cli::command()).get_matches();
     let result = match Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command {
+        Command::Optimize(options) => optimize::run(options),
         Command::Sweep(options) => sweep::run(options),
         Command::Plan(arguments) => plan::run(arguments),
         Command::Build(arguments) => build::run(arguments),

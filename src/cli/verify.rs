@@ -10,7 +10,7 @@ use crate::verify::{Options, verify};
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let mut sound = true;
-    let verifications = verify(&options, super::arguments())?;
+    let verifications = verify(&options, super::arguments())?.verifications;
     if let Some(ops) = verifications.first().and_then(|first| first.backend_ops.as_ref()) {
         say(tokens::backend_ops(ops))?;
     }

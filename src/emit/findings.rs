@@ -131,7 +131,8 @@ impl<'a> Findings<'a> {
     /// The latest verification of each model, card and set of these patches.
     pub fn verified(&self) -> Vec<&'a Verification> {
         let current = self.run.verifications.iter().filter(|verification| verification.is_of(&self.patches));
-        let mut latest = current.rev().unique_by(|one| (&one.model, &one.card, &one.patches)).collect_vec();
+        let mut latest =
+            current.rev().unique_by(|one| (&one.model, &one.settings, &one.card, &one.patches)).collect_vec();
         latest.reverse();
         latest
     }

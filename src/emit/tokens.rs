@@ -13,6 +13,12 @@ pub fn cells(test: &Test) -> [String; COLUMNS.len()] {
     [test.name(), ubatch, stock, patched, with_interval(estimate), Verdict::of(estimate).to_string()]
 }
 
+/// `1.18x (1.17 to 1.19), from 284.5 to 335.3 tokens per second`
+pub fn gain(test: &Test) -> String {
+    let [stock, patched] = test.speeds();
+    format!("{}, from {stock:.1} to {patched:.1} tokens per second", with_interval(test.estimate()))
+}
+
 pub fn logits(Logits { error, stock_error, tolerance, .. }: Logits) -> String {
     format!(
         "the logits are within an NMSE of {error:.1e} of stock's; the tolerance is {tolerance:.1e}, and stock is {stock_error:.1e} from itself at another ubatch"

@@ -16,7 +16,7 @@ mod rig;
 mod runtime;
 mod self_test;
 mod sensors;
-mod sysfs;
+pub mod sysfs;
 mod visibility;
 pub mod worker;
 

@@ -11,11 +11,17 @@ use crate::domain::{Patch, QuantType};
 /// A test is slower if its whole interval lies below this speedup.
 pub const SLOWER_THAN: f64 = 0.99;
 
+/// A ubatch this close to the fastest is as good.
+pub const NEARLY_PERCENT: u32 = 3;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verification {
     /// The arguments that ask for it again.
     pub arguments: Vec<String>,
     pub model: String,
+    /// The user's settings of llama.cpp, as typed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub settings: Vec<String>,
     pub card: String,
     /// [`crate::upstream::Sources::fingerprint`] of the stock side.
     pub sources: String,
@@ -77,7 +83,31 @@ pub struct Test {
     pub patched: Vec<f32>,
 }
 
+/// One side's speed in one test.
+#[derive(Clone, Copy, Debug)]
+pub struct Speed {
+    /// `None` for generation.
+    pub ubatch: Option<u32>,
+    pub tokens_per_second: f64,
+}
+
+/// The smallest ubatch that is nearly as fast as any. A larger one only takes more memory.
+pub fn best_ubatch(speeds: &[Speed]) -> Option<u32> {
+    let prompts = speeds.iter().filter(|speed| speed.ubatch.is_some());
+    let fastest = prompts.clone().map(|speed| speed.tokens_per_second).max_by(f64::total_cmp)?;
+    let nearly = fastest * (1.0 - f64::from(NEARLY_PERCENT) / 100.0);
+    prompts.filter(|speed| speed.tokens_per_second >= nearly).filter_map(|speed| speed.ubatch).min()
+}
+
 impl Verification {
+    pub fn patched_speeds(&self) -> Vec<Speed> {
+        let speed = |test: &Test| {
+            let [_, patched] = test.speeds();
+            Speed { ubatch: test.ubatch, tokens_per_second: patched }
+        };
+        self.tests.iter().map(speed).collect()
+    }
+
     /// Whether it measured some or all of these patch files.
     pub fn is_of(&self, patches: &BTreeMap<Patch, String>) -> bool {
         self.patches.iter().all(|(patch, hash)| patches.get(patch).is_some_and(|text| digest([text]) == *hash))

@@ -36,8 +36,13 @@ fn types_per_gpu(options: &Options) -> usize {
 /// Measures what the journal lacks, writes the outputs, and returns their folder and a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
-    let stop = Stop::new(options.budget);
     let tree = tree_to_measure(&options)?;
+    sweep_tree(options, tree, arguments)
+}
+
+/// The same, once [`tree_to_measure`] has found the tree.
+pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Result<conclude::Written> {
+    let stop = Stop::new(options.budget);
     // The user's input is checked first, so that a mistake in it shows on any machine.
     let any_arch = options.arch.map_or_else(|| "sm_90".parse(), Ok)?;
     options.job(&tree, &Target::new(&tree, any_arch, any_arch.nominal_limits())?, Vec::new())?;
@@ -135,7 +140,7 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
 }
 
 /// A sweep that resumes stays with the commit that it began on, wherever the branch that it names is now.
-fn tree_to_measure(options: &Options) -> Result<Tree> {
+pub fn tree_to_measure(options: &Options) -> Result<Tree> {
     let named = options.llama_cpp.as_deref().and_then(Repository::named).filter(|_| !options.fresh);
     let begun_on = |named: Repository| {
         let of_device = || devices::choose(None, &options.devices(), compile::build_hip_probe).ok()?[0].arch().ok();

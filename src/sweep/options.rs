@@ -42,7 +42,7 @@ pub struct Options {
     #[arg(long, value_name = "RUN", num_args = 0..=1)]
     pub replay: Option<Option<PathBuf>>,
 
-    /// A GGUF file or a model's name; repeatable [default: the spec's models]
+    /// A GGUF file, a name from the catalog, or the Hugging Face or Ollama name of a model on disk; repeatable [default: the spec's models]
     #[arg(long, value_name = "FILE|NAME", help_heading = "Workload")]
     model: Vec<String>,
     /// One operation, as type_a=q4_K,m=4096,n=512,k=14336, with n_mats=, n_used=, b= for MoE and glu=1 for gate and up; repeatable. Replaces the spec's models [default: none]

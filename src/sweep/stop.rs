@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// A handler cannot be taken back, so it must know when there is no sweep left to wind down.
+static IS_OVER: AtomicBool = AtomicBool::new(false);
 
 pub struct Stop {
     deadline: Option<Instant>,
@@ -16,7 +18,7 @@ impl Stop {
     /// A second Ctrl-C ends the process at once; the journal is whole at any moment.
     pub fn new(budget: Option<Duration>) -> Stop {
         _ = ctrlc::set_handler(|| {
-            if INTERRUPTED.swap(true, Ordering::Relaxed) {
+            if INTERRUPTED.swap(true, Ordering::Relaxed) || IS_OVER.load(Ordering::Relaxed) {
                 std::process::exit(130);
             }
         });
@@ -40,5 +42,11 @@ impl Stop {
     pub fn check(&self) -> Result<()> {
         ensure!(!self.requested() && !self.failed.load(Ordering::Relaxed), "stopped");
         Ok(())
+    }
+}
+
+impl Drop for Stop {
+    fn drop(&mut self) {
+        IS_OVER.store(true, Ordering::Relaxed);
     }
 }

@@ -18,13 +18,12 @@ use crate::digest::digest;
 use crate::upstream::Arch;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
-const FLAGS: [&str; 8] = [
+const FLAGS: [&str; 7] = [
     "-DCMAKE_BUILD_TYPE=Release",
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
     "-DGGML_CUDA_NCCL=OFF",
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
-    "-DLLAMA_BUILD_SERVER=OFF",
     "-DLLAMA_CURL=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ];
@@ -32,6 +31,8 @@ const FLAGS: [&str; 8] = [
 pub const DRIVER: &str = "mmq-tune-driver";
 pub const LLAMA_BENCH: &str = "llama-bench";
 pub const PERPLEXITY: &str = "llama-perplexity";
+pub const SERVER: &str = "llama-server";
+pub const CLI: &str = "llama-cli";
 pub const BACKEND_OPS: &str = "test-backend-ops";
 
 pub struct Workshop {
@@ -42,9 +43,18 @@ pub struct Workshop {
     _lock: File,
 }
 
+/// Fails, with the remedy, if a program that the build needs is missing.
+pub fn check_tools() -> Result<()> {
+    which::which("cmake").context("llama.cpp is built with CMake; install cmake and put it on PATH")?;
+    which::which("ninja")
+        .or(which::which("make"))
+        .context("CMake needs ninja or make; install one and put it on PATH")?;
+    Ok(())
+}
+
 impl Workshop {
     pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<Workshop> {
-        which::which("cmake").context("verify builds llama.cpp with CMake; install cmake and put it on PATH")?;
+        check_tools()?;
         let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(arch)].concat();
         flags.extend(which::which("ninja").is_ok().then(|| "-GNinja".to_owned()));
         // A build folder holds its own path, so a cache that has moved gets another.
@@ -54,16 +64,21 @@ impl Workshop {
             .and_then(|()| File::create(folder.join("lock")))
             .with_context(|| format!("cannot write {}; pass --cache DIR", folder.display()))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            crate::note("waiting for another verify to finish its builds");
+            crate::note("waiting for another mmq-tune to finish its builds");
             lock.lock()?;
         }
         Ok(Workshop { folder, flags, environment: compiler.cmake_environment(), jobs, _lock: lock })
     }
 
+    pub fn has_built(&self, sources: &Sources, programs: &[&str]) -> bool {
+        let kept = self.folder.join(sources.digest());
+        programs.iter().all(|program| kept.join(program).exists())
+    }
+
     /// The folder of `programs` and their libraries, built from `sources`.
     pub fn build(&self, side: &str, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
         let kept = self.folder.join(sources.digest());
-        if programs.iter().all(|program| kept.join(program).exists()) {
+        if self.has_built(sources, programs) {
             return Ok(kept);
         }
         crate::note(&format!("building {side} llama.cpp in {}", self.folder.display()));
@@ -73,7 +88,8 @@ impl Workshop {
         let mut configure = self.cmake()?;
         configure.args(["-S", "source", "-B", "build"]).args(&self.flags);
         let (tools, tests) = (sources.has_llama_bench(), programs.contains(&BACKEND_OPS));
-        let parts = [("COMMON", tools || tests), ("TOOLS", tools), ("TESTS", tests)];
+        let parts =
+            [("COMMON", tools || tests), ("TOOLS", tools), ("TESTS", tests), ("SERVER", programs.contains(&SERVER))];
         configure.args(parts.map(|(part, is_built)| format!("-DLLAMA_BUILD_{part}={}", u8::from(is_built))));
         let driver = source.join("mmq-tune/driver.cmake");
         configure.arg(format!("-DCMAKE_PROJECT_llama.cpp_INCLUDE={}", driver.display()));

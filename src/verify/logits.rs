@@ -28,22 +28,26 @@ fn nmse(expected: &[f32], found: &[f32]) -> f32 {
     if nmse.is_finite() && expected.len() == found.len() { nmse } else { f32::MAX }
 }
 
+/// The prompts whose logits are compared. One token is generation's ubatch, and at 8, MMVQ ends.
+pub fn prompts(ubatches: &[u32]) -> Vec<Job> {
+    let prompt = |ubatch: &u32| Job { ubatch: Some(*ubatch), tokens: (16 * ubatch).min(128).max(*ubatch) };
+    [1, MAX_SMALL_N].iter().chain(ubatches).unique().map(prompt).collect()
+}
+
 pub fn compare(
     [stock, patched]: &[Programs; 2],
     model: &Path,
     ubatches: &[u32],
     tolerance: Option<f32>,
 ) -> Result<Logits> {
-    // One token is generation's ubatch. At 8, MMVQ ends.
-    let ubatches = [1, MAX_SMALL_N].iter().chain(ubatches).copied().unique().collect_vec();
-    let prompt = |ubatch: &u32| Job { ubatch: Some(*ubatch), tokens: (16 * ubatch).min(128).max(*ubatch) };
-    let prompts: Vec<Job> = ubatches.iter().map(prompt).collect();
+    let prompts = prompts(ubatches);
     let expected = stock.logits(model, &[&YARDSTICK, &prompts[..]].concat())?;
     let stock_error = nmse(&expected[0], &expected[1]);
     ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
 
     let found = patched.logits(model, &prompts)?;
     let errors = expected[YARDSTICK.len()..].iter().zip(&found).map(|(expected, found)| nmse(expected, found));
+    let ubatches = prompts.iter().filter_map(|prompt| prompt.ubatch);
     let (error, ubatch) = errors.zip(ubatches).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
     let tolerance = tolerance.unwrap_or((TIMES_STOCK * stock_error).clamp(TOLERANCE[0], TOLERANCE[1]));
     Ok(Logits { error, ubatch, stock_error, tolerance })

@@ -2,14 +2,17 @@
 
 mod backend_ops;
 mod blueprint;
+mod builds;
 mod cmake;
 mod logits;
 mod options;
 mod perplexity;
 mod programs;
 mod random_model;
+mod settings;
 mod sources;
 mod subject;
+mod timing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -17,26 +20,38 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use crate::cache::{Part, Root};
+use crate::cache::Part;
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
 use crate::gpu::{self, devices};
 use crate::journal::Record;
 use crate::journal::record::FORMAT;
-use crate::journal::verification::{Test, Verification};
+use crate::journal::verification::{Speed, Verification};
 use crate::sweep::conclude;
+use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
 use crate::workload::type_names;
 use crate::{compile, note};
-use cmake::{BACKEND_OPS, DRIVER, LLAMA_BENCH, PERPLEXITY, Workshop};
-use programs::{Job, Programs};
-use sources::Sources;
-use subject::Subject;
+use cmake::{BACKEND_OPS, PERPLEXITY};
+use programs::{Flags, Job};
 
+pub use builds::{Builds, INSTALLED, Purpose, Side};
 pub use options::Options;
+pub use programs::Programs;
+pub use settings::Settings;
+pub use sources::Sources;
+pub use subject::Subject;
+pub use timing::Timing;
+
+pub struct Verified {
+    /// One for each model.
+    pub verifications: Vec<Verification>,
+    pub patched: Programs,
+}
 
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
-pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verification>> {
+pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Verified> {
+    let (settings, timing) = (Settings::parse(&options.settings)?, options.timing()?);
     let conclude::Opened { journal, mut run, patches, policy } = conclude::open(&options.run)?;
 
     // The checkout may have the patches applied already, or have moved on since the sweep.
@@ -58,10 +73,10 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     let ty = options.ty.as_ref().map_or(Ok(*first), |name| type_names::resolve_one(name, &types))?;
     let subjects: Vec<Subject> =
         options.model.iter().unique().map(|model| Subject::find(model, ty, options.layers, &tree)).try_collect()?;
-    let ubatches = options.ubatches()?;
     let sources = Sources::open(tree.root.as_deref())?;
     let sources = [sources.clone().with(checkout.changes(&BTreeSet::new())?), sources.with(checkout.changes(&chosen)?)];
     let text = options.text.as_deref().map(|text| usable_text(text, &subjects, &sources[0])).transpose()?;
+    let flags = flags(&settings, &timing, &tree, &sources[0])?;
 
     let hashes: BTreeMap<Patch, String> = chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect();
     let is_touched = |ty: &QuantType| {
@@ -77,35 +92,23 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
         options.device,
         compile::build_hip_probe,
     )?;
-    let (arch, cache) = (device.arch()?, Root::open(options.cache.as_deref())?);
-    let compiler = compile::find_compiler(arch.vendor())?;
-    compiler.supports(arch)?;
-    let workshop = Workshop::open(&cache.folder(Part::Builds), &*compiler, arch, crate::arguments::jobs(options.jobs))?;
-    let build = |side: &'static str, sources: &Sources, with_tests: bool| -> Result<Programs> {
-        // All that a later call may need, since going back to this side would compile the patched files twice more.
-        let wanted = [
-            (DRIVER, true),
-            (LLAMA_BENCH, sources.has_llama_bench()),
-            (PERPLEXITY, sources.has_llama_bench() && sources.text(perplexity::SOURCE).is_some()),
-            (BACKEND_OPS, with_tests && sources.text(backend_ops::SOURCE).is_some()),
-        ];
-        let programs = wanted.into_iter().filter_map(|(program, is_wanted)| is_wanted.then_some(program)).collect_vec();
-        Ok(Programs {
-            side,
-            folder: workshop.build(side, sources, &programs)?,
-            library_dirs: compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
-            gpu: device.visibility.clone(),
-            llama_bench: sources.has_llama_bench(),
-        })
-    };
-    let sides = [build("stock", &sources[0], false)?, build("patched", &sources[1], true)?];
-    drop((workshop, sources));
+    let builds = Builds::new(device, options.cache.as_deref(), crate::arguments::jobs(options.jobs), options.purpose)?;
+    let sides =
+        [builds.build(Side::Stock, &sources[0], flags.clone())?, builds.build(Side::Patched, &sources[1], flags)?];
+    drop(sources);
 
-    let _gpu = gpu::lock::reserve([&device], note, || true);
+    let Builds { device, cache, .. } = &builds;
+    let _gpu = gpu::lock::reserve([device], note, || true);
     let fingerprint = stock.sources().fingerprint;
+    let is_same_build =
+        |one: &&Verification| (&one.patches, &one.sources, &one.card) == (&hashes, &fingerprint, &device.name);
+    // `optimize` goes on where it stopped. Whoever runs `verify` again wants to measure again.
+    let mut earlier = run.verifications.iter().filter(is_same_build).filter(|_| options.purpose == Purpose::Install);
+    if let Some(same) = earlier.rfind(|one| one.arguments == arguments) {
+        let [_, patched] = sides;
+        return Ok(Verified { verifications: vec![same.clone()], patched });
+    }
     let test_operations = |source: String| {
-        let is_same_build =
-            |one: &&Verification| (&one.patches, &one.sources, &one.card) == (&hashes, &fingerprint, &device.name);
         let mut earlier = run.verifications.iter().filter(is_same_build).filter_map(|one| one.backend_ops.clone());
         earlier.find(|ops| ops.passed == ops.total).map(Ok).unwrap_or_else(|| {
             note(&format!("running {BACKEND_OPS}"));
@@ -118,14 +121,18 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     for subject in subjects {
         let (model, file) = (subject.title(), subject.file(&cache.folder(Part::Models), &sides[0])?);
         note(&format!("{model}: comparing logits"));
-        let logits = logits::compare(&sides, &file, &ubatches, options.tolerance).with_context(|| model.clone())?;
+        let mut timing = timing.clone();
+        let compare = |timing: &Timing| logits::compare(&sides, &file, &timing.ubatches, options.tolerance);
+        let logits = timing.shrink_to_fit(compare).context(model.clone())?;
         let agree = logits.error <= logits.tolerance;
-        let tests = if agree { race(&sides, &file, &ubatches, options).context(model.clone())? } else { Vec::new() };
+        let tests = agree.then(|| timing.shrink_to_fit(|timing| timing.compare(&sides, &file))).transpose();
+        let tests = tests.context(model.clone())?.unwrap_or_default();
         // Where the logits are stock's to the last bit, so are the predictions.
         let text = text.as_ref().filter(|_| subject.has_real_weights() && logits.error > 0.0);
         let perplexity = text.map(|text| perplexity::compare(&sides, &file, text, logits.ubatch)).transpose();
         let verification = Verification {
             arguments: arguments.clone(),
+            settings: options.settings.clone(),
             card: device.name.clone(),
             sources: fingerprint.clone(),
             patches: hashes.clone(),
@@ -145,7 +152,32 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Vec<Verificat
     if !is_current {
         note("these patches are an earlier release's, so the results are in the journal and not in report.md");
     }
-    Ok(run.verifications.split_off(already))
+    let [_, patched] = sides;
+    Ok(Verified { verifications: run.verifications.split_off(already), patched })
+}
+
+/// The user's settings, as each program of a build of `sources` spells them.
+pub fn flags(settings: &Settings, timing: &Timing, tree: &Tree, sources: &Sources) -> Result<Flags> {
+    ensure!(
+        settings.depth == 0 || sources.has_llama_bench(),
+        "-d needs llama-bench, which these sources lack; pass a whole checkout with --llama-cpp"
+    );
+    Ok(Flags {
+        driver: settings.for_driver(timing.longest_prompt(), tree)?,
+        llama_bench: settings.for_llama_bench(),
+        perplexity: settings.without_context(),
+    })
+}
+
+/// The tokens per second of one build, at the ubatches that fit the GPU.
+pub fn time_alone(build: &Programs, model: &Path, mut timing: Timing) -> Result<Vec<Speed>> {
+    timing.shrink_to_fit(|timing| {
+        // Only the driver has the user's whole context.
+        build.logits(model, &logits::prompts(&timing.ubatches))?;
+        let speeds = build.time(model, &timing.jobs(), timing.repetitions * timing.rounds)?;
+        let speed = |(job, speed): (Job, f32)| Speed { ubatch: job.ubatch, tokens_per_second: speed.into() };
+        Ok(timing.jobs().into_iter().zip(speeds).map(speed).collect())
+    })
 }
 
 /// What `--text` names, if there is a model and a program to read it with.
@@ -164,23 +196,4 @@ fn usable_text(text: &Path, subjects: &[Subject], sources: &Sources) -> Result<P
         "--text needs {PERPLEXITY}, which these sources lack; pass a whole checkout with --llama-cpp"
     );
     Ok(std::path::absolute(text)?)
-}
-
-/// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
-fn race(sides: &[Programs; 2], model: &Path, ubatches: &[u32], options: &Options) -> Result<Vec<Test>> {
-    let prompts = ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: options.prompt_for(*ubatch) });
-    // Generation goes first: after the prompts, it would feel how hard each side has just worked the GPU.
-    let jobs = [Job { ubatch: None, tokens: options.generate }].into_iter().chain(prompts).collect_vec();
-    let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
-    for round in 0..options.rounds as usize {
-        note(&format!("  round {} of {}", round + 1, options.rounds));
-        for side in [round % 2, 1 - round % 2] {
-            speeds[side].push(sides[side].time(model, &jobs, options.repetitions)?);
-        }
-    }
-    let test = |(index, job): (usize, Job)| {
-        let [stock, patched] = speeds.each_ref().map(|rounds| rounds.iter().map(|round| round[index]).collect());
-        Test { ubatch: job.ubatch, tokens: job.tokens, stock, patched }
-    };
-    Ok(jobs.into_iter().enumerate().map(test).sorted_by_key(|test| test.ubatch.is_none()).collect())
 }

@@ -4,18 +4,16 @@ use std::path::PathBuf;
 
 use clap::value_parser;
 
+use super::builds::Purpose;
+use super::timing::Timing;
 use crate::arguments::{List, flatten, named, ubatches};
-use crate::domain::{MAX_SMALL_N, Patch};
-
-const DEFAULT_PROMPT: u32 = 2048;
-/// In small batches, the long one would take seconds.
-const SHORT_PROMPT: u32 = 128;
+use crate::domain::Patch;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// The output folder of a sweep
     pub run: PathBuf,
-    /// A GGUF file, or a model's name to have one written with random weights; repeatable
+    /// A GGUF file, the Hugging Face or Ollama name of one on disk, or a name from the catalog to have one written with random weights; repeatable
     #[arg(long, value_name = "FILE|NAME", required = true)]
     pub model: Vec<String>,
     /// The weight type of a model given by name [default: the run's first]
@@ -63,6 +61,12 @@ pub struct Options {
     /// Compilers to run at once [default: the number of cores]
     #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub jobs: Option<u16>,
+    /// Your settings of llama.cpp, after `--`: -ngl, --n-cpu-moe, --cpu-moe, -ot, -fa, -ctk, -ctv, -nkvo, -d, -c, -t [default: all layers on the GPU]
+    #[arg(last = true, value_name = "ARGS")]
+    pub settings: Vec<String>,
+
+    #[arg(skip)]
+    pub purpose: Purpose,
 }
 
 fn tolerance(text: &str) -> Result<f32, &'static str> {
@@ -70,14 +74,9 @@ fn tolerance(text: &str) -> Result<f32, &'static str> {
 }
 
 impl Options {
-    pub fn prompt_for(&self, ubatch: u32) -> u32 {
-        self.prompt.unwrap_or(if ubatch <= MAX_SMALL_N { SHORT_PROMPT } else { DEFAULT_PROMPT.max(ubatch) })
-    }
-
-    pub fn ubatches(&self) -> anyhow::Result<Vec<u32>> {
-        let mut ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
-        ubatches.retain(|ubatch| *ubatch <= self.prompt_for(*ubatch));
-        anyhow::ensure!(!ubatches.is_empty(), "every ubatch is longer than the prompt; raise --prompt");
-        Ok(ubatches)
+    pub fn timing(&self) -> anyhow::Result<Timing> {
+        let Options { prompt, generate, rounds, repetitions, .. } = *self;
+        let ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
+        Timing { ubatches, prompt, generate, rounds, repetitions }.without_ubatches_past_the_prompt()
     }
 }

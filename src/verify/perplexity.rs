@@ -24,8 +24,9 @@ pub fn compare([stock, patched]: &[Programs; 2], model: &Path, text: &Path, ubat
     let folder = children::scratch()?;
     let (context, logits) = (ubatch.max(LEAST_CONTEXT), folder.path().join("stock.logits"));
     let chunks = MOST_TOKENS.div_ceil(context);
-    let flags = format!("-c {context} -b {context} -ub {ubatch} --chunks {chunks} -ngl 999 -sm none -mg {ONLY_DEVICE}");
+    let flags = format!("-c {context} -b {context} -ub {ubatch} --chunks {chunks} -sm none -mg {ONLY_DEVICE}");
     let mut arguments = flags.split(' ').map(OsString::from).collect_vec();
+    arguments.extend(stock.flags.perplexity.iter().map(OsString::from));
     for (flag, path) in [("-m", model), ("-f", text), ("--kl-divergence-base", &logits)] {
         arguments.extend([flag.into(), path.into()]);
     }

@@ -1,10 +1,10 @@
 //! Runs one side's build: our driver, and llama-bench where the tree has it.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow};
 use byteorder::{NativeEndian, ReadBytesExt};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -15,6 +15,30 @@ use crate::gpu::{ONLY_DEVICE, Visibility, environment};
 use crate::upstream::TypeInfo;
 use crate::workload::matrices;
 
+/// llama.cpp has no exit code for it, so it is told from the log.
+const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "failed to allocate", "ALLOC_FAILED"];
+
+/// The GPU has too little memory for a model, its context and its ubatch.
+#[derive(Debug)]
+pub struct OutOfMemory;
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(
+            "the GPU is out of memory; after `--`, keep more on the CPU with --n-cpu-moe or -ngl, or lower -c. \
+             A model by name takes fewer --layers",
+        )
+    }
+}
+
+/// The user's settings, as each program spells them.
+#[derive(Clone)]
+pub struct Flags {
+    pub driver: Vec<String>,
+    pub llama_bench: Vec<String>,
+    pub perplexity: Vec<String>,
+}
+
 pub struct Programs {
     /// `stock` or `patched`.
     pub side: &'static str,
@@ -22,6 +46,7 @@ pub struct Programs {
     pub library_dirs: Vec<PathBuf>,
     pub gpu: Visibility,
     pub llama_bench: bool,
+    pub flags: Flags,
 }
 
 /// So many tokens, as a prompt in ubatches of that size; with no ubatch, generated one by one.
@@ -61,22 +86,19 @@ impl Programs {
 
     fn succeed<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Output> {
         let output = self.output(program, arguments)?;
+        if output.status.success() {
+            return Ok(output);
+        }
         let log = String::from_utf8_lossy(&output.stderr);
-        let remedy = if log.contains("out of memory") { "; take a smaller model, or fewer --layers" } else { "" };
-        ensure!(
-            output.status.success(),
-            "{} llama.cpp failed ({}){remedy}:\n{}",
-            self.side,
-            output.status,
-            log.lines().tail(6).join("\n")
-        );
-        Ok(output)
+        let failure =
+            anyhow!("{} llama.cpp failed ({}):\n{}", self.side, output.status, log.lines().tail(6).join("\n"));
+        Err(if OUT_OF_MEMORY.iter().any(|words| log.contains(words)) { failure.context(OutOfMemory) } else { failure })
     }
 
     fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
         let jobs = jobs.iter().map(|job| format!("{}:{}", job.ubatch.unwrap_or(0), job.tokens).into());
         let start = [verb.into(), model.as_os_str().to_owned(), ONLY_DEVICE.to_string().into()];
-        self.run(DRIVER, start.into_iter().chain(jobs))
+        self.run(DRIVER, start.into_iter().chain(self.flags.driver.iter().map(OsString::from)).chain(jobs))
     }
 
     /// `weights` random weights, quantized.
@@ -117,8 +139,9 @@ impl Programs {
                 Some(_) => format!("-p {tokens} -n 0 -b {tokens} -ub {ubatches}"),
                 None => format!("-p 0 -n {tokens}"),
             };
-            let flags = format!("{test} -r {repetitions} -o jsonl -ngl 999 -sm none -mg {ONLY_DEVICE} -m");
-            output.extend(self.run(LLAMA_BENCH, flags.split(' ').map(OsStr::new).chain([model.as_os_str()]))?);
+            let flags = format!("{test} -r {repetitions} -o jsonl -sm none -mg {ONLY_DEVICE}");
+            let flags = flags.split(' ').chain(self.flags.llama_bench.iter().map(String::as_str)).chain(["-m"]);
+            output.extend(self.run(LLAMA_BENCH, flags.map(OsStr::new).chain([model.as_os_str()]))?);
         }
         Ok(output)
     }

@@ -13,6 +13,7 @@ use crate::upstream::{Tree, TypeInfo};
 use crate::workload::catalog::{self, Dimensions};
 use crate::workload::gguf::Header;
 use crate::workload::matrices;
+use crate::workload::model_file::ModelFile;
 
 /// For the rows that the chosen type's blocks do not fit.
 const FALLBACK_TYPE: &str = "q8_0";
@@ -26,18 +27,8 @@ impl Subject {
     /// `ty` and `layers` are for a model in the catalog.
     pub fn find(model: &str, ty: QuantType, layers: Option<u32>, tree: &Tree) -> Result<Subject> {
         let Some((name, dimensions)) = catalog::find(model) else {
-            let path = &catalog::file(model)?;
-            let name = matrices::read(path, tree)?.name;
-            let parts = matrices::parts(path);
-            for part in &parts {
-                let last = Header::read(part)?.tensors.iter().map(|tensor| tensor.offset).max().unwrap_or(0);
-                ensure!(
-                    last < part.metadata()?.len(),
-                    "{} ends before its weights do; download it again",
-                    part.display()
-                );
-            }
-            return Ok(Subject::File { name, path: std::path::absolute(&parts[0])? });
+            let name = ModelFile::find(model)?.matrices(tree)?.name;
+            return Ok(Subject::File { name, path: Subject::whole_file(model)? });
         };
         let layers = layers.unwrap_or(u32::MAX).min(dimensions.layers);
         let period = dimensions.attention.iter().map(|kind| dimensions.layers / kind.layers).max().unwrap_or(1);
@@ -47,6 +38,16 @@ impl Subject {
             types.push(tree.type_info(FALLBACK_TYPE.parse()?)?);
         }
         Ok(Subject::Random { name, dimensions, layers, types })
+    }
+
+    /// The first part of the GGUF that `model` names, if all of its weights are there.
+    pub fn whole_file(model: &str) -> Result<PathBuf> {
+        let parts = matrices::parts(&ModelFile::find(model)?.path);
+        for part in &parts {
+            let last = Header::read(part)?.tensors.iter().map(|tensor| tensor.offset).max().unwrap_or(0);
+            ensure!(last < part.metadata()?.len(), "{} ends before its weights do; download it again", part.display());
+        }
+        Ok(std::path::absolute(&parts[0])?)
     }
 
     pub fn has_real_weights(&self) -> bool {

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
+use super::model_file::ModelFile;
 use super::shape::NamedShape;
 use super::type_names::{Fallback, Selection, Types};
 use super::{catalog, grid, imatrix, matrices, ubatch};
@@ -119,7 +120,7 @@ impl Assembler<'_> {
     fn model(&mut self, name: &str, role: Role) -> Result<()> {
         match catalog::find(name) {
             Some((name, dimensions)) => self.named_model(name, dimensions, role),
-            None => self.model_file(matrices::read(&catalog::file(name)?, self.tree)?, role),
+            None => self.model_file(ModelFile::find(name)?.matrices(self.tree)?, role),
         }
         Ok(())
     }

@@ -1,14 +1,11 @@
 //! The models that are known by name, and the matrices that their dimensions give.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use anyhow::{Result, bail};
 use serde::Deserialize;
 
 use crate::domain::{self, Activations, Counted, Op, QuantType, Shape};
-use crate::{files, names};
 
 /// A model of `sweeps/models.toml`, which explains the fields.
 #[derive(Clone, Debug, Deserialize)]
@@ -93,24 +90,6 @@ pub fn find(name: &str) -> Option<(&'static str, &'static Dimensions)> {
         .iter()
         .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
         .map(|(known, model)| (known.as_str(), model))
-}
-
-/// `name` as a file, for a name that [`find`] does not know.
-pub fn file(name: &str) -> Result<PathBuf> {
-    let path = files::expand_home(Path::new(name))?;
-    if !path.exists() && !name.to_lowercase().ends_with(".gguf") {
-        // A name with another version or size is another model, however alike the two look.
-        let has_same_numbers = |known: &str| numbers(known) == numbers(name);
-        bail!(
-            names::unknown_suggesting("model", name, MODELS.keys(), has_same_numbers)
-                .or("pass the path of a .gguf file")
-        );
-    }
-    Ok(path)
-}
-
-fn numbers(name: &str) -> Vec<&str> {
-    name.split(|c: char| !c.is_ascii_digit()).filter(|digits| !digits.is_empty()).collect()
 }
 
 impl Dimensions {

@@ -40,7 +40,7 @@ enum Skipped {
 }
 
 /// A GGUF's header, with what is needed to understand its tensors.
-struct ModelFile<'a> {
+struct Reader<'a> {
     header: &'a Header,
     tree: &'a Tree,
     table: TensorTable,
@@ -67,7 +67,8 @@ pub fn parts(path: &Path) -> Vec<PathBuf> {
     split().unwrap_or_else(|| vec![path.to_owned()])
 }
 
-pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
+/// Without a `name`, the model is called after its file.
+pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
     let parts = parts(path);
     let mut header = Header::default();
     for part in &parts {
@@ -86,14 +87,14 @@ pub fn read(path: &Path, tree: &Tree) -> Result<Matrices> {
         path.display()
     );
     let stem = parts[0].file_stem().unwrap_or_default().to_string_lossy();
-    let name = stem.rsplit_once("-00001-of-").map_or(&*stem, |(name, _)| name).to_owned();
+    let name = name.unwrap_or(stem.rsplit_once("-00001-of-").map_or(&*stem, |(name, _)| name)).to_owned();
 
     if let Some(kind) = other_kind(&header) {
         bail!("{} is {kind}", path.display());
     }
 
     let file =
-        ModelFile { header: &header, tree, table: TensorTable::read(tree)?, first_mtp_layer: first_mtp_layer(&header) };
+        Reader { header: &header, tree, table: TensorTable::read(tree)?, first_mtp_layer: first_mtp_layer(&header) };
     let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<Skipped, Vec<&str>>::new());
     for tensor in header.tensors.iter().filter(|tensor| has_several_rows(tensor) && tensor.name != OUTPUT) {
         match file.shape(tensor).with_context(|| format!("{}: tensor {}", path.display(), tensor.name))? {
@@ -185,7 +186,7 @@ fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
     }
 }
 
-impl ModelFile<'_> {
+impl Reader<'_> {
     fn is_in_mtp_layer(&self, tensor: &Tensor) -> bool {
         let layer = tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<u64>().ok());
         tensor.name.contains(".nextn.") || layer.zip(self.first_mtp_layer).is_some_and(|(layer, first)| layer >= first)

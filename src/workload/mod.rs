@@ -2,11 +2,13 @@
 
 pub mod assemble;
 pub mod catalog;
+mod downloaded;
 pub mod gguf;
 mod grid;
 pub mod imatrix;
 mod llama_sources;
 pub mod matrices;
+pub mod model_file;
 pub mod shape;
 pub mod spec;
 pub mod type_names;

@@ -6,6 +6,7 @@ mod cache;
 mod check;
 mod compare;
 mod decision;
+mod downloaded;
 mod folders;
 mod following;
 mod journal;
@@ -17,6 +18,8 @@ mod parsers;
 mod plan;
 mod replay;
 mod rules;
+mod rust_table;
+mod settings;
 mod small_batches;
 mod support;
 #[cfg(feature = "hip")]

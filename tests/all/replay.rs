@@ -19,7 +19,6 @@ fn a_replay_says_so_and_its_results_hold_together() {
             "nvcc 13",
             "Noise floor",
             "## Refused",
-            "Best ubatch",
             "| Backend | GGML op | Op parameters |",
             "## Each patch alone",
         ],

@@ -42,7 +42,7 @@ pub fn render(findings: &Findings) -> String {
     ]);
     let (setup, end) = (setup::setup(findings), setup::reproduce(findings));
     // With many cards and verified models, these give way.
-    for section in [changes::changes(findings), refused::refused(findings), overview::best_ubatch(findings)] {
+    for section in [changes::changes(findings), refused::refused(findings)] {
         if top.iter().chain([&section, &setup, &end]).map(String::len).sum::<usize>() < MAX_BYTES {
             top.push(section);
         } else if !section.is_empty() {

@@ -7,7 +7,7 @@ use crate::domain::{Model, Patch, TypeTuning};
 use crate::emit::carried::Outcome;
 use crate::emit::findings::{ModelTime, mean_speedup, prompts, speedup, with_interval};
 use crate::emit::generation::Generation;
-use crate::emit::markdown::{details, escape, head, row, within};
+use crate::emit::markdown::{escape, head, row, within};
 use crate::emit::plots::{self, GENERATION, SPEEDUP, TFLOPS};
 use crate::emit::{Findings, TypeFindings};
 use crate::levers::LeftOut;
@@ -206,28 +206,4 @@ pub fn patches(findings: &Findings) -> String {
         );
     }
     text + &line("all".into(), &findings.results().copied().collect_vec())
-}
-
-pub fn best_ubatch(findings: &Findings) -> String {
-    let best = |times: &[ModelTime], us: fn(ModelTime) -> f64| {
-        let per_token = times.iter().map(|time| (time.n, us(*time) / f64::from(time.n)));
-        per_token
-            .min_by(|a, b| a.1.total_cmp(&b.1))
-            .map_or_else(Default::default, |(n, us)| [n.to_string(), format!("{us:.1}")])
-    };
-    let models = prompts(findings.first_models());
-    if models.is_empty() {
-        return String::new();
-    }
-    let lines = models.iter().map(|(model, times)| {
-        row([
-            [escape(&findings.title(model))].as_slice(),
-            &best(times, |time| time.base_us),
-            &best(times, ModelTime::tuned_us),
-        ]
-        .concat())
-    });
-    let titles = ["Model", "Best ubatch, stock", "Matmul µs per token", "Best ubatch, tuned", "Matmul µs per token"];
-    "## Best ubatch per model\n\n".to_owned()
-        + &details("By matmul time per token", &within(5000, head(&titles, 1), lines, "models follow from results.csv"))
 }

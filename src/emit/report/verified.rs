@@ -5,11 +5,15 @@ use itertools::Itertools;
 use crate::emit::findings::{speedup, with_interval};
 use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::{Findings, plots, tokens};
-use crate::journal::verification::Verification;
+use crate::journal::verification::{NEARLY_PERCENT, Verification, best_ubatch};
+use crate::names;
 
 /// The model's name, and what else sets this verification apart.
 fn title(findings: &Findings, verification: &Verification) -> String {
     let mut parts = vec![escape(&verification.model)];
+    if !verification.settings.is_empty() {
+        parts.push(format!("with {}", escape(&names::shorten(&verification.settings.join(" ")))));
+    }
     if verification.patches.len() < findings.patches.len() {
         parts.push(format!("only {}", verification.patches.keys().join(" and ")));
     }
@@ -50,7 +54,10 @@ pub fn models(findings: &Findings) -> String {
     let tests = verified.iter().flat_map(|verification| &verification.tests);
     let columns = super::overview::columns(tests.filter_map(|test| test.ubatch));
     let ubatches = columns.iter().map(|n| format!("ub\u{a0}{n}"));
-    let titles = ["Model".to_owned()].into_iter().chain(ubatches).chain(["Generation".into(), "Worst".into()]);
+    let titles = ["Model".to_owned()]
+        .into_iter()
+        .chain(ubatches)
+        .chain(["Generation", "Worst", "Best ubatch"].map(String::from));
     let line = |verification: &&Verification| {
         let at = |ubatch: Option<u32>| {
             let test = verification.tests.iter().find(|test| test.ubatch == ubatch);
@@ -59,7 +66,8 @@ pub fn models(findings: &Findings) -> String {
         let estimates = verification.tests.iter().map(|test| test.estimate());
         let worst = estimates.min_by(|a, b| a.gain.total_cmp(&b.gain)).map_or("–".into(), with_interval);
         let cells = columns.iter().copied().map(Some).chain([None]).map(at);
-        row([title(findings, verification)].into_iter().chain(cells).chain([worst]))
+        let best = best_ubatch(&verification.patched_speeds()).map_or("–".into(), |ubatch| ubatch.to_string());
+        row([title(findings, verification)].into_iter().chain(cells).chain([worst, best]))
     };
     let table = |verification: &&Verification| {
         let rounds = verification.tests.first().map_or(0, |test| test.stock.len());
@@ -76,7 +84,10 @@ pub fn models(findings: &Findings) -> String {
     };
     let rest = "models are in run.jsonl";
     [
-        "## Tokens per second\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation.\n".to_owned(),
+        format!(
+            "## Tokens per second\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation. \
+             The best ubatch is the smallest within {NEARLY_PERCENT}% of the fastest.\n"
+        ),
         within(2500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
         evidence(findings, &verified),
         if plots::has_tokens(findings) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },

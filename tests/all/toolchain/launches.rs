@@ -31,7 +31,7 @@ fn build(root: &Path, arch: &str) {
     let base = "ggml.c ggml-alloc.c ggml-backend.cpp ggml-backend-meta.cpp ggml-threading.cpp";
     let script = format!(
         "(cd ggml/src && gcc -c -fPIC -D_GNU_SOURCE -DGGML_SCHED_MAX_COPIES=1 -I../include -include ggml-version.h {base}) && \
-         g++ -Iggml/include \"$0\" *.o ggml/src/*.o \"$1\" -no-pie -Wl,--unresolved-symbols=ignore-all -o launches"
+         g++ -Iggml/include \"$0\" *.o ggml/src/*.o \"$1\" -no-pie -Wl,-z,muldefs,--unresolved-symbols=ignore-all -o launches"
     );
     let runtime = if arch.starts_with("gfx") { amd::RUNTIME.clone() } else { cuda::RUNTIME.join("libcuda.so") };
     let program = repository("tests/all/toolchain/support/launches.cpp");

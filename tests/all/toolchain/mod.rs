@@ -10,6 +10,7 @@ mod fused;
 mod launches;
 mod merge;
 mod mmvq;
+mod optimize;
 mod patches;
 mod rejections;
 mod resilience;

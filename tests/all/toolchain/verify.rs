@@ -10,10 +10,10 @@ use super::support::*;
 
 const SHORT: &str =
     "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --repetitions 2 --llama-cpp 'llama é' --cache cache";
-const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
+pub const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
 
 /// A folder with a run that has a table.patch, and a tree to build.
-fn bench(llama_bench: bool) -> TempDir {
+pub fn bench(llama_bench: bool) -> TempDir {
     let folder = scratch();
     sweep(&folder, "", &[]).ok();
     let root = folder.path().join("llama é");
@@ -25,13 +25,14 @@ fn bench(llama_bench: bool) -> TempDir {
         .arg(&root))
     .ok();
     std::fs::copy(root.join(CUDA_DIR).join("mmq-config-rdna3.cuh"), root.join("stock.cuh")).unwrap();
+    std::fs::copy(root.join(CUDA_DIR).join("mmq.cu"), root.join("stock.cu")).unwrap();
     if !llama_bench {
         ["tools", "tests"].iter().for_each(|part| std::fs::remove_dir_all(root.join(part)).unwrap());
     }
     folder
 }
 
-fn verify(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
+pub fn verify(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
     run(&mut on_test_gpu(folder, &format!("verify out {SHORT} {flags}"), environment))
 }
 
@@ -57,6 +58,8 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
     );
     assert!(text.find("## Tokens per second").unwrap() < text.find("## Matmul speedup").unwrap());
     assert!(!text.contains("Warning") && folder.path().join("out/tokens.svg").exists());
+
+    has(&text, &["| Best ubatch |", "| 16 |\n"]);
 
     // Both programs see the Radeon alone, since llama.cpp would not count the integrated GPU before it.
     let desktop = [("TEST_HIP_DEVICES", "gfx1100,gfx1036i,gfx1100"), ("CUDA_VISIBLE_DEVICES", "1,2")];
@@ -166,6 +169,8 @@ fn mistakes_show_before_anything_is_built() {
     verify("--model Llama-3-8B --type q2_K").fails(2, &["unknown type `q2_K`"]);
     verify("--model Qwen3.6-27B --layers 2").fails(1, &["needs 4 layers"]);
     verify("--model Llama-3-8B --prompt 1").fails(1, &["raise --prompt"]);
+    verify("--model Llama-3-8B -- --port 80").fails(2, &["unknown setting `--port`", "when you start llama-server"]);
+    verify("--model Llama-3-8B -- -d 512").fails(1, &["-d needs llama-bench"]);
     verify("--model Llama-3-8B --only dispatch").fails(1, &["nothing to verify"]);
     let ggml = checkout(NEW_TREE);
     verify(&format!("--model Llama-3-8B --llama-cpp {}", ggml.path().display())).fails(1, &["no include/llama.h"]);

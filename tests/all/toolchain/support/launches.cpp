@@ -7,6 +7,9 @@
 #include <algorithm>
 #include <cstdio>
 
+// HIP's host code expects this of the device code, which the test does not build.
+void * __hip_gpubin_handle_;
+
 int main() {
     ggml_backend_t backend = ggml_backend_cuda_init(0);
     ggml_backend_buffer_t memory = ggml_backend_alloc_buffer(backend, size_t(1) << 40);

@@ -185,8 +185,8 @@ hipError_t hipMemsetAsync(void *, int, size_t, hipStream_t) {
     return hipSuccess;
 }
 
-hipblasStatus_t hipblasSgemm(hipblasHandle_t, hipblasOperation_t, hipblasOperation_t, int m, int n, int k, const float *,
-                             const float *, int, const float *, int, const float *, float *, int) {
+hipblasStatus_t hipblasSgemm(hipblasHandle_t, hipblasOperation_t, hipblasOperation_t, int m, int n, int k,
+                             const float *, const float *, int, const float *, int, const float *, float *, int) {
     print_blas();
     spend(blas_us(m, n, k));
     return HIPBLAS_STATUS_SUCCESS;

@@ -1,8 +1,22 @@
 // Passes the CPU for a GPU. With TEST_LOGITS, the patched side has that number added to some of its logits.
+// A context with a ubatch past TEST_MOST_UBATCH finds no memory.
 #include "llama.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <dlfcn.h>
+
+void print_patches() {
+    printf("table %d, host %d\n", PATCHED, HOST_PATCHED);
+}
+
+llama_context * llama_init_from_model(llama_model * model, llama_context_params params) {
+    if (getenv("TEST_MOST_UBATCH") && int(params.n_ubatch) > atoi(getenv("TEST_MOST_UBATCH"))) {
+        fputs("cudaMalloc failed: out of memory\n", stderr);
+        return nullptr;
+    }
+    return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
+}
 
 bool llama_supports_gpu_offload() {
     return !getenv("TEST_NO_GPU");

@@ -1,0 +1,52 @@
+//! Whether this machine has the memory and the disk for the builds, and how long they will take.
+
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+
+/// Most of llama.cpp's files take a compiler less, and a few take twice as much.
+const COMPILER_BYTES: u64 = 1 << 30;
+
+/// Estimates, with room to spare: a build folder with two builds kept beside it, one more build, and one installed.
+pub const FIRST_BUILDS_BYTES: u64 = 4 << 30;
+pub const BUILD_BYTES: u64 = 1 << 30;
+
+/// Estimates too. The patched build compiles only what the patches touch.
+const STOCK_CORE_SECONDS: u64 = 5000;
+const PATCHED_CORE_SECONDS: u64 = 2000;
+const TIMING_SECONDS: u64 = 120;
+
+/// The compilers that the sweep may run at once. llama.cpp's build runs as many again beside them.
+pub fn jobs(asked: Option<u16>, free_bytes: Option<u64>) -> Result<usize> {
+    let cores = crate::arguments::jobs(asked);
+    let Some(free) = free_bytes.filter(|_| asked.is_none()) else { return Ok(cores) };
+    let pairs = usize::try_from(free / (2 * COMPILER_BYTES))?;
+    ensure!(
+        pairs > 0,
+        "{} of memory are free, and the compilers need {}; close other programs, or pass --jobs 1 to try anyway",
+        ByteSize(free),
+        ByteSize(2 * COMPILER_BYTES)
+    );
+    Ok(cores.min(pairs))
+}
+
+/// `folder` need not exist yet. `flag` is the one that names another.
+pub fn check_disk(folder: &Path, bytes: u64, flag: &str) -> Result<()> {
+    let Some(disk) = folder.ancestors().find_map(|existing| rustix::fs::statvfs(existing).ok()) else { return Ok(()) };
+    let free = disk.f_bavail.saturating_mul(disk.f_frsize);
+    ensure!(
+        free >= bytes,
+        "{} needs about {}, and its disk has {} free; free some, or name another folder with {flag}",
+        folder.display(),
+        ByteSize(bytes),
+        ByteSize(free)
+    );
+    Ok(())
+}
+
+/// From an empty cache. The sweep and the stock build share the cores.
+pub fn expected_time(sweep: Duration, jobs: usize) -> Duration {
+    sweep + Duration::from_secs((STOCK_CORE_SECONDS + PATCHED_CORE_SECONDS) / jobs as u64 + TIMING_SECONDS)
+}

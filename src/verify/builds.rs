@@ -1,0 +1,83 @@
+//! Builds of llama.cpp for one GPU, with the programs that a purpose needs.
+
+use std::path::Path;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::cmake::{BACKEND_OPS, CLI, DRIVER, LLAMA_BENCH, PERPLEXITY, SERVER, Workshop};
+use super::programs::{Flags, Programs};
+use super::sources::Sources;
+use super::{backend_ops, perplexity};
+use crate::cache::{Part, Root};
+use crate::compile::{self, Compiler};
+use crate::gpu::Device;
+
+/// What `optimize` installs.
+pub const INSTALLED: [&str; 3] = [SERVER, CLI, LLAMA_BENCH];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Purpose {
+    /// All that a reviewer asks for.
+    #[default]
+    Evidence,
+    Install,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub enum Side {
+    Stock,
+    Patched,
+}
+
+pub struct Builds {
+    pub device: Device,
+    pub cache: Root,
+    compiler: Box<dyn Compiler>,
+    jobs: usize,
+    purpose: Purpose,
+}
+
+impl Builds {
+    /// Fails, with the remedy, if a tool is missing.
+    pub fn new(device: Device, cache: Option<&Path>, jobs: usize, purpose: Purpose) -> Result<Builds> {
+        let compiler = compile::find_compiler(device.arch()?.vendor())?;
+        compiler.supports(device.arch()?)?;
+        super::cmake::check_tools()?;
+        Ok(Builds { device, cache: Root::open(cache)?, compiler, jobs, purpose })
+    }
+
+    /// All that a later call may need, since going back to this side would compile the patched files twice more.
+    fn programs(&self, side: Side, sources: &Sources) -> Vec<&'static str> {
+        if self.purpose == Purpose::Install {
+            return [DRIVER].into_iter().chain(INSTALLED).collect();
+        }
+        let wanted = [
+            (DRIVER, true),
+            (LLAMA_BENCH, sources.has_llama_bench()),
+            (PERPLEXITY, sources.has_llama_bench() && sources.text(perplexity::SOURCE).is_some()),
+            (BACKEND_OPS, side == Side::Patched && sources.text(backend_ops::SOURCE).is_some()),
+        ];
+        wanted.into_iter().filter_map(|(program, is_wanted)| is_wanted.then_some(program)).collect_vec()
+    }
+
+    fn workshop(&self) -> Result<Workshop> {
+        Workshop::open(&self.cache.folder(Part::Builds), &*self.compiler, self.device.arch()?, self.jobs)
+    }
+
+    pub fn has(&self, side: Side, sources: &Sources) -> Result<bool> {
+        Ok(self.workshop()?.has_built(sources, &self.programs(side, sources)))
+    }
+
+    pub fn build(&self, side: Side, sources: &Sources, flags: Flags) -> Result<Programs> {
+        Ok(Programs {
+            side: side.into(),
+            folder: self.workshop()?.build(side.into(), sources, &self.programs(side, sources))?,
+            library_dirs: self.compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
+            gpu: self.device.visibility.clone(),
+            llama_bench: sources.has_llama_bench(),
+            flags,
+        })
+    }
+}

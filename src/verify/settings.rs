@@ -1,0 +1,262 @@
+//! The user's own settings of llama.cpp, which follow `--`. Its programs spell them differently, so we read them.
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use regex::Regex;
+
+use crate::domain::QuantType;
+use crate::names;
+use crate::upstream::Tree;
+
+const MAX_TOKENS: u32 = 1 << 24;
+const MAX_THREADS: u32 = 4096;
+const MAX_OVERRIDES: usize = 1024;
+
+/// The names of a layer's experts, after `blk.N`.
+const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
+const CPU: &str = "CPU";
+
+/// The types that llama.cpp takes for its cache of keys and values.
+const CACHE_TYPES: [&str; 9] = ["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
+
+#[derive(Clone, Copy)]
+enum Key {
+    GpuLayers,
+    CpuMoeLayers,
+    CpuMoe,
+    Override,
+    FlashAttention,
+    KeyType,
+    ValueType,
+    NoKvOffload,
+    Depth,
+    Context,
+    Threads,
+}
+
+/// Each with the spelling that we write, and then its others.
+const KEYS: [(Key, &[&str]); 11] = [
+    (Key::GpuLayers, &["-ngl", "--n-gpu-layers", "--gpu-layers"]),
+    (Key::CpuMoeLayers, &["--n-cpu-moe", "-ncmoe"]),
+    (Key::CpuMoe, &["--cpu-moe", "-cmoe"]),
+    (Key::Override, &["-ot", "--override-tensor"]),
+    (Key::FlashAttention, &["-fa", "--flash-attn"]),
+    (Key::KeyType, &["-ctk", "--cache-type-k"]),
+    (Key::ValueType, &["-ctv", "--cache-type-v"]),
+    (Key::NoKvOffload, &["-nkvo", "--no-kv-offload"]),
+    (Key::Depth, &["-d", "--n-depth"]),
+    (Key::Context, &["-c", "--ctx-size"]),
+    (Key::Threads, &["-t", "--threads"]),
+];
+
+/// The tensors whose names match go into that buffer.
+#[derive(Clone, Debug)]
+struct Override {
+    pattern: String,
+    /// `None` if the pattern looks ahead, which llama.cpp can and our library cannot.
+    matcher: Option<Regex>,
+    buffer: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Settings {
+    gpu_layers: Option<u32>,
+    /// So many of the first layers keep their experts on the CPU.
+    cpu_moe_layers: u32,
+    overrides: Vec<Override>,
+    flash_attention: Option<bool>,
+    key_type: Option<QuantType>,
+    value_type: Option<QuantType>,
+    keeps_cache_on_cpu: bool,
+    /// The tokens that are in the context before a test begins.
+    pub depth: u32,
+    context: Option<u32>,
+    threads: Option<u32>,
+}
+
+fn number(text: &str, most: u32) -> Result<u32> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|number| *number <= most)
+        .with_context(|| format!("pass one number from 0 to {most}"))
+}
+
+fn switch(text: &str) -> Result<Option<bool>> {
+    match text.to_lowercase().as_str() {
+        "on" | "1" | "true" | "enabled" => Ok(Some(true)),
+        "off" | "0" | "false" | "disabled" => Ok(Some(false)),
+        "auto" | "-1" => Ok(None),
+        _ => bail!("pass on, off or auto"),
+    }
+}
+
+fn cache_type(text: &str) -> Result<QuantType> {
+    let name = CACHE_TYPES.iter().find(|name| name.eq_ignore_ascii_case(text));
+    name.with_context(|| format!("pass one of {}", CACHE_TYPES.join(", ")))?.parse()
+}
+
+impl Override {
+    fn parse(text: &str) -> Result<Override> {
+        let (pattern, buffer) = text.rsplit_once('=').context("write PATTERN=BUFFER, such as exps=CPU")?;
+        let plain = pattern.replace("(?!", "(?:").replace("(?=", "(?:");
+        let matcher = Regex::new(&plain).context("the pattern is no regular expression")?;
+        Ok(Override {
+            pattern: pattern.to_owned(),
+            matcher: (plain == pattern).then_some(matcher),
+            buffer: if buffer.eq_ignore_ascii_case(CPU) { CPU } else { buffer }.to_owned(),
+        })
+    }
+
+    fn to_word(&self) -> String {
+        format!("{}={}", self.pattern, self.buffer)
+    }
+}
+
+/// A flag's value as its two words, if it has one.
+fn flag(name: &str, value: Option<impl ToString>) -> Vec<String> {
+    value.map_or(Vec::new(), |value| vec![name.to_owned(), value.to_string()])
+}
+
+impl Settings {
+    /// More than any model has.
+    pub const ALL_LAYERS: u32 = 999;
+
+    /// Takes the spellings of llama-server and of llama-bench.
+    pub fn parse(words: &[String]) -> Result<Settings> {
+        let (mut settings, mut words) = (Settings::default(), words.iter().map(String::as_str).peekable());
+        while let Some(word) = words.next() {
+            let (name, joined) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
+            let Some((key, _)) = KEYS.iter().find(|(_, names)| names.contains(&name.replace('_', "-").as_str())) else {
+                let unknown = names::unknown("setting", name, KEYS.map(|(_, names)| names[0]));
+                bail!(unknown.or("leave it out here, and add it when you start llama-server"));
+            };
+            let value = match key {
+                Key::CpuMoe => Some("on"),
+                Key::FlashAttention | Key::NoKvOffload => {
+                    joined.or_else(|| words.next_if(|next| *next == "-1" || !next.starts_with('-'))).or(Some("on"))
+                }
+                _ => joined.or_else(|| words.next()),
+            };
+            let value = value.with_context(|| format!("{name} needs a value"))?;
+            settings.set(*key, value).with_context(|| format!("cannot take `{name} {}`", names::shorten(value)))?;
+        }
+        Ok(settings)
+    }
+
+    fn set(&mut self, key: Key, value: &str) -> Result<()> {
+        match key {
+            Key::GpuLayers if ["all", "auto", "-1"].contains(&value.to_lowercase().as_str()) => self.gpu_layers = None,
+            Key::GpuLayers => self.gpu_layers = Some(number(value, i32::MAX.unsigned_abs())?.min(Settings::ALL_LAYERS)),
+            Key::CpuMoeLayers => {
+                self.cpu_moe_layers = number(value, i32::MAX.unsigned_abs())?.min(Settings::ALL_LAYERS)
+            }
+            Key::CpuMoe => self.cpu_moe_layers = Settings::ALL_LAYERS,
+            Key::Override => {
+                for text in value.split([',', ';']).filter(|text| !text.is_empty()) {
+                    ensure!(self.overrides.len() < MAX_OVERRIDES, "it is past the limit of {MAX_OVERRIDES} patterns");
+                    self.overrides.push(Override::parse(text)?);
+                }
+            }
+            Key::FlashAttention => self.flash_attention = switch(value)?,
+            Key::KeyType => self.key_type = Some(cache_type(value)?),
+            Key::ValueType => self.value_type = Some(cache_type(value)?),
+            Key::NoKvOffload => self.keeps_cache_on_cpu = switch(value)? == Some(true),
+            Key::Depth => self.depth = number(value, MAX_TOKENS)?,
+            Key::Context => self.context = Some(number(value, MAX_TOKENS)?),
+            Key::Threads if value == "-1" => self.threads = None,
+            Key::Threads => self.threads = Some(number(value, MAX_THREADS)?).filter(|threads| *threads > 0),
+        }
+        Ok(())
+    }
+
+    pub fn with_cpu_moe_layers(self, cpu_moe_layers: u32) -> Settings {
+        Settings { cpu_moe_layers, ..self }
+    }
+
+    /// The user's own come first, and the first that matches counts.
+    fn all_overrides(&self) -> Vec<String> {
+        let layers = if self.cpu_moe_layers == Settings::ALL_LAYERS {
+            r"\d+".into()
+        } else {
+            (0..self.cpu_moe_layers).join("|")
+        };
+        let experts = (self.cpu_moe_layers > 0).then(|| format!(r"blk\.({layers}){EXPERTS}={CPU}"));
+        self.overrides.iter().map(Override::to_word).chain(experts).collect()
+    }
+
+    /// Whether [`Settings::puts_on_gpu`] can follow every pattern.
+    pub fn has_known_places(&self) -> bool {
+        self.overrides.iter().all(|one| one.matcher.is_some())
+    }
+
+    /// Whether llama.cpp puts the tensor of that name on the GPU, in a model of so many `layers`.
+    pub fn puts_on_gpu(&self, tensor: &str, layers: u32) -> bool {
+        let matches = |one: &&Override| one.matcher.as_ref().is_some_and(|matcher| matcher.is_match(tensor));
+        if let Some(found) = self.overrides.iter().find(matches) {
+            return found.buffer != CPU;
+        }
+        // The output counts as one more layer, and the last layers go first.
+        let layer = tensor.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok()).unwrap_or(layers);
+        let is_cpu_expert = tensor.contains("_exps") && layer < self.cpu_moe_layers;
+        let is_looked_up = tensor.contains("token_embd");
+        !is_cpu_expert
+            && !is_looked_up
+            && layer.saturating_add(self.gpu_layers.unwrap_or(Settings::ALL_LAYERS)) > layers
+    }
+
+    /// The flags that llama-server, llama-perplexity and llama-bench spell alike.
+    fn shared_flags(&self) -> Vec<String> {
+        [
+            flag("-ngl", self.gpu_layers.or(Some(Settings::ALL_LAYERS))),
+            flag("-ctk", self.key_type),
+            flag("-ctv", self.value_type),
+            flag("-t", self.threads),
+        ]
+        .concat()
+    }
+
+    /// For llama-perplexity, which has a context of its own.
+    pub fn without_context(&self) -> Vec<String> {
+        [
+            self.shared_flags(),
+            flag("-ot", Some(self.overrides.iter().map(Override::to_word).join(",")).filter(|all| !all.is_empty())),
+            flag("--n-cpu-moe", Some(self.cpu_moe_layers).filter(|layers| *layers > 0)),
+            flag("-fa", self.flash_attention.map(|is_on| if is_on { "on" } else { "off" })),
+            Vec::from_iter(self.keeps_cache_on_cpu.then(|| "-nkvo".to_owned())),
+        ]
+        .concat()
+    }
+
+    pub fn for_server(&self) -> Vec<String> {
+        [self.without_context(), flag("-c", self.context)].concat()
+    }
+
+    pub fn for_llama_bench(&self) -> Vec<String> {
+        [
+            self.shared_flags(),
+            flag("-ot", Some(self.all_overrides().join(";")).filter(|all| !all.is_empty())),
+            flag("-fa", self.flash_attention.map(u8::from)),
+            flag("-nkvo", self.keeps_cache_on_cpu.then_some(1)),
+            flag("-d", Some(self.depth).filter(|depth| *depth > 0)),
+        ]
+        .concat()
+    }
+
+    /// Our driver makes its context as long as the user's, or as llama-bench will for a prompt of `longest_prompt`,
+    /// so that it meets any lack of memory first.
+    pub fn for_driver(&self, longest_prompt: u32, tree: &Tree) -> Result<Vec<String>> {
+        let type_id = |ty: Option<QuantType>| ty.map(|ty| tree.type_info(ty).map(|info| info.id)).transpose();
+        let numbers = [
+            ("gpu_layers", self.gpu_layers),
+            ("flash_attention", self.flash_attention.map(u32::from)),
+            ("key_type", type_id(self.key_type)?),
+            ("value_type", type_id(self.value_type)?),
+            ("cache_on_gpu", self.keeps_cache_on_cpu.then_some(0)),
+            ("threads", self.threads),
+            ("context", self.context.max((self.depth > 0).then_some(self.depth + longest_prompt))),
+        ];
+        let numbers = numbers.into_iter().filter_map(|(name, number)| Some(format!("{name}={}", number?)));
+        Ok(numbers.chain(self.all_overrides().into_iter().map(|one| format!("override={one}"))).collect())
+    }
+}

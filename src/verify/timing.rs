@@ -1,0 +1,79 @@
+//! The tests that a model is timed on, and the rounds in which both sides run them.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+
+use super::programs::{Job, OutOfMemory, Programs};
+use crate::domain::MAX_SMALL_N;
+use crate::journal::verification::Test;
+use crate::note;
+
+const DEFAULT_PROMPT: u32 = 2048;
+/// In small batches, the long one would take seconds.
+const SHORT_PROMPT: u32 = 128;
+
+#[derive(Clone)]
+pub struct Timing {
+    /// From the smallest on.
+    pub ubatches: Vec<u32>,
+    /// Its tokens, if they are the same at every ubatch.
+    pub prompt: Option<u32>,
+    pub generate: u32,
+    pub rounds: u32,
+    pub repetitions: u32,
+}
+
+impl Timing {
+    pub fn prompt_for(&self, ubatch: u32) -> u32 {
+        self.prompt.unwrap_or(if ubatch <= MAX_SMALL_N { SHORT_PROMPT } else { DEFAULT_PROMPT.max(ubatch) })
+    }
+
+    pub fn longest_prompt(&self) -> u32 {
+        self.ubatches.iter().map(|ubatch| self.prompt_for(*ubatch)).max().unwrap_or(0)
+    }
+
+    pub fn without_ubatches_past_the_prompt(self) -> Result<Timing> {
+        let ubatches = self.ubatches.iter().copied().filter(|ubatch| *ubatch <= self.prompt_for(*ubatch)).collect_vec();
+        ensure!(!ubatches.is_empty(), "every ubatch is longer than the prompt; raise --prompt");
+        Ok(Timing { ubatches, ..self })
+    }
+
+    /// Leaves out the largest ubatches until `attempt` has enough GPU memory for the rest.
+    pub fn shrink_to_fit<T>(&mut self, attempt: impl Fn(&Timing) -> Result<T>) -> Result<T> {
+        loop {
+            match (attempt(self), self.ubatches.as_slice()) {
+                (Err(error), [_, .., largest]) if error.is::<OutOfMemory>() => {
+                    note(&format!("  ubatch {largest} does not fit the GPU"));
+                    self.ubatches.pop();
+                }
+                (result, _) => return result,
+            }
+        }
+    }
+
+    /// Generation goes first: after the prompts, it would feel how hard each side has just worked the GPU.
+    pub fn jobs(&self) -> Vec<Job> {
+        let prompts =
+            self.ubatches.iter().map(|ubatch| Job { ubatch: Some(*ubatch), tokens: self.prompt_for(*ubatch) });
+        [Job { ubatch: None, tokens: self.generate }].into_iter().chain(prompts).collect()
+    }
+
+    /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
+    pub fn compare(&self, sides: &[Programs; 2], model: &Path) -> Result<Vec<Test>> {
+        let jobs = self.jobs();
+        let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
+        for round in 0..self.rounds as usize {
+            note(&format!("  round {} of {}", round + 1, self.rounds));
+            for side in [round % 2, 1 - round % 2] {
+                speeds[side].push(sides[side].time(model, &jobs, self.repetitions)?);
+            }
+        }
+        let test = |(index, job): (usize, Job)| {
+            let [stock, patched] = speeds.each_ref().map(|rounds| rounds.iter().map(|round| round[index]).collect());
+            Test { ubatch: job.ubatch, tokens: job.tokens, stock, patched }
+        };
+        Ok(jobs.into_iter().enumerate().map(test).sorted_by_key(|test| test.ubatch.is_none()).collect())
+    }
+}

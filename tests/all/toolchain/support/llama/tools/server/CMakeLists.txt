@@ -1,0 +1,5 @@
+foreach(program llama-server llama-cli)
+    add_executable(${program} server.cpp)
+    target_link_libraries(${program} PRIVATE llama)
+    set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+endforeach()
