@@ -37,8 +37,8 @@ impl Sources {
     /// What the user should know if these are the bundled sources.
     pub fn age_of_bundled(&self) -> String {
         format!(
-            "The bundled sources are ggml {}, and llama.cpp has since reached 1.0. Their patches may not fit master; \
-             a sweep with --llama-cpp master tunes that.",
+            "The bundled sources are ggml {}, as packaged on 3 November 2026, and llama.cpp has since reached 1.0. \
+             Their patches may not fit master; a sweep with --llama-cpp master tunes that.",
             self.ggml_version
         )
     }

@@ -20,7 +20,7 @@ const CPU: &str = "CPU";
 const CACHE_TYPES: [&str; 9] = ["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
 
 #[derive(Clone, Copy)]
-enum Key {
+enum Flag {
     GpuLayers,
     CpuMoeLayers,
     CpuMoe,
@@ -35,18 +35,18 @@ enum Key {
 }
 
 /// Each with the spelling that we write, and then its others.
-const KEYS: [(Key, &[&str]); 11] = [
-    (Key::GpuLayers, &["-ngl", "--n-gpu-layers", "--gpu-layers"]),
-    (Key::CpuMoeLayers, &["--n-cpu-moe", "-ncmoe"]),
-    (Key::CpuMoe, &["--cpu-moe", "-cmoe"]),
-    (Key::Override, &["-ot", "--override-tensor"]),
-    (Key::FlashAttention, &["-fa", "--flash-attn"]),
-    (Key::KeyType, &["-ctk", "--cache-type-k"]),
-    (Key::ValueType, &["-ctv", "--cache-type-v"]),
-    (Key::NoKvOffload, &["-nkvo", "--no-kv-offload"]),
-    (Key::Depth, &["-d", "--n-depth"]),
-    (Key::Context, &["-c", "--ctx-size"]),
-    (Key::Threads, &["-t", "--threads"]),
+const FLAGS: [(Flag, &[&str]); 11] = [
+    (Flag::GpuLayers, &["-ngl", "--n-gpu-layers", "--gpu-layers"]),
+    (Flag::CpuMoeLayers, &["--n-cpu-moe", "-ncmoe"]),
+    (Flag::CpuMoe, &["--cpu-moe", "-cmoe"]),
+    (Flag::Override, &["-ot", "--override-tensor"]),
+    (Flag::FlashAttention, &["-fa", "--flash-attn"]),
+    (Flag::KeyType, &["-ctk", "--cache-type-k"]),
+    (Flag::ValueType, &["-ctv", "--cache-type-v"]),
+    (Flag::NoKvOffload, &["-nkvo", "--no-kv-offload"]),
+    (Flag::Depth, &["-d", "--n-depth"]),
+    (Flag::Context, &["-c", "--ctx-size"]),
+    (Flag::Threads, &["-t", "--threads"]),
 ];
 
 /// The tensors whose names match go into that buffer.
@@ -127,45 +127,48 @@ impl Settings {
         let (mut settings, mut words) = (Settings::default(), words.iter().map(String::as_str).peekable());
         while let Some(word) = words.next() {
             let (name, joined) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
-            let Some((key, _)) = KEYS.iter().find(|(_, names)| names.contains(&name.replace('_', "-").as_str())) else {
-                let unknown = names::unknown("setting", name, KEYS.map(|(_, names)| names[0]));
+            let Some((known, _)) = FLAGS.iter().find(|(_, names)| names.contains(&name.replace('_', "-").as_str()))
+            else {
+                let unknown = names::unknown("setting", name, FLAGS.map(|(_, names)| names[0]));
                 bail!(unknown.or("leave it out here, and add it when you start llama-server"));
             };
-            let value = match key {
-                Key::CpuMoe => Some("on"),
-                Key::FlashAttention | Key::NoKvOffload => {
+            let value = match known {
+                Flag::CpuMoe => Some("on"),
+                Flag::FlashAttention | Flag::NoKvOffload => {
                     joined.or_else(|| words.next_if(|next| *next == "-1" || !next.starts_with('-'))).or(Some("on"))
                 }
                 _ => joined.or_else(|| words.next()),
             };
             let value = value.with_context(|| format!("{name} needs a value"))?;
-            settings.set(*key, value).with_context(|| format!("cannot take `{name} {}`", names::shorten(value)))?;
+            settings.set(*known, value).with_context(|| format!("cannot take `{name} {}`", names::shorten(value)))?;
         }
         Ok(settings)
     }
 
-    fn set(&mut self, key: Key, value: &str) -> Result<()> {
-        match key {
-            Key::GpuLayers if ["all", "auto", "-1"].contains(&value.to_lowercase().as_str()) => self.gpu_layers = None,
-            Key::GpuLayers => self.gpu_layers = Some(number(value, i32::MAX.unsigned_abs())?.min(Settings::ALL_LAYERS)),
-            Key::CpuMoeLayers => {
+    fn set(&mut self, flag: Flag, value: &str) -> Result<()> {
+        match flag {
+            Flag::GpuLayers if ["all", "auto", "-1"].contains(&value.to_lowercase().as_str()) => self.gpu_layers = None,
+            Flag::GpuLayers => {
+                self.gpu_layers = Some(number(value, i32::MAX.unsigned_abs())?.min(Settings::ALL_LAYERS))
+            }
+            Flag::CpuMoeLayers => {
                 self.cpu_moe_layers = number(value, i32::MAX.unsigned_abs())?.min(Settings::ALL_LAYERS)
             }
-            Key::CpuMoe => self.cpu_moe_layers = Settings::ALL_LAYERS,
-            Key::Override => {
+            Flag::CpuMoe => self.cpu_moe_layers = Settings::ALL_LAYERS,
+            Flag::Override => {
                 for text in value.split([',', ';']).filter(|text| !text.is_empty()) {
                     ensure!(self.overrides.len() < MAX_OVERRIDES, "it is past the limit of {MAX_OVERRIDES} patterns");
                     self.overrides.push(Override::parse(text)?);
                 }
             }
-            Key::FlashAttention => self.flash_attention = switch(value)?,
-            Key::KeyType => self.key_type = Some(cache_type(value)?),
-            Key::ValueType => self.value_type = Some(cache_type(value)?),
-            Key::NoKvOffload => self.keeps_cache_on_cpu = switch(value)? == Some(true),
-            Key::Depth => self.depth = number(value, MAX_TOKENS)?,
-            Key::Context => self.context = Some(number(value, MAX_TOKENS)?),
-            Key::Threads if value == "-1" => self.threads = None,
-            Key::Threads => self.threads = Some(number(value, MAX_THREADS)?).filter(|threads| *threads > 0),
+            Flag::FlashAttention => self.flash_attention = switch(value)?,
+            Flag::KeyType => self.key_type = Some(cache_type(value)?),
+            Flag::ValueType => self.value_type = Some(cache_type(value)?),
+            Flag::NoKvOffload => self.keeps_cache_on_cpu = switch(value)? == Some(true),
+            Flag::Depth => self.depth = number(value, MAX_TOKENS)?,
+            Flag::Context => self.context = Some(number(value, MAX_TOKENS)?),
+            Flag::Threads if value == "-1" => self.threads = None,
+            Flag::Threads => self.threads = Some(number(value, MAX_THREADS)?).filter(|threads| *threads > 0),
         }
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::workload::matrices;
 /// What llama.cpp takes, in this order, if the name has no tag.
 const DEFAULT_TAGS: [&str; 2] = ["Q4_K_M", "Q8_0"];
 /// In the names of GGUF files that come with a model, and are none.
-const OTHER_FILES: [&str; 3] = ["mmproj", "imatrix", "mtp-"];
+const OTHER_FILES: [&str; 6] = ["mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"];
 
 /// A model's file, or its first part.
 struct Found {
