@@ -87,12 +87,12 @@ uint64_t mt_set_batch(const mt_batch * batch);
 bool mt_supports(int32_t kernel);
 
 // Has ggml's back end enqueue the operation's graph.
-// Successive values of `turn` take other copies of the weights and other routings.
-void mt_run(const mt_choice * choice, int32_t turn, mt_launch * launch);
+// Successive values of `rotation` take other copies of the weights and other routings.
+void mt_run(const mt_choice * choice, int32_t rotation, mt_launch * launch);
 
 // Enqueues reads that push the weights out of the cache and leave the activations in it.
 void mt_evict();
 
 void mt_poison();
-void mt_compare(int32_t turn, mt_comparison * comparison);
+void mt_compare(int32_t rotation, mt_comparison * comparison);
 }

@@ -140,12 +140,12 @@ static void choose_blas_type(const bool bf16) {
     bf16 ? setenv(VARIABLE, "bf16", /*overwrite =*/1) : unsetenv(VARIABLE);
 }
 
-void mt_run(const mt_choice * choice, const int32_t turn, mt_launch * launch) {
+void mt_run(const mt_choice * choice, const int32_t rotation, mt_launch * launch) {
     mt_chosen = *choice;
     mt_seen = {};
     mt_seen.kernel = MT_BLAS; // unless a hook sees another
     choose_blas_type(choice->bf16);
-    GGML_ASSERT(ggml_backend_graph_compute_async(backend, current.graph_for(turn)) == GGML_STATUS_SUCCESS);
+    GGML_ASSERT(ggml_backend_graph_compute_async(backend, current.graph_for(rotation)) == GGML_STATUS_SUCCESS);
     CUDA_CHECK(cudaGetLastError());
     *launch = mt_seen;
     if (launch->synchronizes) {

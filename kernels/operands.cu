@@ -258,13 +258,13 @@ static void build_graph() {
     }
 }
 
-ggml_cgraph * operands::graph_for(const int turn) {
-    up->data = weights.data + up_tensor(turn) * tensor_bytes;
+ggml_cgraph * operands::graph_for(const int rotation) {
+    up->data = weights.data + up_tensor(rotation) * tensor_bytes;
     if (gated) {
         gate->data = (char *)up->data + tensor_bytes;
     }
     if (experts) {
-        routed->data = (void *)routing(turn);
+        routed->data = (void *)routing(rotation);
     }
     return graph;
 }

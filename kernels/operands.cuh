@@ -60,9 +60,9 @@ struct operands {
         return gated ? 2 : 1;
     }
 
-    // Which of all weight tensors is this turn's `up`. Its gate is the next.
-    int64_t up_tensor(const int turn) const {
-        return turn % copies * tensors_per_copy();
+    // Which of all weight tensors is this rotation's `up`. Its gate is the next.
+    int64_t up_tensor(const int rotation) const {
+        return rotation % copies * tensors_per_copy();
     }
 
     int64_t output_columns() const {
@@ -81,12 +81,12 @@ struct operands {
     float * result() const {
         return (float *)output.data + GUARD_COLUMNS * m;
     }
-    const int32_t * routing(const int turn) const {
-        return experts ? (const int32_t *)ids.data + turn % routings * output_columns() : nullptr;
+    const int32_t * routing(const int rotation) const {
+        return experts ? (const int32_t *)ids.data + rotation % routings * output_columns() : nullptr;
     }
 
-    // Points the tensors at this turn's weights and routing.
-    ggml_cgraph * graph_for(int turn);
+    // Points the tensors at this rotation's weights and routing.
+    ggml_cgraph * graph_for(int rotation);
 };
 
 extern operands current;

@@ -105,15 +105,15 @@ void mt_poison() {
         cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * GUARD_COLUMNS) * o.m * sizeof(float), o.stream));
 }
 
-void mt_compare(const int32_t turn, mt_comparison * comparison) {
+void mt_compare(const int32_t rotation, mt_comparison * comparison) {
     const operands & o = current;
     static mt_comparison parts[PARTS];
     // The operation is done with its scratch memory by the time this runs.
     mt_comparison * device_parts = (mt_comparison *)o.scratch.data;
     const int64_t rows = o.matrices() * o.m;
     mt_compare_columns<<<PARTS, BLOCK, 0, o.stream>>>(
-        device_parts, (const uint32_t *)o.result(), (const float *)o.reference.data, o.routing(turn), o.m,
-        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(turn) * rows, o.gated ? rows : 0, o.addend());
+        device_parts, (const uint32_t *)o.result(), (const float *)o.reference.data, o.routing(rotation), o.m,
+        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(rotation) * rows, o.gated ? rows : 0, o.addend());
     CUDA_CHECK(cudaGetLastError());
     CUDA_CHECK(cudaMemcpyAsync(parts, device_parts, sizeof(parts), cudaMemcpyDeviceToHost, o.stream));
     CUDA_CHECK(cudaStreamSynchronize(o.stream));

@@ -5,7 +5,7 @@
 #![doc(hidden)]
 
 mod arguments;
-pub mod cache;
+mod cache;
 mod children;
 pub mod cli;
 pub mod compare;
@@ -17,8 +17,10 @@ mod files;
 pub mod gpu;
 pub mod journal;
 pub mod levers;
+mod markdown;
 mod names;
 pub mod optimize;
+mod patterns;
 pub mod sweep;
 pub mod tune;
 mod turns;

@@ -84,7 +84,7 @@ def replay(binary: str, out: Path, flags: list[str]) -> None:
     timings = sum(max(len(batch["ns"]) - 1, 1) for batch in batches if batch["ns"])
     # A sample repeats a short operation until it fills its span.
     spans = [(500e3 if batch.get("stage") == "confirm" else 150e3, batch["ns"].values()) for batch in batches]
-    seconds = sum(max(ns, span) for span, arms in spans for arm in arms for ns in arm) / 1e9
+    seconds = sum(max(ns, span) for span, candidates in spans for samples in candidates for ns in samples) / 1e9
     speedup = math.exp(sum(gains) / len(gains))
     print(f"replay {flags}: {speedup:.3f}x over {len(gains)} points; {timings} timings, {seconds:.0f} s of samples")
 

@@ -20,6 +20,23 @@ use crate::tune::Problem;
 use crate::turns;
 use crate::upstream::Target;
 
+/// The keys of a row's JSON that the table shows.
+const COLUMNS: [&str; 13] = [
+    "type",
+    "J",
+    "fallback",
+    "nthreads",
+    "occupancy",
+    "I",
+    "stream_k",
+    "fused",
+    "stock",
+    "registers",
+    "spills",
+    "shared_bytes",
+    "error",
+];
+
 #[derive(clap::Args)]
 pub struct Arguments {
     #[command(flatten)]
@@ -64,11 +81,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     let progress = Progress::new(Work { kernels: types.iter().map(expected).sum(), timings: 0 });
     if arguments.harness {
-        builder.harness()?;
-        job.own_types().iter().find(|ty| ty.is_float()).map(|_| builder.float_kernels()).transpose()?;
-        turns::each(&types, |ty| builder.stock_table(*ty).map(drop)).into_iter().collect::<Result<()>>()?;
-        let with_blocks = job.own_types().into_iter().filter(|ty| space.tunes_mmvq(*ty));
-        turns::each(with_blocks, |ty| builder.mmvq_blocks(ty).map(drop)).into_iter().collect::<Result<()>>()?;
+        build_harness_and_tables(&builder, space, &job)?;
     }
     let build = |ty: &QuantType| Ok((*ty, rows_of(&builder, space, &job, *ty, arguments.stock, &progress)?));
     let built: Vec<(QuantType, BTreeMap<Candidate, BuiltRow>)> =
@@ -82,37 +95,33 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if arguments.json {
         say(json!({ "arch": arch, "compiler": compiler.version(), "rows": rows }))?;
     } else {
-        let keys = [
-            "type",
-            "J",
-            "fallback",
-            "nthreads",
-            "occupancy",
-            "I",
-            "stream_k",
-            "fused",
-            "stock",
-            "registers",
-            "spills",
-            "shared_bytes",
-            "error",
-        ];
-        let cell = |value: &Value| {
-            value
-                .as_str()
-                .map_or_else(|| if value.is_null() { String::new() } else { value.to_string() }, str::to_owned)
-        };
-        say(columns(&keys, rows.iter().map(|row| keys.iter().map(|key| cell(&row[key])).collect())))?;
-        say(format!(
-            "{} rows for {arch} with {}; {} failed",
-            rows.len(),
-            compiler.version(),
-            rows.iter().filter(|row| !row["error"].is_null()).count()
-        ))?;
+        let failed = rows.iter().filter(|row| !row["error"].is_null()).count();
+        say(columns(&COLUMNS, rows.iter().map(|row| COLUMNS.map(|key| cell(&row[key])).to_vec())))?;
+        say(format!("{} rows for {arch} with {}; {failed} failed", rows.len(), compiler.version()))?;
     }
     // A candidate that does not compile is a result; a stock row that does not is a fault.
     let stock_failed = rows.iter().any(|row| row["stock"] == true && !row["error"].is_null());
     Ok(if stock_failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+fn build_harness_and_tables(builder: &Builder, space: Space, job: &Job) -> Result<()> {
+    let types = job.own_types();
+    builder.harness()?;
+    if types.iter().any(|ty| ty.is_float()) {
+        builder.float_kernels()?;
+    }
+    let with_table = types.iter().filter(|ty| space.target.types.contains_key(ty));
+    turns::each(with_table, |ty| builder.stock_table(*ty).map(drop)).into_iter().collect::<Result<()>>()?;
+    let with_blocks = types.iter().filter(|ty| space.tunes_mmvq(**ty));
+    turns::each(with_blocks, |ty| builder.mmvq_blocks(*ty).map(drop)).into_iter().collect()
+}
+
+fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
 }
 
 fn stock_rows(target: &Target, job: &Job, ty: QuantType) -> Vec<Candidate> {

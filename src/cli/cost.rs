@@ -26,7 +26,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { run: folder, llama_cpp, jobs }: Arguments) -> Result<ExitCode> {
     let conclude::Opened { journal, mut run, patches, policy } = conclude::open(&folder)?;
-    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &patches)?;
+    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &patches)?;
     let targets = conclude::targets(&run, &tree)?;
     let findings = conclude::findings(&run, &tree, &targets, &policy)?;
     ensure!(findings.patches == patches, conclude::other_patches(&folder));

@@ -44,7 +44,7 @@ pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) 
     if !is_in_place {
         emit::check_folder(out)?;
     }
-    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &emit::read_patches(own_folder)?)?;
+    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &emit::read_patches(own_folder)?)?;
     let policy = Policy { types: chosen_types(&run, &tree, &flatten(&types))?, ..policy.over(&run.job()?.policy) };
     let summary = if is_in_place {
         conclude::write(&run, &tree, &policy, out)?.summary

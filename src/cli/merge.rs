@@ -29,10 +29,12 @@ pub struct Arguments {
 
 pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<ExitCode> {
     crate::emit::check_folder(&out)?;
-    let runs: Vec<Named> =
-        runs.iter().map(|path| Run::open(path).map(|run| (path.display().to_string(), run))).try_collect()?;
+    let runs: Vec<Named> = runs
+        .iter()
+        .map(|path| Run::open(path).map(|run| Named { name: path.display().to_string(), run }))
+        .try_collect()?;
     let mut run = merge(runs)?;
-    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), &Default::default())?;
+    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &Default::default())?;
     let policy = policy.over(&run.job()?.policy);
     let (journal, earlier) = lock_for(&run, &tree, &out)?;
     if let Some(earlier) = earlier {

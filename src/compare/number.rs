@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use anyhow::{Context, Result, ensure};
 use regex::Regex;
 
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 /// Nothing that the tools count is larger, and below it no sum of squares overflows.
 const LARGEST: f64 = 1e30;

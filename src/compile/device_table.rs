@@ -6,7 +6,8 @@
 use anyhow::{Result, ensure};
 
 use super::{Compiler, run, strings};
-use crate::upstream::{Target, Tree, Vendor, regex};
+use crate::patterns::regex;
+use crate::upstream::{Target, Tree, Vendor};
 
 /// The headers that define the architectures' macros, then the one that picks a table by them.
 const HEADERS: [&str; 3] = ["vendors/hip.h", "common.cuh", "mmq.cuh"];

@@ -7,8 +7,7 @@ use anyhow::Result;
 use super::unit::Unit;
 use super::{Builder, overlay};
 use crate::domain::QuantType;
-use crate::levers::MMVQ_BLOCKS_SOURCE;
-use crate::upstream::small_batches::MMVQ_BY_TYPE;
+use crate::upstream::small_batches::{MMVQ_BLOCKS_SOURCE, MMVQ_BY_TYPE};
 use crate::upstream::tree::cuda_path;
 
 /// A type needs the module last, so the tables and rows of the next two types go before it.

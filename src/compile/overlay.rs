@@ -7,12 +7,13 @@ use itertools::Itertools;
 use tempfile::TempDir;
 
 use crate::domain::QuantType;
+use crate::patterns::regex;
 use crate::upstream::dialect::{LAUNCH, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::instantiated;
 use crate::upstream::table::file_name;
 use crate::upstream::tree::cuda_path;
-use crate::upstream::{Anchor, Target, regex};
+use crate::upstream::{Anchor, Target};
 
 /// Flags for every compiler and language. Paths are relative, so that no module depends on where it was built.
 pub const COMMON_FLAGS: &[&str] =

@@ -73,10 +73,10 @@ impl<'a> Builder<'a> {
     }
 
     fn stock_rows(&self, ty: QuantType) -> Vec<Row> {
-        let of_class = |fallback: bool| {
+        let of_set = |fallback: bool| {
             self.target.stock(ty, fallback).iter().map(move |(&j, &setting)| Row { fallback, j, setting })
         };
-        [false, true].into_iter().flat_map(of_class).collect()
+        [false, true].into_iter().flat_map(of_set).collect()
     }
 
     /// A row without fallback also serves the fused launch, where the type has one.

@@ -68,17 +68,17 @@ impl Recorded {
     }
 }
 
-/// The experts of `n` tokens for each of `turns` launches, `used` distinct ones per token. Seeded.
-pub fn draw(experts: Experts, routing: Routing, n: u32, turns: usize, recorded: Option<&Recorded>) -> Vec<i32> {
+/// The experts of `n` tokens for each of `rotations` launches, `used` distinct ones per token. Seeded.
+pub fn draw(experts: Experts, routing: Routing, n: u32, rotations: usize, recorded: Option<&Recorded>) -> Vec<i32> {
     let (experts, used) = (experts.count as usize, experts.used as usize);
-    let mut ids = Vec::with_capacity(turns * n as usize * used);
-    for turn in 0..turns {
-        let mut random = Pcg64Mcg::seed_from_u64(turn as u64);
+    let mut ids = Vec::with_capacity(rotations * n as usize * used);
+    for rotation in 0..rotations {
+        let mut random = Pcg64Mcg::seed_from_u64(rotation as u64);
         let mut weights = match (routing, recorded) {
             (Routing::Skewed, _) => (0..experts).map(|rank| (-SKEW * rank as f64 / experts as f64).exp()).collect_vec(),
             (Routing::Sparse, _) => (0..experts).map(|rank| f64::from(rank < used.max(experts / 2))).collect(),
             (Routing::Recorded(_), Some(recorded)) => {
-                recorded.layers[turn % recorded.layers.len()].iter().map(|count| f64::from(*count)).collect()
+                recorded.layers[rotation % recorded.layers.len()].iter().map(|count| f64::from(*count)).collect()
             }
             _ => vec![1.0; experts],
         };

@@ -89,7 +89,7 @@ pub struct Row {
     pub setting: Setting,
 }
 
-/// The rows of one type and fallback class, by J.
+/// The rows of one type that have fallback, or those that have not, by J.
 pub type Rows = BTreeMap<u32, Setting>;
 
 /// Upstream's selector: the smallest J that covers `width` columns in the fewest tiles.

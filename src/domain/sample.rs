@@ -28,7 +28,8 @@ pub struct Reading {
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     /// Correctness alone, at ragged sizes and with empty experts.
-    Gate,
+    #[serde(rename = "gate")]
+    FirstCheck,
     /// Correctness alone, on activations with outliers.
     Outliers,
     /// A few short samples, which rank candidates.

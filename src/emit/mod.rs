@@ -5,7 +5,6 @@ pub mod costs;
 mod csv;
 mod findings;
 mod generation;
-pub mod markdown;
 mod ownership;
 mod plots;
 mod report;

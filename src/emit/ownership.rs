@@ -15,7 +15,7 @@ use strum::VariantArray;
 use super::{POLICY, REPORT, RUST_TABLE, plots};
 use crate::domain::Patch;
 use crate::journal::file;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 /// The outputs that every run has, under the same names.
 const ALWAYS_WRITTEN: [&str; 7] =

@@ -18,9 +18,9 @@ pub enum Answer {
     OutOfMemory {
         missing_bytes: u64,
     },
-    /// The worker died or hung; `arm` is the one that it was checking.
+    /// The worker died or hung; `suspect` is the index of the candidate that it was checking.
     Died {
-        arm: Option<usize>,
+        suspect: Option<usize>,
         reason: String,
     },
 }
@@ -46,14 +46,14 @@ impl Client {
         };
         let mut process = self.process.take().filter(has_room).map_or_else(|| self.start(), Ok)?;
         process.send(task);
-        let mut arm = None;
+        let mut suspect = None;
         let answer = loop {
             match process.receive(self.timeout) {
                 Ok(Reply::Ready | Reply::CannotStart(_)) => {}
-                Ok(Reply::Running(index)) => arm = index,
+                Ok(Reply::Running(index)) => suspect = index,
                 Ok(Reply::OutOfMemory { missing_bytes }) => break Answer::OutOfMemory { missing_bytes },
                 Ok(Reply::Done(outcome)) => break Answer::Done(outcome),
-                Err(reason) => return Ok(Answer::Died { arm, reason }),
+                Err(reason) => return Ok(Answer::Died { suspect, reason }),
             }
         };
         self.process = Some(process);

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
 
 use super::abi::{self, Choice, Comparison, Fusion};
-use super::protocol::{Arm, Launch, Setup, Task};
+use super::protocol::{Launch, Runnable, Setup, Task};
 use super::runtime::Handle;
 use super::visibility::ONLY_DEVICE;
 use crate::domain::{Activations, Blas, BlasType, Block, Candidate, Family, Kernel, Op, Row, Setting, Shape};
@@ -74,10 +74,10 @@ impl Harness {
         Ok(self.libraries[path])
     }
 
-    /// Loads the modules of an arm.
-    pub fn choice(&mut self, task: &Task, arm: &Arm) -> Result<Choice> {
-        let mut choice = choice_of(arm.candidate, task.point.family());
-        if let Some(path) = arm.candidate.block().and(arm.module.as_ref()) {
+    /// Loads the modules of a candidate.
+    pub fn choice(&mut self, task: &Task, runnable: &Runnable) -> Result<Choice> {
+        let mut choice = choice_of(runnable.candidate, task.point.family());
+        if let Some(path) = runnable.candidate.block().and(runnable.module.as_ref()) {
             let module = self.library(path, RTLD_LOCAL)?;
             // SAFETY: the type is that of the function in the lever's `candidates.rs`.
             choice.mmvq = unsafe { module.get::<unsafe extern "C" fn() -> *mut c_void>("mt_mmvq_entry")?() };
@@ -89,14 +89,14 @@ impl Harness {
         let table = self.library(table, RTLD_LOCAL)?;
         // SAFETY: the type is that of module.h.
         choice.table = unsafe { table.get::<unsafe extern "C" fn() -> *const c_void>("mt_table_entry")?() };
-        if let Some((row, path)) = arm.candidate.row().zip(arm.module.as_ref()) {
+        if let Some((row, path)) = runnable.candidate.row().zip(runnable.module.as_ref()) {
             let module = self.library(path, RTLD_LOCAL)?;
             // SAFETY: the type is that of module.h.
             choice.row = unsafe {
                 let entry = module.get::<unsafe extern "C" fn(i32, i32, bool, bool) -> *mut c_void>("mt_row_entry")?;
-                entry(task.type_id as i32, choice.j, row.fallback, arm.candidate.is_fused())
+                entry(task.type_id as i32, choice.j, row.fallback, runnable.candidate.is_fused())
             };
-            ensure!(!choice.row.is_null(), "{} has no row {}", path.display(), arm.candidate);
+            ensure!(!choice.row.is_null(), "{} has no row {}", path.display(), runnable.candidate);
         }
         Ok(choice)
     }
@@ -168,9 +168,9 @@ impl Loaded<'_> {
         unsafe { (self.0.supports)(choice.kernel) }
     }
 
-    pub fn run(self, choice: Choice, turn: u32) -> Launch {
+    pub fn run(self, choice: Choice, rotation: u32) -> Launch {
         let mut raw = abi::Launch::default();
-        unsafe { (self.0.run)(&choice, turn as i32, &mut raw) };
+        unsafe { (self.0.run)(&choice, rotation as i32, &mut raw) };
         let setting = Setting {
             nthreads: raw.nthreads,
             occupancy: raw.occupancy,
@@ -196,11 +196,11 @@ impl Loaded<'_> {
     }
 
     /// Runs on poisoned output, and compares the result with the reference.
-    pub fn check(self, choice: Choice, turn: u32) -> (Launch, Comparison) {
+    pub fn check(self, choice: Choice, rotation: u32) -> (Launch, Comparison) {
         let mut comparison = Comparison::default();
         unsafe { (self.0.poison)() };
-        let launch = self.run(choice, turn);
-        unsafe { (self.0.compare)(turn as i32, &mut comparison) };
+        let launch = self.run(choice, rotation);
+        unsafe { (self.0.compare)(rotation as i32, &mut comparison) };
         (launch, comparison)
     }
 }

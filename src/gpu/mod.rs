@@ -12,11 +12,11 @@ mod hip;
 pub mod lock;
 mod process;
 pub mod protocol;
-mod rig;
 mod runtime;
 mod self_test;
 mod sensors;
 pub mod sysfs;
+mod timer;
 mod visibility;
 pub mod worker;
 

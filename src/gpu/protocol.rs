@@ -39,9 +39,9 @@ pub struct Setup {
     pub samples: PathBuf,
 }
 
-/// One way to run the task's point.
+/// A candidate, with the code that it needs to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Arm {
+pub struct Runnable {
     /// MMQ as a bare kernel runs the task's table.
     pub candidate: Candidate,
     /// The module of its row or block, if it has one.
@@ -50,11 +50,11 @@ pub struct Arm {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Timing {
-    /// Samples of each arm.
+    /// Samples of each candidate.
     pub rounds: u32,
     /// As many are enough while the card is quiet.
     pub quiet_rounds: u32,
-    /// How long one sample of the first arm should last.
+    /// How long one sample of the first candidate should last.
     pub span_us: f64,
     /// The routings that a MoE sample averages over, as far as they fit into four spans.
     pub routings: u32,
@@ -62,14 +62,14 @@ pub struct Timing {
     pub race: bool,
 }
 
-/// Check every arm at a point, then time those that pass. The first arm is the baseline.
+/// Check every candidate at a point, then time those that pass. The first candidate is the baseline.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Task {
     pub point: Point,
     pub type_id: u32,
     /// The module of the type's whole table; for a float type, the float kernels. A type that only MMVQ runs has none.
     pub table: Option<PathBuf>,
-    pub arms: Vec<Arm>,
+    pub runnables: Vec<Runnable>,
     pub checks: u32,
     pub outliers: bool,
     pub max_nmse: f64,
@@ -105,7 +105,7 @@ impl Launch {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum ArmResult {
+pub enum CandidateResult {
     /// The kernel cannot run this point, or is the one that the baseline runs.
     Unsupported,
     Wrong(String),
@@ -118,7 +118,7 @@ pub enum ArmResult {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Outcome {
-    pub arms: Vec<ArmResult>,
+    pub results: Vec<CandidateResult>,
     pub direct: bool,
     /// Why the samples may be off, if waiting did not help.
     pub unsettled: Option<String>,
@@ -129,7 +129,7 @@ pub struct Outcome {
 pub enum Reply {
     Ready,
     CannotStart(String),
-    /// Sent before an arm's first launch, so that a crash has a suspect; `None` once all have run.
+    /// Sent before a candidate's first launch, so that a crash has a suspect; `None` once all have run.
     Running(Option<usize>),
     OutOfMemory {
         missing_bytes: u64,

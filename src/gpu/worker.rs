@@ -8,9 +8,9 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::abi::{Choice, Comparison};
 use super::harness::{Harness, Loaded};
-use super::protocol::{ArmResult, Launch, Outcome, Purpose, Reply, Setup, Task};
-use super::rig::{Issue, Rig};
+use super::protocol::{CandidateResult, Launch, Outcome, Purpose, Reply, Setup, Task};
 use super::runtime::{self, Stream};
+use super::timer::{Issue, Timer};
 use super::visibility::ONLY_DEVICE;
 use crate::domain::{BlasType, Candidate, Kernel, Point, Shape, routing};
 
@@ -26,7 +26,7 @@ const MAX_ROUTINGS: u32 = 32;
 struct Worker {
     setup: Setup,
     harness: Harness,
-    rig: Rig,
+    timer: Timer,
     replies: File,
     /// The shape whose weights are on the device.
     weights: Option<Shape>,
@@ -48,14 +48,14 @@ pub fn serve() -> Result<()> {
             return send(&replies, &Reply::Ready);
         }
     };
-    let start = || -> Result<(Harness, Rig)> {
+    let start = || -> Result<(Harness, Timer)> {
         let runtime = runtime::open(setup.runtime)?;
         runtime.select(ONLY_DEVICE)?;
         let (harness, stream) = Harness::open(&setup)?;
-        Ok((harness, Rig::new(Stream::new(runtime, stream), &setup.pci)))
+        Ok((harness, Timer::new(Stream::new(runtime, stream), &setup.pci)))
     };
-    let (harness, rig) = start().inspect_err(cannot_start)?;
-    let mut worker = Worker { setup, harness, rig, replies, weights: None };
+    let (harness, timer) = start().inspect_err(cannot_start)?;
+    let mut worker = Worker { setup, harness, timer, replies, weights: None };
     send(&worker.replies, &Reply::Ready)?;
     for line in lines {
         let reply = worker.run(&serde_json::from_str(&line?)?)?;
@@ -70,7 +70,8 @@ fn send(mut replies: &File, reply: &Reply) -> Result<()> {
 
 impl Worker {
     fn run(&mut self, task: &Task) -> Result<Reply> {
-        let choices: Vec<Choice> = task.arms.iter().map(|arm| self.harness.choice(task, arm)).collect::<Result<_>>()?;
+        let choices: Vec<Choice> =
+            task.runnables.iter().map(|runnable| self.harness.choice(task, runnable)).collect::<Result<_>>()?;
         let (shape, ids) = (task.point.shape, self.expert_ids(&task.point));
         let weights =
             if self.weights.take() == Some(shape) { Ok(()) } else { self.harness.set_weights(task.type_id, &shape) };
@@ -81,32 +82,34 @@ impl Worker {
         self.weights = Some(shape);
 
         let mut outcome = Outcome::default();
-        for (index, (arm, choice)) in task.arms.iter().zip(&choices).enumerate() {
+        for (index, (runnable, choice)) in task.runnables.iter().zip(&choices).enumerate() {
             send(&self.replies, &Reply::Running(Some(index)))?;
-            let can_run = !repeats_baseline(arm.candidate, &outcome)
-                && (arm.candidate.row().is_some() || loaded.supports(*choice));
+            let can_run = !repeats_baseline(runnable.candidate, &outcome)
+                && (runnable.candidate.row().is_some() || loaded.supports(*choice));
             // Beside candidates, the baseline is only seen to work.
-            let checks = if index == 0 && task.arms.len() > 1 { 1 } else { task.checks };
-            outcome.arms.push(match can_run.then(|| check(loaded, *choice, task, checks)) {
-                Some(ArmResult::Passed { launch, .. }) if !obeyed(arm.candidate, launch) => ArmResult::Unsupported,
-                result => result.unwrap_or(ArmResult::Unsupported),
+            let checks = if index == 0 && task.runnables.len() > 1 { 1 } else { task.checks };
+            outcome.results.push(match can_run.then(|| check(loaded, *choice, task, checks)) {
+                Some(CandidateResult::Passed { launch, .. }) if !obeyed(runnable.candidate, launch) => {
+                    CandidateResult::Unsupported
+                }
+                result => result.unwrap_or(CandidateResult::Unsupported),
             });
         }
         send(&self.replies, &Reply::Running(None))?;
 
-        let (Some(timing), Some(ArmResult::Passed { .. })) = (task.timing, outcome.arms.first()) else {
+        let (Some(timing), Some(CandidateResult::Passed { .. })) = (task.timing, outcome.results.first()) else {
             return Ok(Reply::Done(outcome));
         };
         let (mut passed, mut slots, mut direct) = (Vec::new(), Vec::new(), false);
-        for (result, choice) in outcome.arms.iter_mut().zip(choices) {
-            if let ArmResult::Passed { launch, ns, .. } = result {
+        for (result, choice) in outcome.results.iter_mut().zip(choices) {
+            if let CandidateResult::Passed { launch, ns, .. } = result {
                 direct |= launch.synchronizes;
                 passed.push(choice);
                 slots.push(ns);
             }
         }
         let issue = if direct { Issue::FromTheHost } else { Issue::AsAGraph };
-        let samples = self.rig.time(loaded, &passed, timing, task.point.family(), issue)?;
+        let samples = self.timer.time(loaded, &passed, timing, task.point.family(), issue)?;
         slots.into_iter().zip(samples.ns).for_each(|(slot, ns)| *slot = ns);
         Ok(Reply::Done(Outcome {
             direct,
@@ -124,9 +127,9 @@ impl Worker {
     }
 }
 
-/// Whether `candidate` only names the kernel that the first arm has turned out to run.
+/// Whether `candidate` only names the kernel that the first candidate has turned out to run.
 fn repeats_baseline(candidate: Candidate, outcome: &Outcome) -> bool {
-    let Some(ArmResult::Passed { launch, .. }) = outcome.arms.first() else { return false };
+    let Some(CandidateResult::Passed { launch, .. }) = outcome.results.first() else { return false };
     launch.kernel != Kernel::Mmq && candidate == Candidate::of_kernel(launch.kernel)
 }
 
@@ -143,13 +146,13 @@ fn obeyed(candidate: Candidate, launch: Launch) -> bool {
 }
 
 /// Each check takes another copy of the weights and another routing.
-fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> ArmResult {
-    let mut result = ArmResult::Unsupported;
-    for turn in 0..checks {
-        let (launch, comparison) = loaded.check(choice, turn);
+fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> CandidateResult {
+    let mut result = CandidateResult::Unsupported;
+    for rotation in 0..checks {
+        let (launch, comparison) = loaded.check(choice, rotation);
         match judge(comparison, task) {
-            Ok(nmse) => result = ArmResult::Passed { launch, nmse, ns: Vec::new() },
-            Err(reason) => return ArmResult::Wrong(reason),
+            Ok(nmse) => result = CandidateResult::Passed { launch, nmse, ns: Vec::new() },
+            Err(reason) => return CandidateResult::Wrong(reason),
         }
     }
     result

@@ -3,33 +3,47 @@
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
-use super::{Job, Run};
+use super::{Job, Run, Shard};
 
 /// The report has room for this many.
 const MAX_CARDS: usize = 8;
 
 /// A run, and what to call it in an error.
-pub type Named = (String, Run);
+pub struct Named {
+    pub name: String,
+    pub run: Run,
+}
+
+impl Named {
+    fn shard(&self) -> Option<Shard> {
+        self.run.jobs.last()?.shard
+    }
+
+    /// What all shards of one sweep have in common.
+    fn whole_job(&self) -> Result<Job> {
+        Ok(Job { shard: None, arguments: Vec::new(), tree: None, commit: None, ..self.run.job()?.clone() })
+    }
+}
 
 /// The cards come in the order of their first runs.
 pub fn merge(runs: Vec<Named>) -> Result<Run> {
     let mut by_card: Vec<Vec<Named>> = Vec::new();
-    for (name, mut run) in runs {
+    for Named { name, mut run } in runs {
         let others = std::mem::take(&mut run.others);
         for run in [run].into_iter().chain(others) {
             run.job().with_context(|| format!("cannot merge {name}"))?;
-            let (card, named) = (run.header.card.title(), name.clone());
-            match by_card.iter_mut().find(|group| group[0].1.header.card.title() == card) {
-                Some(group) => group.push((named, run)),
-                None => by_card.push(vec![(named, run)]),
+            let (card, named) = (run.header.card.title(), Named { name: name.clone(), run });
+            match by_card.iter_mut().find(|group| group[0].run.header.card.title() == card) {
+                Some(group) => group.push(named),
+                None => by_card.push(vec![named]),
             }
         }
     }
     ensure!(by_card.len() <= MAX_CARDS, "{} cards are past the limit of {MAX_CARDS}; merge fewer", by_card.len());
     let mut cards = by_card.into_iter().map(join_shards);
-    let (name, mut merged) = cards.next().context("name at least one run")??;
+    let Named { name, run: mut merged } = cards.next().context("name at least one run")??;
     for card in cards {
-        let (other_name, mut other) = card?;
+        let Named { name: other_name, run: mut other } = card?;
         check_cards(&merged, &other).with_context(|| format!("cannot merge {name} with {other_name}"))?;
         merged.verifications.append(&mut other.verifications);
         merged.costs.append(&mut other.costs);
@@ -53,48 +67,48 @@ fn check_cards(first: &Run, other: &Run) -> Result<()> {
     Ok(())
 }
 
+/// Fails unless they are two different shards of one sweep.
+fn check_shards(a: &Named, b: &Named) -> Result<()> {
+    let pair = format!("{} and {}", a.name, b.name);
+    match (a.shard(), b.shard()) {
+        (Some(x), Some(y)) if x == y => bail!("shard {x} is repeated, in {pair}; name each shard once"),
+        (Some(x), Some(y)) if x.count != y.count => bail!("{pair} are shards {x} and {y} of two different splits"),
+        (Some(_), Some(_)) => {}
+        _ => bail!("{pair} are of one kind of card, and not shards of one sweep; keep one of them"),
+    }
+    if let Some(difference) = b.run.header.difference(&a.run.header) {
+        bail!("beside {}, {} is a run {difference}; sweep it again like the other", a.name, b.name);
+    }
+    ensure!(a.run.header.replay == b.run.header.replay, "of {pair}, one is a replay and the other was measured");
+    ensure!(a.whole_job()? == b.whole_job()?, "{pair} are shards of different sweeps; give all the same arguments");
+    Ok(())
+}
+
 /// The runs of one card as one.
 fn join_shards(mut runs: Vec<Named>) -> Result<Named> {
-    let shard = |(_, run): &Named| run.jobs.last().and_then(|job| job.shard);
-    let whole = |run: &Run| {
-        run.job().map(|job| Job { shard: None, arguments: Vec::new(), tree: None, commit: None, ..job.clone() })
-    };
-    runs.sort_by_key(|named| shard(named).map(|shard| shard.index));
-    for (a, b) in runs.iter().tuple_windows() {
-        let pair = format!("{} and {}", a.0, b.0);
-        match (shard(a), shard(b)) {
-            (Some(x), Some(y)) if x == y => bail!("shard {x} is repeated, in {pair}; name each shard once"),
-            (Some(x), Some(y)) if x.count != y.count => bail!("{pair} are shards {x} and {y} of two different splits"),
-            (Some(_), Some(_)) => {}
-            _ => bail!("{pair} are of one kind of card, and not shards of one sweep; keep one of them"),
-        }
-        if let Some(difference) = b.1.header.difference(&a.1.header) {
-            bail!("beside {}, {} is a run {difference}; sweep it again like the other", a.0, b.0);
-        }
-        ensure!(a.1.header.replay == b.1.header.replay, "of {pair}, one is a replay and the other was measured");
-        ensure!(whole(&a.1)? == whole(&b.1)?, "{pair} are shards of different sweeps; give all the same arguments");
-    }
-    let Some(count) = shard(&runs[0]).map(|shard| shard.count) else { return Ok(runs.remove(0)) };
-    let missing = (1..=count).filter(|index| !runs.iter().any(|run| shard(run).is_some_and(|s| s.index == *index)));
+    runs.sort_by_key(|named| named.shard().map(|shard| shard.index));
+    runs.iter().tuple_windows().try_for_each(|(a, b)| check_shards(a, b))?;
+    let Some(count) = runs[0].shard().map(|shard| shard.count) else { return Ok(runs.remove(0)) };
+    let missing = (1..=count).filter(|index| !runs.iter().any(|run| run.shard().is_some_and(|s| s.index == *index)));
     let missing = missing.map(|index| format!("{index}/{count}")).join(", ");
     ensure!(
         missing.is_empty(),
         "shard {missing} is missing for {}; sweep it, and name its folder too",
-        runs[0].1.header.card.name
+        runs[0].run.header.card.name
     );
 
-    let (name, mut job) = (runs[0].0.clone(), runs[0].1.job()?.clone());
+    let (name, mut job) = (runs[0].name.clone(), runs[0].run.job()?.clone());
     (job.shard, job.arguments) = (None, without_flags(&job.arguments, &["--shard", "--out"]));
-    let mut joined = Run::new(runs[0].1.header.clone());
+    let mut joined = Run::new(runs[0].run.header.clone());
     joined.jobs.push(job);
-    for (name, mut run) in runs {
+    for Named { name, mut run } in runs {
         let job = run.job()?.clone();
         for ty in job.own_types() {
             ensure!(run.is_done(&job, ty), "{name} has not finished {ty}; run its sweep again to resume it");
             joined.by_type.extend(run.by_type.remove_entry(&ty));
         }
     }
-    Ok((name, joined))
+    Ok(Named { name, run: joined })
 }
 
 /// `arguments` without these flags and their values.

@@ -23,7 +23,6 @@ use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Tree};
 
 pub use cpp::fill;
-pub use mmvq::SOURCE as MMVQ_BLOCKS_SOURCE;
 pub use part::{Bound, Part, RuleForm};
 pub use patcher::Patcher;
 pub use route::FUSION_PERCENT;

@@ -7,7 +7,7 @@ use itertools::iproduct;
 
 use crate::domain::{Activations, Experts, Kernel, Op, Pick, Point, QuantType, Routing, Shape, TypeTuning};
 use crate::gpu::client::Answer;
-use crate::gpu::protocol::{ArmResult, Launch};
+use crate::gpu::protocol::{CandidateResult, Launch};
 use crate::levers::Space;
 
 /// Rows that are legal one by one can abort together, depending on which fallback variant is launched first.
@@ -76,11 +76,11 @@ pub fn run(
             .map(|(shape, n)| shape.at(n).with_routing(Routing::Sparse))
         {
             let fault = match run_one(point, copy.path().to_owned())? {
-                Answer::Done(outcome) => match outcome.arms.into_iter().next() {
-                    Some(ArmResult::Passed { launch, .. }) => {
+                Answer::Done(outcome) => match outcome.results.into_iter().next() {
+                    Some(CandidateResult::Passed { launch, .. }) => {
                         unexpected(space, tuning, &point, space.pick_with(&point, Kernel::Mmq), launch)
                     }
-                    Some(ArmResult::Wrong(reason)) => Some(format!("{reason} at {point}")),
+                    Some(CandidateResult::Wrong(reason)) => Some(format!("{reason} at {point}")),
                     // Upstream does not run this operation on MMQ on this GPU.
                     _ => continue,
                 },

@@ -21,12 +21,12 @@ pub struct Carried {
 
 impl Carried {
     /// A folder lists its changes, so its tree may be gone. A journal alone, or a folder of the first release, is decided again.
-    pub fn read(path: &Path) -> Result<Carried> {
+    pub fn read(path: &Path, cache: Option<&Path>) -> Result<Carried> {
         let run = Run::open(path)?;
         let job = run.job()?;
         let policy = emit::read_policy(path)?.unwrap_or(job.policy.clone());
         let decide = || -> Result<Changes> {
-            let tree = conclude::measured_tree(&run, None, &Default::default())?;
+            let tree = conclude::measured_tree(&run, None, cache, &Default::default())?;
             Ok(conclude::findings(&run, &tree, &conclude::targets(&run, &tree)?, &policy)?.changes())
         };
         let changes = emit::read_changes(path)?.map_or_else(decide, Ok).with_context(|| {

@@ -64,8 +64,13 @@ pub fn tree_of(run: &Run, named: Option<&Path>, cache: Option<&Path>) -> Result<
 }
 
 /// The tree that `run` was measured on: see [`tree_of`] and [`as_measured`].
-pub fn measured_tree(run: &Run, named: Option<&Path>, patches: &BTreeMap<Patch, String>) -> Result<Tree> {
-    let tree = tree_of(run, named, None).with_context(|| format!("cannot read the run's sources; {PASS_SOURCES}"))?;
+pub fn measured_tree(
+    run: &Run,
+    named: Option<&Path>,
+    cache: Option<&Path>,
+    patches: &BTreeMap<Patch, String>,
+) -> Result<Tree> {
+    let tree = tree_of(run, named, cache).with_context(|| format!("cannot read the run's sources; {PASS_SOURCES}"))?;
     as_measured(run, &tree, patches)
 }
 

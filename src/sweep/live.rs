@@ -8,14 +8,14 @@ use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::audit;
-use super::lab::{Gpu, Lab, Urgency};
 use super::plan::Work;
+use super::running::{Gpu, Sweep, Urgency};
 use crate::compile::{BuiltRow, Rejected, TunedTable};
 use crate::domain::{
     Audit, Batch, Candidate, Check, Fault, Kernel, Observation, Patch, Point, QuantType, Stage, Tuning, TypeTuning,
 };
 use crate::gpu::client::{Answer, Client};
-use crate::gpu::protocol::{Arm, ArmResult, Outcome, Task, Timing};
+use crate::gpu::protocol::{CandidateResult, Outcome, Runnable, Task, Timing};
 use crate::journal::Record;
 use crate::levers::Patcher;
 use crate::tune::{Bench, Request, audit_key};
@@ -32,7 +32,7 @@ const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 5, span_us: 500.0, rou
 const STOCK_ALONE: Timing = Timing { rounds: 4, quiet_rounds: 2, ..CONFIRM };
 
 pub struct Live<'a> {
-    lab: &'a Lab<'a>,
+    sweep: &'a Sweep<'a>,
     gpu: &'a Gpu,
     ty: QuantType,
     rows: BTreeMap<Candidate, BuiltRow>,
@@ -44,10 +44,10 @@ pub struct Live<'a> {
 }
 
 impl<'a> Live<'a> {
-    pub fn new(lab: &'a Lab, gpu: &'a Gpu, ty: QuantType) -> Live<'a> {
+    pub fn new(sweep: &'a Sweep, gpu: &'a Gpu, ty: QuantType) -> Live<'a> {
         let urgency = if ty.is_float() { Urgency::Usual } else { Urgency::CoresWait };
         Live {
-            lab,
+            sweep,
             gpu,
             ty,
             rows: BTreeMap::new(),
@@ -59,11 +59,11 @@ impl<'a> Live<'a> {
     }
 
     fn load_stock(&mut self) -> Result<()> {
-        let lab = self.lab;
+        let sweep = self.sweep;
         if self.ty.is_float() {
-            self.stock = Some(lab.float_kernels.get(|| lab.builder.float_kernels())?);
-        } else if self.stock.is_none() && lab.space.target.types.contains_key(&self.ty) {
-            let (module, rows) = lab.builder.stock_table(self.ty)?;
+            self.stock = Some(sweep.float_kernels.get(|| sweep.builder.float_kernels())?);
+        } else if self.stock.is_none() && sweep.space.target.types.contains_key(&self.ty) {
+            let (module, rows) = sweep.builder.stock_table(self.ty)?;
             self.rows.extend(rows.into_iter().map(|(row, resources)| (row, Ok((module.clone(), resources)))));
             self.stock = Some(module);
         }
@@ -77,7 +77,7 @@ impl<'a> Live<'a> {
         if blocks.is_empty() {
             return Ok(Vec::new());
         }
-        let Err(complaint) = self.lab.mmvq_blocks(self.ty)? else { return Ok(Vec::new()) };
+        let Err(complaint) = self.sweep.mmvq_blocks(self.ty)? else { return Ok(Vec::new()) };
         requests.iter_mut().for_each(|request| request.candidates.retain(|candidate| !blocks.contains(candidate)));
         let failed = blocks.into_iter().map(|block| (block, complaint.clone())).collect();
         self.keep(vec![Observation::Built { ty: self.ty, rows: BTreeMap::new(), failed }])
@@ -85,25 +85,25 @@ impl<'a> Live<'a> {
 
     /// The kernel that runs for `candidate`. In a null test, every row is stock's under another name.
     fn real(&self, candidate: Candidate) -> Candidate {
-        let stock = self.lab.space.stock_kernel(self.ty, candidate).filter(|_| self.lab.job.strategy.null_test);
+        let stock = self.sweep.space.stock_kernel(self.ty, candidate).filter(|_| self.sweep.job.strategy.null_test);
         stock.unwrap_or(candidate).compiled()
     }
 
     /// Makes sure of the modules of `candidates` and of stock. After a resume, the cache may lack what the journal has.
     fn load(&mut self, candidates: impl Iterator<Item = Candidate>) -> Result<()> {
-        self.lab.stop.check()?;
-        let (lab, ty, in_stock) = (self.lab, self.ty, self.lab.builder.stock_kernels(self.ty));
+        self.sweep.stop.check()?;
+        let (sweep, ty, in_stock) = (self.sweep, self.ty, self.sweep.builder.stock_kernels(self.ty));
         let is_missing = |kernel: &Candidate| {
             kernel.row().is_some() && !self.rows.contains_key(kernel) && !in_stock.contains(kernel)
         };
         let missing =
             candidates.map(|candidate| self.real(candidate)).filter(is_missing).sorted().dedup().collect_vec();
         let progress = |kernels: usize| {
-            lab.progress.advance(Work { kernels, timings: 0 });
-            lab.stop.check()
+            sweep.progress.advance(Work { kernels, timings: 0 });
+            sweep.stop.check()
         };
         let (stock, built) = std::thread::scope(|scope| {
-            let built = scope.spawn(|| lab.builder.rows(ty, &missing, &progress));
+            let built = scope.spawn(|| sweep.builder.rows(ty, &missing, &progress));
             (self.load_stock(), built.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         stock?;
@@ -112,20 +112,20 @@ impl<'a> Live<'a> {
         Ok(())
     }
 
-    fn task(&self, point: Point, table: Option<PathBuf>, arms: Vec<Arm>) -> Result<Task> {
-        let of_type = if self.lab.space.target.native_fp4(self.ty) { MAX_NMSE_FP4 } else { MAX_NMSE };
+    fn task(&self, point: Point, table: Option<PathBuf>, runnables: Vec<Runnable>) -> Result<Task> {
+        let of_type = if self.sweep.space.target.native_fp4(self.ty) { MAX_NMSE_FP4 } else { MAX_NMSE };
         let max_nmse = of_type * if point.shape.op.is_gated() { GATED_NMSE_FACTOR } else { 1.0 };
-        let type_id = self.lab.tree.type_info(self.ty)?.id;
-        Ok(Task { point, type_id, table, arms, checks: 1, outliers: false, max_nmse, timing: None })
+        let type_id = self.sweep.tree.type_info(self.ty)?.id;
+        Ok(Task { point, type_id, table, runnables, checks: 1, outliers: false, max_nmse, timing: None })
     }
 
-    fn arm(&self, candidate: Candidate) -> Result<Arm> {
+    fn runnable(&self, candidate: Candidate) -> Result<Runnable> {
         if candidate.block().is_some() {
-            return Ok(Arm { candidate, module: self.lab.mmvq_blocks(self.ty)?.ok() });
+            return Ok(Runnable { candidate, module: self.sweep.mmvq_blocks(self.ty)?.ok() });
         }
         match self.rows.get(&self.real(candidate)) {
-            None => Ok(Arm { candidate, module: None }),
-            Some(Ok((module, _))) => Ok(Arm { candidate, module: Some(module.clone()) }),
+            None => Ok(Runnable { candidate, module: None }),
+            Some(Ok((module, _))) => Ok(Runnable { candidate, module: Some(module.clone()) }),
             Some(Err(complaint)) => {
                 bail!("{} {candidate} compiled when the journal was written, but does not now: {complaint}", self.ty)
             }
@@ -133,16 +133,17 @@ impl<'a> Live<'a> {
     }
 
     fn ask(&self, client: &mut Client, request: &Request, candidates: &[Candidate]) -> Result<Answer> {
-        self.lab.stop.check()?;
-        let arms = [Candidate::Stock].iter().chain(candidates).map(|candidate| self.arm(*candidate)).try_collect()?;
+        self.sweep.stop.check()?;
+        let runnables =
+            [Candidate::Stock].iter().chain(candidates).map(|candidate| self.runnable(*candidate)).try_collect()?;
         let (checks, timing) = match request.stage {
-            Stage::Gate => (2, None),
+            Stage::FirstCheck => (2, None),
             Stage::Outliers => (1, None),
             Stage::Screen => (1, Some(SCREEN)),
             Stage::Confirm if candidates.is_empty() => (1, Some(STOCK_ALONE)),
             Stage::Confirm => (3, Some(CONFIRM)),
         };
-        let task = self.task(request.point, self.stock.clone(), arms)?;
+        let task = self.task(request.point, self.stock.clone(), runnables)?;
         let task = Task { checks, timing, outliers: request.stage == Stage::Outliers, ..task };
         match client.run(&task)? {
             // A fresh worker holds nothing of earlier points.
@@ -163,8 +164,8 @@ impl<'a> Live<'a> {
                 return skipped(format!("too little GPU memory for {} more", bytesize::ByteSize(missing_bytes)));
             }
             Answer::Died { reason, .. } if candidates.is_empty() => return skipped(format!("stock {reason}")),
-            Answer::Died { arm, reason } => {
-                (arm.and_then(|arm| arm.checked_sub(1)).or((candidates.len() == 1).then_some(0)), reason)
+            Answer::Died { suspect, reason } => {
+                (suspect.and_then(|index| index.checked_sub(1)).or((candidates.len() == 1).then_some(0)), reason)
             }
         };
         let Some(suspect) = suspect else {
@@ -181,23 +182,23 @@ impl<'a> Live<'a> {
 
     fn observation(&self, request: &Request, candidates: &[Candidate], outcome: Outcome) -> Result<Observation> {
         let point = request.point;
-        let stock = match outcome.arms.first() {
-            Some(ArmResult::Passed { launch, .. }) => *launch,
-            Some(ArmResult::Wrong(reason)) => {
+        let stock = match outcome.results.first() {
+            Some(CandidateResult::Passed { launch, .. }) => *launch,
+            Some(CandidateResult::Wrong(reason)) => {
                 return Ok(Observation::Skipped { point, reason: format!("stock {reason}") });
             }
             _ => bail!("the worker did not run stock at {point}"),
         };
-        if let Some(fault) = audit::unexpected(&self.lab.space, &TypeTuning::STOCK, &point, stock.pick(), stock) {
+        if let Some(fault) = audit::unexpected(&self.sweep.space, &TypeTuning::STOCK, &point, stock.pick(), stock) {
             bail!("stock {fault}; mmq-tune cannot tune a tree that it does not understand");
         }
-        let Outcome { arms, direct, unsettled, reading } = outcome;
+        let Outcome { results, direct, unsettled, reading } = outcome;
         let mut batch = Batch { direct, unsettled, reading, ..Batch::new(point, request.stage, stock.pick()) };
-        for (&candidate, result) in [Candidate::Stock].iter().chain(candidates).zip(arms) {
+        for (&candidate, result) in [Candidate::Stock].iter().chain(candidates).zip(results) {
             match result {
-                ArmResult::Unsupported => _ = batch.faults.insert(candidate, Fault::Unsupported),
-                ArmResult::Wrong(reason) => _ = batch.faults.insert(candidate, Fault::Failed(reason)),
-                ArmResult::Passed { launch, nmse, ns } => {
+                CandidateResult::Unsupported => _ = batch.faults.insert(candidate, Fault::Unsupported),
+                CandidateResult::Wrong(reason) => _ = batch.faults.insert(candidate, Fault::Failed(reason)),
+                CandidateResult::Passed { launch, nmse, ns } => {
                     let launched = launch.mmq_kernel();
                     ensure!(
                         candidate.row().is_none() || launched == Some(self.real(candidate)),
@@ -218,16 +219,16 @@ impl<'a> Live<'a> {
 
     fn keep(&self, observations: Vec<Observation>) -> Result<Vec<Observation>> {
         // A stop ends the worker and the compilers, for which no candidate is to blame.
-        self.lab.stop.check()?;
+        self.sweep.stop.check()?;
         observations
             .iter()
-            .try_for_each(|observation| self.lab.journal.append(&Record::Observed(observation.clone())))?;
+            .try_for_each(|observation| self.sweep.journal.append(&Record::Observed(observation.clone())))?;
         Ok(observations)
     }
 
     /// The module of MMQ as `tuning` leaves it.
     fn tuned_table(&self, tuning: &TypeTuning) -> Result<PathBuf> {
-        let Lab { tree, space, builder, .. } = *self.lab;
+        let Sweep { tree, space, builder, .. } = *self.sweep;
         let tuning = Tuning::from([(self.ty, tuning.clone())]);
         let patcher = Patcher { tree, target: space.target, tuning: &tuning, scope: space.policy.scope };
         let table = TunedTable {
@@ -260,27 +261,28 @@ impl Bench for Live<'_> {
         self.load(requests.iter().flat_map(|request| &request.candidates).copied())?;
         let mut requests = requests.to_vec();
         let mut observations = self.refuse_unbuilt_blocks(&mut requests)?;
-        let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
+        let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency)?;
         let start = Instant::now();
         for request in &requests {
             observations.extend(self.keep(self.run(&mut client, request, &request.candidates)?)?);
             let timings = request.candidates.len().max(1);
             self.done.timings += timings;
-            self.lab.progress.advance(Work { kernels: 0, timings });
+            self.sweep.progress.advance(Work { kernels: 0, timings });
         }
         self.gpu_time += start.elapsed();
         Ok(observations)
     }
 
     fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
-        self.lab.stop.check()?;
+        self.sweep.stop.check()?;
         let outcome = match self.tuned_table(tuning).map_err(|error| error.downcast::<Rejected>()) {
             Ok(module) => {
-                let (_turn, mut client) = self.lab.client(self.gpu, self.ty, self.urgency)?;
-                let (start, mmq) = (Instant::now(), Arm { candidate: Candidate::Kernel(Kernel::Mmq), module: None });
+                let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency)?;
+                let (start, mmq) =
+                    (Instant::now(), Runnable { candidate: Candidate::Kernel(Kernel::Mmq), module: None });
                 let mut run =
                     |point: Point, module: PathBuf| client.run(&self.task(point, Some(module), vec![mmq.clone()])?);
-                let outcome = audit::run(&self.lab.space, self.ty, &tuning.of_mmq(), &module, &mut run)?;
+                let outcome = audit::run(&self.sweep.space, self.ty, &tuning.of_mmq(), &module, &mut run)?;
                 self.gpu_time += start.elapsed();
                 outcome
             }

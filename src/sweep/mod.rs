@@ -4,7 +4,6 @@ mod audit;
 mod carried;
 pub mod conclude;
 pub mod cost;
-mod lab;
 mod live;
 pub mod measured;
 pub mod options;
@@ -13,6 +12,8 @@ pub mod policy;
 pub mod progress;
 mod recording;
 pub mod replayed;
+mod running;
+mod searches;
 pub mod stop;
 
 pub use options::Options;

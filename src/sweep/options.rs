@@ -123,7 +123,7 @@ impl Options {
             || !(self.model.is_empty() && self.shape.is_empty() && self.ubatch.is_empty() && self.guard.is_empty());
         let spec = self.spec.as_deref().map(Options::read_spec).transpose()?.unwrap_or_default();
         let options = self.or(spec).or(Options::read_spec("default")?);
-        let carried = options.from.as_deref().map(Carried::read).transpose()?;
+        let carried = options.from.as_deref().map(|run| Carried::read(run, options.cache.as_deref())).transpose()?;
         Ok(Options { carried: carried.map(Arc::new), ..options })
     }
 

@@ -10,14 +10,21 @@ use crate::levers::Space;
 use crate::tune::{Case, Evidence, Problem, Race, carried_kernels, races};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
-const KERNELS_PER_FIRST_ROW: [f64; 2] = [0.88, 5.4];
-const FINALISTS_PER_KEY: [f64; 2] = [2.5, 30.0];
+const SEARCH: Breadth = Breadth { kernels_per_first_row: 0.88, finalists_per_race: 2.5 };
+const EXHAUSTIVE: Breadth = Breadth { kernels_per_first_row: 5.4, finalists_per_race: 30.0 };
+const TIMINGS_PER_KERNEL: usize = 12;
 const TIMINGS_PER_POINT: usize = 5;
 const CORE_SECONDS_PER_KERNEL: f64 = 3.7;
 const CORE_SECONDS_PER_TABLE: f64 = 170.0;
 const HARNESS_SECONDS: f64 = 90.0;
 const FINISHED_TABLE_SECONDS: f64 = 80.0;
 const GPU_SECONDS_PER_TIMING: f64 = 0.006;
+
+/// How much a strategy tries.
+struct Breadth {
+    kernels_per_first_row: f64,
+    finalists_per_race: f64,
+}
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
 pub struct Work {
@@ -54,14 +61,16 @@ pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
         let expected = Work { kernels: first_kernels.len(), timings: TIMINGS_PER_POINT * problem.points.len() };
         return TypePlan { ty, first_kernels, expected };
     }
-    let (races, mode) = (usual_races(space, &problem), usize::from(job.strategy.exhaustive));
+    let races = usual_races(space, &problem);
+    let breadth = if job.strategy.exhaustive { EXHAUSTIVE } else { SEARCH };
     let of_races =
         races.iter().flat_map(|race| race.first_kernels(&job.strategy).into_iter().chain(race.stock_kernel()));
     let first_kernels = of_races.sorted().dedup().collect_vec();
-    let kernels = (first_kernels.len() as f64 * KERNELS_PER_FIRST_ROW[mode]) as usize;
+    let kernels = (first_kernels.len() as f64 * breadth.kernels_per_first_row) as usize;
     let reached: usize = races.iter().map(|race| race.points.len()).sum();
-    let timings =
-        12 * kernels + (reached as f64 * FINALISTS_PER_KEY[mode]) as usize + TIMINGS_PER_POINT * problem.points.len();
+    let timings = TIMINGS_PER_KERNEL * kernels
+        + (reached as f64 * breadth.finalists_per_race) as usize
+        + TIMINGS_PER_POINT * problem.points.len();
     TypePlan { ty, first_kernels, expected: Work { kernels, timings } }
 }
 

@@ -68,7 +68,12 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
             card.name
         );
     }
-    let tree = conclude::measured_tree(&recording, options.llama_cpp.as_deref(), &Default::default())?;
+    let tree = conclude::measured_tree(
+        &recording,
+        options.llama_cpp.as_deref(),
+        options.cache.as_deref(),
+        &Default::default(),
+    )?;
     let target = Target::new(&tree, card.arch, card.limits)?;
     let mut job = options.job(&tree, &target, arguments)?;
     job.commit = tree.commit.clone().or(recording.job()?.commit.clone());

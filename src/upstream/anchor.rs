@@ -5,6 +5,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 
 use super::cpp;
+use crate::patterns::regex;
 
 /// Where in a file an anchor lies.
 #[derive(Clone, Copy, Debug)]
@@ -70,7 +71,7 @@ impl Anchor<'_> {
         let (file, pattern) = (self.file, self.pattern.replace('@', self.subject));
         let code = cpp::blank_comments(text);
         let within = self.scope_in(&code)?;
-        let regex = cpp::regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
+        let regex = regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
         let found: Vec<Range<usize>> = regex.find_iter(&code[within.clone()]).map(|found| found.range()).collect();
         let place = match self.scope {
             Scope::File => String::new(),

@@ -6,7 +6,8 @@ use anyhow::{Error, Result, anyhow, bail};
 use itertools::Itertools;
 
 use super::arch::ALL;
-use super::{Arch, Vendor, regex};
+use super::{Arch, Vendor};
+use crate::patterns::regex;
 
 /// `sm_86`, `sm86`, `compute_86`, `8.6`, `8.6+ptx`, `89-real`, `120a-real`: from Maxwell on.
 const NVIDIA: &str =

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use super::resolver::Resolver;
 use super::tree::{CUDA_DIR, cuda_path};
 use super::{Arch, Tree, Vendor, cpp, table};
+use crate::patterns::regex;
 
 /// Beside the matmuls' own sources, whose names start with `mm`.
 const OTHER_KERNELS: [&str; 3] = ["quantize.cu", "convert.cu", "unary.cu"];
@@ -21,7 +22,7 @@ impl Tree {
             let name = path.strip_prefix(&cuda_path("")).unwrap_or_default();
             (name.starts_with("mm") && name.ends_with(".cu")) || OTHER_KERNELS.contains(&name)
         };
-        let include = cpp::regex(r#"(?m)^\s*#\s*include\s*"([^"]+)""#);
+        let include = regex(r#"(?m)^\s*#\s*include\s*"([^"]+)""#);
         let (mut found, mut waiting) =
             (BTreeSet::new(), self.files.keys().map(String::as_str).filter(is_kernel).collect_vec());
         while let Some(path) = waiting.pop() {

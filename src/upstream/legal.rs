@@ -72,8 +72,8 @@ pub fn is_legal_in_family(target: &Target, ty: QuantType, row: Row) -> bool {
     target.shared_with.iter().all(|(arch, matrix_cores)| faults(*arch, *matrix_cores, ty, row).is_empty())
 }
 
-/// The shared memory, in KiB, that one row of each type and class must fit: the 48 that upstream asks of
-/// a device. Q2_K's stock tile of 128 rows is larger by itself, and serves only devices with 64.
+/// The shared memory, in KiB, that one row of each type must fit, with fallback and without: the 48 that upstream
+/// asks of a device. Q2_K's stock tile of 128 rows is larger by itself, and serves only devices with 64.
 pub fn portable_kib(of_type: &TypeRows) -> u32 {
     let stock_tile = Setting { nthreads: 256, occupancy: 1, i: 128, stream_k: StreamK::Off };
     if of_type.shared_bytes(16, stock_tile) > 48 << 10 { 64 } else { 48 }

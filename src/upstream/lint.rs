@@ -109,11 +109,11 @@ impl Linter<'_> {
         let layout =
             |entry: &Entry| entry.case.as_ref().map(|(_, layout)| (layout.sram.clone(), layout.k_vram.clone()));
         let native_fp4 = table.name.starts_with("blackwell") && enumerator.ends_with("FP4");
-        let voters = self.resolver.tables.iter().filter(|other| !native_fp4 || other.name == table.name);
-        let votes =
-            voters.flat_map(|other| &other.entries).filter(|entry| entry.enumerator == enumerator).filter_map(layout);
+        let tables = self.resolver.tables.iter().filter(|other| !native_fp4 || other.name == table.name);
+        let layouts =
+            tables.flat_map(|other| &other.entries).filter(|entry| entry.enumerator == enumerator).filter_map(layout);
         let Some(((sram, k_vram), _)) =
-            votes.counts().into_iter().max_by_key(|(layout, count)| (*count, layout.clone()))
+            layouts.counts().into_iter().max_by_key(|(layout, count)| (*count, layout.clone()))
         else {
             return;
         };
@@ -170,8 +170,8 @@ impl Linter<'_> {
             Ok(None) => return,
             Err(error) => return self.fault(table, line, format!("{error:#}")),
         };
-        for (class, words) in [(&rows.plain, "without"), (&rows.fallback, "with")] {
-            if required && !legal::has_portable_row(&rows, class) {
+        for (set, words) in [(&rows.plain, "without"), (&rows.fallback, "with")] {
+            if required && !legal::has_portable_row(&rows, set) {
                 let kib = legal::portable_kib(&rows);
                 self.fault(
                     table,
@@ -184,8 +184,8 @@ impl Linter<'_> {
             return;
         }
         for (j, setting) in &rows.plain {
-            let Some(twin) = rows.fallback.get(j) else { continue };
-            let (own, other) = (rows.shared_bytes(*j, *setting), rows.shared_bytes(*j, *twin));
+            let Some(with_fallback) = rows.fallback.get(j) else { continue };
+            let (own, other) = (rows.shared_bytes(*j, *setting), rows.shared_bytes(*j, *with_fallback));
             let place = |table: &Table| {
                 table.entry(&enumerator, *j, false).or(table.entry(&enumerator, *j, true)).map(|entry| entry.line)
             };

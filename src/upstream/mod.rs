@@ -26,7 +26,7 @@ pub mod types;
 pub use anchor::Anchor;
 pub use arch::{Arch, Limits, Vendor};
 pub use cpp::Program;
-pub(crate) use cpp::{blank_comments, regex};
+pub(crate) use cpp::blank_comments;
 pub use repository::{Commit, Repository};
 pub use resolver::HAS_BF16;
 pub use sources::Sources;

@@ -10,8 +10,8 @@ use itertools::Itertools;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 
-use super::cpp::regex;
 use crate::cache::{Part, Root, TREE_MARK};
+use crate::patterns::regex;
 
 const UPSTREAM: &str = "https://github.com/ggml-org/llama.cpp";
 

@@ -9,6 +9,7 @@ use super::cpp::{self, Program, Value};
 use super::edit::Edited;
 use super::{Anchor, Arch, Limits, Tree, Vendor};
 use crate::domain::{Family, Kernel, MAX_SMALL_N, Point, QuantType};
+use crate::patterns::regex;
 
 /// `mmq-few` takes its tokens in groups of eight, and has kernels for up to three of them.
 const FEW_GROUP: u32 = 8;
@@ -21,6 +22,8 @@ const LONG_ROW: u32 = 64 * FEW_UNIT;
 /// The templates that the switch on the type calls, in `mmvq.cu` and `mmq-few.cu`.
 pub const MMVQ_BY_TYPE: &str = "mul_mat_vec_q_switch_ncols_dst";
 pub const FEW_BY_TYPE: &str = "launch_mul_mat_q_few_switch_ncg";
+/// The copy of `mmvq.cu` in which the lever `mmvq` lists every block, within the folder of GPU kernels.
+pub const MMVQ_BLOCKS_SOURCE: &str = "mmq-tune/mmvq-blocks.cu";
 
 /// The GPUs on which MMVQ does not fuse.
 const NO_FUSION: Anchor =
@@ -104,7 +107,7 @@ impl Thresholds {
 
 /// The enumerators that `template` is instantiated with in `code`.
 pub fn instantiated<'a>(code: &'a str, template: &str) -> Vec<&'a str> {
-    let pattern = cpp::regex(&format!(r"{template}<(GGML_TYPE_\w+)>"));
+    let pattern = regex(&format!(r"{template}<(GGML_TYPE_\w+)>"));
     pattern.captures_iter(code).map(|found| found.extract::<1>().1[0]).unique().collect()
 }
 

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
 use super::checkout::line_ends::LineEnds;
-use super::{Arch, Tree, cpp};
+use super::{Arch, Tree};
 use crate::digest::digest;
+use crate::patterns::regex;
 
 /// What a journal records of the sources that were measured.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,7 +62,7 @@ impl Sources {
 impl Tree {
     /// The name and number of each part of ggml's version, from its CMake file.
     pub fn version(&self) -> Vec<[&str; 2]> {
-        let part = cpp::regex(r"set\((GGML_VERSION_(?:MAJOR|MINOR|PATCH)) ([0-9]+)\)");
+        let part = regex(r"set\((GGML_VERSION_(?:MAJOR|MINOR|PATCH)) ([0-9]+)\)");
         part.captures_iter(self.file("CMakeLists.txt").unwrap_or_default()).map(|found| found.extract().1).collect()
     }
 

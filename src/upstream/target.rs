@@ -76,7 +76,7 @@ impl Target {
         self.shared_with.is_empty() || self.tables[0].name == self.arch.generation()
     }
 
-    /// The stock rows of a type and class; none for a float type.
+    /// The stock rows of a type, with fallback or without; none for a float type.
     pub fn stock(&self, ty: QuantType, fallback: bool) -> &Rows {
         static NONE: Rows = Rows::new();
         self.types.get(&ty).map_or(&NONE, |rows| if fallback { &rows.fallback } else { &rows.plain })

@@ -7,6 +7,7 @@ use regex::Regex;
 
 use super::cpp::{self, Program};
 use crate::domain::QuantType;
+use crate::patterns::regex;
 
 #[derive(Clone, Copy, Debug)]
 pub struct TypeInfo {
@@ -39,9 +40,9 @@ fn block_bytes(name: &str, common_h: &str, program: &Program) -> Option<u32> {
 
 /// Reads the types from the text of `ggml.h`, `ggml.c` and `ggml-common.h`.
 pub(super) fn read(ggml_h: &str, ggml_c: &str, common_h: &str, program: &Program) -> Result<Vec<TypeInfo>> {
-    static ID: LazyLock<Regex> = LazyLock::new(|| cpp::regex(r"(GGML_TYPE_[A-Z0-9_]+)\s*=\s*([0-9]+)"));
+    static ID: LazyLock<Regex> = LazyLock::new(|| regex(r"(GGML_TYPE_[A-Z0-9_]+)\s*=\s*([0-9]+)"));
     static TRAITS: LazyLock<Regex> = LazyLock::new(|| {
-        cpp::regex(r#"\[(GGML_TYPE_[A-Z0-9_]+)\]\s*=\s*\{\s*\.type_name\s*=\s*"([^"]+)",\s*\.blck_size\s*=\s*([^,]+),"#)
+        regex(r#"\[(GGML_TYPE_[A-Z0-9_]+)\]\s*=\s*\{\s*\.type_name\s*=\s*"([^"]+)",\s*\.blck_size\s*=\s*([^,]+),"#)
     });
     let header = cpp::blank_comments(ggml_h);
     let ids: Vec<_> = ID.captures_iter(&header).map(|found| found.extract().1).collect();

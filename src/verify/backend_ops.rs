@@ -7,7 +7,7 @@ use super::cmake::BACKEND_OPS;
 use super::programs::Programs;
 use crate::domain::QuantType;
 use crate::journal::verification::BackendOps;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 pub const SOURCE: &str = "tests/test-backend-ops.cpp";
 

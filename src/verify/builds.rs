@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::cmake::{BACKEND_OPS, CLI, DRIVER, LLAMA_BENCH, PERPLEXITY, SERVER, Workshop};
+use super::cmake::{BACKEND_OPS, BuildFolder, CLI, DRIVER, LLAMA_BENCH, PERPLEXITY, SERVER};
 use super::programs::{Flags, Programs};
 use super::sources::Sources;
 use super::{backend_ops, perplexity};
@@ -29,6 +29,13 @@ pub enum Purpose {
 pub enum Side {
     Stock,
     Patched,
+}
+
+/// One for each side.
+#[derive(Default)]
+pub struct Sides<T> {
+    pub stock: T,
+    pub patched: T,
 }
 
 pub struct Builds {
@@ -62,18 +69,25 @@ impl Builds {
         wanted.into_iter().filter_map(|(program, is_wanted)| is_wanted.then_some(program)).collect_vec()
     }
 
-    fn workshop(&self) -> Result<Workshop> {
-        Workshop::open(&self.cache.folder(Part::Builds), &*self.compiler, self.device.arch()?, self.jobs)
+    fn build_folder(&self) -> Result<BuildFolder> {
+        BuildFolder::open(&self.cache.folder(Part::Builds), &*self.compiler, self.device.arch()?, self.jobs)
     }
 
     pub fn has(&self, side: Side, sources: &Sources) -> Result<bool> {
-        Ok(self.workshop()?.has_built(sources, &self.programs(side, sources)))
+        Ok(self.build_folder()?.has_built(sources, &self.programs(side, sources)))
+    }
+
+    pub(super) fn build_both(&self, sources: Sides<Sources>, flags: &Flags) -> Result<Sides<Programs>> {
+        Ok(Sides {
+            stock: self.build(Side::Stock, &sources.stock, flags.clone())?,
+            patched: self.build(Side::Patched, &sources.patched, flags.clone())?,
+        })
     }
 
     pub fn build(&self, side: Side, sources: &Sources, flags: Flags) -> Result<Programs> {
         Ok(Programs {
             side: side.into(),
-            folder: self.workshop()?.build(side.into(), sources, &self.programs(side, sources))?,
+            folder: self.build_folder()?.build(side.into(), sources, &self.programs(side, sources))?,
             library_dirs: self.compiler.library_dirs().into_iter().map(Path::to_owned).collect(),
             gpu: self.device.visibility.clone(),
             llama_bench: sources.has_llama_bench(),

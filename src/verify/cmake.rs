@@ -35,7 +35,7 @@ pub const SERVER: &str = "llama-server";
 pub const CLI: &str = "llama-cli";
 pub const BACKEND_OPS: &str = "test-backend-ops";
 
-pub struct Workshop {
+pub struct BuildFolder {
     folder: PathBuf,
     flags: Vec<String>,
     environment: Vec<(&'static str, PathBuf)>,
@@ -52,8 +52,8 @@ pub fn check_tools() -> Result<()> {
     Ok(())
 }
 
-impl Workshop {
-    pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<Workshop> {
+impl BuildFolder {
+    pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<BuildFolder> {
         check_tools()?;
         let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(arch)].concat();
         flags.extend(which::which("ninja").is_ok().then(|| "-GNinja".to_owned()));
@@ -67,7 +67,7 @@ impl Workshop {
             crate::note("waiting for another mmq-tune to finish its builds");
             lock.lock()?;
         }
-        Ok(Workshop { folder, flags, environment: compiler.cmake_environment(), jobs, _lock: lock })
+        Ok(BuildFolder { folder, flags, environment: compiler.cmake_environment(), jobs, _lock: lock })
     }
 
     pub fn has_built(&self, sources: &Sources, programs: &[&str]) -> bool {

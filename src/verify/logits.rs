@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use super::builds::Sides;
 use super::programs::{Job, Programs};
 use crate::domain::MAX_SMALL_N;
 use crate::journal::verification::Logits;
@@ -35,7 +36,7 @@ pub fn prompts(ubatches: &[u32]) -> Vec<Job> {
 }
 
 pub fn compare(
-    [stock, patched]: &[Programs; 2],
+    Sides { stock, patched }: &Sides<Programs>,
     model: &Path,
     ubatches: &[u32],
     tolerance: Option<f32>,

@@ -6,12 +6,13 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
+use super::builds::Sides;
 use super::cmake::PERPLEXITY;
 use super::programs::Programs;
 use crate::children;
 use crate::gpu::ONLY_DEVICE;
 use crate::journal::verification::Perplexity;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 pub const SOURCE: &str = "tools/perplexity/CMakeLists.txt";
 
@@ -20,7 +21,12 @@ const LEAST_CONTEXT: u32 = 512;
 const MOST_TOKENS: u32 = 8192;
 
 /// Runs stock and then the patched side on the start of `text`, in batches of `ubatch` tokens.
-pub fn compare([stock, patched]: &[Programs; 2], model: &Path, text: &Path, ubatch: u32) -> Result<Perplexity> {
+pub fn compare(
+    Sides { stock, patched }: &Sides<Programs>,
+    model: &Path,
+    text: &Path,
+    ubatch: u32,
+) -> Result<Perplexity> {
     let folder = children::scratch()?;
     let (context, logits) = (ubatch.max(LEAST_CONTEXT), folder.path().join("stock.logits"));
     let chunks = MOST_TOKENS.div_ceil(context);

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
+use super::builds::Sides;
 use super::programs::{Job, OutOfMemory, Programs};
 use crate::domain::MAX_SMALL_N;
 use crate::journal::verification::Test;
@@ -61,18 +62,24 @@ impl Timing {
     }
 
     /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
-    pub fn compare(&self, sides: &[Programs; 2], model: &Path) -> Result<Vec<Test>> {
+    pub fn compare(&self, sides: &Sides<Programs>, model: &Path) -> Result<Vec<Test>> {
         let jobs = self.jobs();
-        let mut speeds: [Vec<Vec<f32>>; 2] = Default::default();
-        for round in 0..self.rounds as usize {
-            note(&format!("  round {} of {}", round + 1, self.rounds));
-            for side in [round % 2, 1 - round % 2] {
-                speeds[side].push(sides[side].time(model, &jobs, self.repetitions)?);
+        let mut speeds: Sides<Vec<Vec<f32>>> = Sides::default();
+        for round in 1..=self.rounds {
+            note(&format!("  round {round} of {}", self.rounds));
+            let mut order = [(&sides.stock, &mut speeds.stock), (&sides.patched, &mut speeds.patched)];
+            if round.is_multiple_of(2) {
+                order.reverse();
+            }
+            for (programs, rounds) in order {
+                rounds.push(programs.time(model, &jobs, self.repetitions)?);
             }
         }
-        let test = |(index, job): (usize, Job)| {
-            let [stock, patched] = speeds.each_ref().map(|rounds| rounds.iter().map(|round| round[index]).collect());
-            Test { ubatch: job.ubatch, tokens: job.tokens, stock, patched }
+        let test = |(index, job): (usize, Job)| Test {
+            ubatch: job.ubatch,
+            tokens: job.tokens,
+            stock: speeds.stock.iter().map(|round| round[index]).collect(),
+            patched: speeds.patched.iter().map(|round| round[index]).collect(),
         };
         Ok(jobs.into_iter().enumerate().map(test).sorted_by_key(|test| test.ubatch.is_none()).collect())
     }

@@ -203,8 +203,8 @@ impl Assembler<'_> {
         let with_prompts = self.workload.models.iter().filter(|model| model.ubatches.iter().any(|n| *n > MAX_SMALL_N));
         let shapes = with_prompts.flat_map(|model| &model.ops).map(|op| op.shape);
         let dense = shapes.filter(|shape| shape.op.family() == Family::Dense && target.types.contains_key(&shape.ty));
-        for (_, class) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
-            let ends = class.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
+        for (_, alike) in dense.into_group_map_by(|shape| (shape.ty, shape.fallback())).into_iter().sorted() {
+            let ends = alike.iter().map(|shape| Shape { k: SHORT_ROW, ..shape.lone() }).minmax_by_key(|shape| shape.m);
             let shapes = ends.into_option().into_iter().flat_map(<[Shape; 2]>::from).dedup();
             let (name, ops) = (SHORT_ROWS.into(), shapes.map(|shape| Counted::new(shape, 1)).collect_vec());
             let flops = ops.iter().map(Counted::flops_per_token).sum();

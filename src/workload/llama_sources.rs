@@ -9,8 +9,9 @@ use regex::Regex;
 
 use crate::domain::QuantType;
 use crate::files;
+use crate::patterns::regex;
 use crate::upstream::tree::MAX_SOURCE_MIB;
-use crate::upstream::{Tree, blank_comments, bundled, regex};
+use crate::upstream::{Tree, blank_comments, bundled};
 
 /// What llama.cpp does with a tensor's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -110,7 +110,9 @@ fn a_wrong_row_is_never_timed_however_fast() {
     let swept = ModelGpu::new(&target, &time).resume(&table_job(&target), &[]).remove(0);
     assert_eq!(swept.decision.tuning, TypeTuning::STOCK);
     assert!(swept.decision.refusals.iter().any(|refusal| refusal.reason.contains("unwritten")));
-    assert!(!timed(&swept.log).iter().any(|(_, stage, one)| *stage != Stage::Gate && one.row().is_some_and(is_small)));
+    assert!(
+        !timed(&swept.log).iter().any(|(_, stage, one)| *stage != Stage::FirstCheck && one.row().is_some_and(is_small))
+    );
 }
 
 #[test]

@@ -43,6 +43,20 @@ fn a_name_is_split_into_a_url_and_a_ref() {
 }
 
 #[test]
+fn a_replay_and_a_carried_run_fetch_into_the_cache_that_is_named() {
+    let (repository, folder) = (git_checkout(), scratch());
+    let has_tree = |cache: &str| folder.path().join(cache).join("trees").join(head(&repository)).exists();
+    let url = format!("file://{}", repository.path().display());
+    with_cache(&folder, &format!("{SMALL} --llama-cpp {url} --cache first --out run")).ok();
+    assert!(has_tree("first"));
+
+    // A journal alone lists no changes, so its tree is needed to find them.
+    std::fs::remove_dir_all(folder.path().join("first")).unwrap();
+    with_cache(&folder, "plan --arch sm_90 --types q4_K --from run/run.jsonl --cache second").ok();
+    assert!(has_tree("second") && !has_tree("cache"));
+}
+
+#[test]
 fn a_run_stays_with_the_commit_that_it_fetched_and_its_report_names_it() {
     let (repository, folder) = (git_checkout(), scratch());
     let (url, measured) = (format!("file://{}", repository.path().display()), head(&repository));

@@ -23,6 +23,26 @@ fn every_command_has_an_example_a_man_page_completions_and_a_line_in_the_manual(
 }
 
 #[test]
+fn each_folder_imports_only_what_the_architecture_page_says() {
+    let page = read(repository("docs/architecture.md"));
+    let rows = page.lines().filter_map(|line| line.strip_prefix("| `src/")?.split_once("/` |"));
+    let rows: Vec<(&str, &str)> = rows.map(|(folder, rest)| (folder, rest.split('|').nth(1).unwrap())).collect();
+    let children = std::fs::read_dir(repository("src")).unwrap();
+    assert_eq!(rows.len(), children.filter(|child| child.as_ref().unwrap().path().is_dir()).count());
+
+    for (index, (folder, named)) in rows.iter().enumerate() {
+        let files = walkdir::WalkDir::new(repository("src").join(folder)).into_iter().map(Result::unwrap);
+        let code: String = files.filter(|file| file.file_type().is_file()).map(|file| read(file.path())).collect();
+        for (other_index, (other, _)) in rows.iter().enumerate() {
+            let is_allowed =
+                other == folder || named.contains(other) || (named.contains("above") && other_index < index);
+            let import = regex::Regex::new(&format!(r"crate::(\{{[^}}]*\b)?{other}\b")).unwrap();
+            assert!(is_allowed || !import.is_match(&code), "{folder} imports {other}");
+        }
+    }
+}
+
+#[test]
 fn no_color_is_respected_and_a_closed_pipe_is_no_error() {
     let help = |no_color: &str| run(command("--help").env("CLICOLOR_FORCE", "1").env("NO_COLOR", no_color)).ok().out;
     assert!(help("").contains('\x1b') && !help("1").contains('\x1b'));

@@ -7,7 +7,7 @@ use regex::Regex;
 
 use crate::compare::field;
 use crate::compare::measurement::Record;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 // Every row below takes a copy of these, so they are kept short.
 const MAX_HEADING_CHARS: usize = 100;

@@ -12,7 +12,7 @@ use super::line_at;
 use crate::compare::measurement::Record;
 use crate::compare::results::Benchmark;
 use crate::compare::{field, number};
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 static PIECE: LazyLock<Regex> = LazyLock::new(|| {
     regex(

@@ -10,7 +10,7 @@ use super::cells::is_title;
 use crate::compare::field;
 use crate::compare::number::MeanAndDeviation;
 use crate::compare::tool::Tool;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 const SPEED_COLUMNS: [&str; 4] = ["t/s", "avg_ts", "speed_pp", "flops"];
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::{MAX_RECORD_BYTES, line_at};
 use crate::compare::field;
 use crate::compare::results::Benchmark;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 /// An object's text up to its next brace that is not in a string.
 static OBJECT_START: LazyLock<Regex> = LazyLock::new(|| regex(r#"\{\s*(?:"(?:[^"\\\n]|\\.)*"[^"{}]*)+"#));

@@ -17,8 +17,9 @@ use anyhow::{Context, Result, ensure};
 use regex::Regex;
 
 use super::results::Benchmark;
-use crate::upstream::regex;
 use cells::Delimiter;
+
+use crate::patterns::regex;
 
 /// A full test-backend-ops run prints under a megabyte.
 const MAX_MIB: usize = 64;

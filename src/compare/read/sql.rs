@@ -10,7 +10,7 @@ use super::cells::{QuotedSplitter, record};
 use super::{MAX_RECORD_BYTES, line_at};
 use crate::compare::field;
 use crate::compare::results::Benchmark;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 /// A statement, whole or not, that fills one of the tools' tables or has one of their speeds.
 pub static INSERT: LazyLock<Regex> =

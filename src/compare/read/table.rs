@@ -14,7 +14,7 @@ use super::cells::{self, Delimiter, QuotedSplitter};
 use super::header::{Header, Line, has_deviation, may_be_header};
 use crate::compare::results::Benchmark;
 use crate::compare::tool::Tool;
-use crate::upstream::regex;
+use crate::patterns::regex;
 
 /// What a spreadsheet's last row is called.
 const TOTALS: [&str; 5] = ["total", "totals", "sum", "average", "mean"];

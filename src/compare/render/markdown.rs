@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::compare::comparison::{Comparison, Key, Pair, Section, describe, geometric_mean, worst};
 use crate::compare::field;
-use crate::emit::markdown::{escape, head, row};
+use crate::markdown::{escape, head, row};
 
 /// What the two files are called in the output.
 pub struct SideNames {

@@ -3,7 +3,7 @@
 use crate::domain::Family;
 use crate::emit::Findings;
 use crate::emit::findings::{mean_speedup, with_interval};
-use crate::emit::markdown::{details, escape, head, row};
+use crate::markdown::{details, escape, head, row};
 
 pub fn cards(findings: &Findings) -> String {
     if findings.others.is_empty() {

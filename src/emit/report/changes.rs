@@ -7,8 +7,8 @@ use crate::domain::{
     changed_widths,
 };
 use crate::emit::findings::mean_speedup;
-use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
+use crate::markdown::{details, head, row, within};
 use crate::tune::results::PointResult;
 
 const SECTION_BYTES: usize = 4500;

@@ -5,9 +5,9 @@ use itertools::Itertools;
 use crate::domain::{Patch, RowSet};
 use crate::emit::Findings;
 use crate::emit::costs::{COLUMNS, cells};
-use crate::emit::markdown::{escape, head, row};
 use crate::journal::cost::PatchCost;
 use crate::levers::RowSpace;
+use crate::markdown::{escape, head, row};
 
 /// The rows of `patch` that its table lacks in stock. A changed row takes the place of a kernel, and adds none.
 fn new_rows(findings: &Findings, patch: Patch) -> usize {

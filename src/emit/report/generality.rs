@@ -6,7 +6,7 @@ use crate::domain::Family;
 use crate::domain::stats::mean;
 use crate::emit::Findings;
 use crate::emit::findings::{mean_speedup, speedup, with_interval};
-use crate::emit::markdown::{escape, head, row, within};
+use crate::markdown::{escape, head, row, within};
 use crate::tune::results::{self, Ceiling};
 
 /// Below this share of the speed of the best choice per point, the report says where a type's rules fall short.

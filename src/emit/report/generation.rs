@@ -5,7 +5,7 @@ use itertools::Itertools;
 use crate::emit::Findings;
 use crate::emit::findings::{mean_speedup, speedup};
 use crate::emit::generation::Generation;
-use crate::emit::markdown::{escape, head, row, within};
+use crate::markdown::{escape, head, row, within};
 
 /// The columns beside n = 1, where the sweep has them.
 const BATCHES: [u32; 3] = [2, 4, 8];

@@ -13,7 +13,7 @@ mod unmeasured;
 mod verified;
 
 use super::Findings;
-use super::markdown::escape;
+use crate::markdown::escape;
 
 /// GitHub takes 65,536 characters. This is in bytes, and leaves room for the user's own words.
 const MAX_BYTES: usize = 62_000;

@@ -2,8 +2,8 @@
 
 use itertools::Itertools;
 
-use crate::emit::markdown::{details, head, row, within};
 use crate::emit::{Findings, TypeFindings};
+use crate::markdown::{details, head, row, within};
 use crate::tune::results::PointResult;
 use crate::upstream::Vendor;
 

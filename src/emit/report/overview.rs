@@ -7,10 +7,10 @@ use crate::domain::{Model, Patch, TypeTuning};
 use crate::emit::carried::Outcome;
 use crate::emit::findings::{ModelTime, mean_speedup, prompts, speedup, with_interval};
 use crate::emit::generation::Generation;
-use crate::emit::markdown::{escape, head, row, within};
 use crate::emit::plots::{self, GENERATION, SPEEDUP, TFLOPS};
 use crate::emit::{Findings, TypeFindings};
 use crate::levers::LeftOut;
+use crate::markdown::{escape, head, row, within};
 use crate::tune::results::PointResult;
 
 /// The columns of the table of models, where the sweep has them.

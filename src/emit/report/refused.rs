@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::emit::Findings;
-use crate::emit::markdown::{details, escape, head, row, within};
+use crate::markdown::{details, escape, head, row, within};
 
 pub fn refused(findings: &Findings) -> String {
     // Each type's first refusals come before any type's later ones, so that none is crowded out.

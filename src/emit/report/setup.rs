@@ -3,9 +3,10 @@
 use itertools::Itertools;
 
 use crate::domain::stats::quantile;
-use crate::domain::{Batch, LeverName, Observation};
+use crate::domain::{Batch, LeverName, Observation, Policy};
 use crate::emit::Findings;
-use crate::emit::markdown::{self, escape, within};
+use crate::journal::Card;
+use crate::markdown::{self, escape, within};
 use crate::tune::results;
 
 const MAX_COMMAND_BYTES: usize = 3000;
@@ -18,85 +19,70 @@ fn batches<'a>(findings: &'a Findings) -> impl Iterator<Item = &'a Batch> {
         .filter_map(Observation::batch)
 }
 
-pub fn setup(findings: &Findings) -> String {
-    let (header, policy) = (&findings.run.header, &findings.policy);
+fn card(card: &Card) -> String {
+    let silicon = card.overridden_from.as_deref().map(escape);
+    let overridden = silicon.map_or(String::new(), |silicon| format!(", a {silicon} under HSA_OVERRIDE_GFX_VERSION"));
+    format!("{} ({}{overridden})", escape(&card.name), card.arch)
+}
+
+fn noise_floor(findings: &Findings) -> String {
     let noise = findings.types.iter().flat_map(|of_type| results::noise(&of_type.evidence)).collect_vec();
-    let noise = match noise.len() {
+    match noise.len() {
         0 => "not measured".into(),
         count => format!(
             "stock against itself at {count} points: median {:.1}%, 95th percentile {:.1}%",
             100.0 * quantile(&noise, 0.5),
             100.0 * quantile(&noise, 0.95)
         ),
-    };
-    let overridden = header
-        .card
-        .overridden_from
-        .as_ref()
-        .map_or(String::new(), |silicon| format!(", a {} under HSA_OVERRIDE_GFX_VERSION", escape(silicon)));
-    let mut rows = vec![
-        ["Card".into(), format!("{} ({}{overridden})", escape(&header.card.name), header.card.arch)],
-        ["Driver".into(), escape(&header.card.driver)],
-        ["Compiler".into(), escape(&header.compiler)],
-        [
-            "Sources".into(),
-            format!(
-                "ggml {}, fingerprint {}",
-                escape(&header.sources.ggml_version),
-                escape(&header.sources.fingerprint)
-            ),
-        ],
-        ["Noise floor".into(), noise],
-    ];
+    }
+}
+
+fn clock(findings: &Findings) -> Option<String> {
     let readings = batches(findings).filter_map(|batch| batch.reading).collect_vec();
-    if let (Some((slow, fast)), Some(hot)) =
-        (readings.iter().map(|r| r.mhz).minmax().into_option(), readings.iter().map(|r| r.celsius).max())
-    {
-        rows.push(["Clock".into(), format!("{slow} to {fast} MHz, at up to {hot} °C")]);
-    }
-    let unsettled = batches(findings).filter_map(|batch| batch.unsettled.as_ref()).counts();
-    if !unsettled.is_empty() {
-        let counts =
-            unsettled.iter().sorted().map(|(reason, count)| format!("in {count}, {}", escape(reason))).join("; ");
-        rows.push(["Did not settle".into(), format!("of {} batches: {counts}", batches(findings).count())]);
-    }
-    let launches: u32 = findings
-        .types
-        .iter()
-        .filter_map(|of_type| of_type.evidence.audit(&of_type.decision.tuning))
-        .map(|audit| audit.launches)
-        .sum();
-    let blas = if policy.levers.contains(&LeverName::Dispatch) {
-        format!(", BLAS margin {}%", policy.blas_margin)
-    } else {
-        String::new()
-    };
-    if launches > 0 {
-        rows.push([
-            "Finished tables".into(),
-            format!("{launches} launches through upstream's selector matched the reference and the expected row"),
-        ]);
-    }
-    rows.extend([
-        [
-            "Decision".into(),
-            format!(
-                "levers {}; minimum gain {}%, largest loss {}%{blas}",
-                policy.levers.iter().join(", "),
-                policy.min_gain,
-                policy.max_regression
-            ),
-        ],
-        ["Tool".into(), format!("mmq-tune {}", escape(&header.tool))],
-    ]);
+    let (slowest, fastest) = readings.iter().map(|reading| reading.mhz).minmax().into_option()?;
+    let hottest = readings.iter().map(|reading| reading.celsius).max()?;
+    Some(format!("{slowest} to {fastest} MHz, at up to {hottest} °C"))
+}
+
+fn unsettled(findings: &Findings) -> Option<String> {
+    let by_reason = batches(findings).filter_map(|batch| batch.unsettled.as_ref()).counts();
+    let counts = by_reason.iter().sorted().map(|(reason, count)| format!("in {count}, {}", escape(reason))).join("; ");
+    (!counts.is_empty()).then(|| format!("of {} batches: {counts}", batches(findings).count()))
+}
+
+fn audited(findings: &Findings) -> Option<String> {
+    let audits = findings.types.iter().filter_map(|of_type| of_type.evidence.audit(&of_type.decision.tuning));
+    let launches: u32 = audits.map(|audit| audit.launches).sum();
+    (launches > 0)
+        .then(|| format!("{launches} launches through upstream's selector matched the reference and the expected row"))
+}
+
+fn decision(Policy { levers, min_gain, max_regression, blas_margin, .. }: &Policy) -> String {
+    let blas =
+        if levers.contains(&LeverName::Dispatch) { format!(", BLAS margin {blas_margin}%") } else { String::new() };
+    format!("levers {}; minimum gain {min_gain}%, largest loss {max_regression}%{blas}", levers.iter().join(", "))
+}
+
+pub fn setup(findings: &Findings) -> String {
+    let header = &findings.run.header;
+    let (version, fingerprint) = (escape(&header.sources.ggml_version), escape(&header.sources.fingerprint));
+    let facts = [
+        ("Card", Some(card(&header.card))),
+        ("Driver", Some(escape(&header.card.driver))),
+        ("Compiler", Some(escape(&header.compiler))),
+        ("Sources", Some(format!("ggml {version}, fingerprint {fingerprint}"))),
+        ("Noise floor", Some(noise_floor(findings))),
+        ("Clock", clock(findings)),
+        ("Did not settle", unsettled(findings)),
+        ("Finished tables", audited(findings)),
+        ("Decision", Some(decision(&findings.policy))),
+        ("Tool", Some(format!("mmq-tune {}", escape(&header.tool)))),
+    ];
+    let rows: String = facts.into_iter().filter_map(|(name, fact)| Some(markdown::row([name, &fact?]))).collect();
     let method = "Each candidate runs through llama.cpp's own launch code, and must match a plain matmul of the dequantized weights \
                   before it is timed. Times cover the whole operation, with the weights out of the cache. Stock and candidates are \
                   interleaved. Every figure comes from samples taken after the choice was made; intervals are 95% paired bootstraps.";
-    format!(
-        "## Setup and method\n\n{}{}\n{method}\n",
-        markdown::head(&["", ""], 2),
-        rows.into_iter().map(markdown::row).collect::<String>()
-    )
+    format!("## Setup and method\n\n{}{rows}\n{method}\n", markdown::head(&["", ""], 2))
 }
 
 pub fn reproduce(findings: &Findings) -> String {

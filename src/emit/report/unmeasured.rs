@@ -1,10 +1,12 @@
 //! What the patches reach, or a reader might assume, though it was not measured.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 
-use crate::domain::{Family, Patch, RowTable, TableScope, TypeTuning};
-use crate::emit::markdown::{escape, within};
+use crate::domain::{Family, Patch, Point, RowTable, TableScope, TypeTuning};
 use crate::emit::{Findings, TypeFindings};
+use crate::markdown::{escape, within};
 use crate::upstream::Vendor;
 
 /// The GPUs that the patches reach though they were not measured.
@@ -59,84 +61,86 @@ fn only_screened(findings: &Findings) -> Option<String> {
     })
 }
 
-pub fn not_measured(findings: &Findings) -> String {
-    let workload = &findings.job.workload;
-    let tokens = match (findings.verified().is_empty(), findings.run.verifications.is_empty()) {
+fn whole_models(findings: &Findings) -> Vec<String> {
+    let verified = findings.verified();
+    let tokens = match (verified.is_empty(), findings.run.verifications.is_empty()) {
         (true, true) => "Tokens per second of whole models.",
         (true, false) => "Tokens per second with these patches: `verify` ran on others.",
         (false, _) => "Tokens per second of other models and types than those in the first table.",
     };
     let mut lines = vec![tokens.to_owned()];
-    let has_run_tests = findings.verified().iter().any(|one| one.backend_ops.is_some());
-    lines.extend(
-        (!has_run_tests).then(|| "llama.cpp's test-backend-ops, which `verify` runs on a whole checkout.".into()),
-    );
+    if verified.iter().all(|one| one.backend_ops.is_none()) {
+        lines.push("llama.cpp's test-backend-ops, which `verify` runs on a whole checkout.".into());
+    }
+    lines
+}
+
+fn unfinished_types(findings: &Findings) -> Option<String> {
+    let types = findings.unfinished().iter().join(", ");
+    (!types.is_empty()).then(|| format!("{types}: the run ended before these types were done. They keep stock."))
+}
+
+fn other_types(Findings { target, job, policy, .. }: &Findings) -> Option<String> {
+    let types = target.types.keys().filter(|ty| !(job.workload.types.contains(ty) && policy.writes(**ty))).join(", ");
+    (!types.is_empty()).then(|| format!("The types {types}. They keep stock."))
+}
+
+/// Dense and MoE share a table, and a workload may have only one of them.
+fn other_users_of_rows(findings: &Findings, family: Family) -> Option<String> {
+    let lacks_family = |of_type: &&TypeFindings| {
+        let shapes = of_type.problem.shapes.iter().filter(|shape| shape.op.family() == family);
+        let mut changed = of_type.decision.tuning.rows.keys().filter(|set| set.table == RowTable::Shared);
+        changed.any(|set| shapes.clone().all(|shape| shape.fallback() != set.fallback))
+    };
+    let types = findings.types.iter().filter(lacks_family).map(|of_type| of_type.problem.ty).join(", ");
+    let name = if family == Family::Moe { "MoE" } else { "Dense" };
+    (!types.is_empty()).then(|| {
+        format!("**{name} operations on some changed rows of {types}.** They use those rows too, and may be slower.")
+    })
+}
+
+fn unaudited_tables(findings: &Findings) -> Option<String> {
+    let unaudited = findings.types.iter().filter(|TypeFindings { decision, evidence, .. }| {
+        decision.tuning.of_mmq() != TypeTuning::STOCK && evidence.audit(&decision.tuning).is_none()
+    });
+    let types = unaudited.map(|of_type| of_type.problem.ty).join(", ");
+    (!types.is_empty()).then(|| {
+        format!(
+            "The finished table as one module, for {types}: the run checked each row, but not this choice of them together."
+        )
+    })
+}
+
+/// A line for each kind of reason. Reasons that differ only in a size, after "for", are of one kind.
+fn skipped_points(findings: &Findings) -> Vec<String> {
+    let mut by_kind: BTreeMap<Option<&str>, Vec<(&Point, &String)>> = BTreeMap::new();
+    for TypeFindings { problem, evidence, .. } in &findings.types {
+        for point in &problem.points {
+            if let Some(reason) = evidence.points.get(point).and_then(|at| at.skipped.as_ref()) {
+                by_kind.entry(reason.split(" for ").next()).or_default().push((point, reason));
+            }
+        }
+    }
+    let lines = by_kind.into_values().map(|skipped| {
+        let (point, reason) = skipped[0];
+        format!("{} skipped point(s), such as `{}`: {}.", skipped.len(), point.describe(), escape(reason))
+    });
+    lines.collect()
+}
+
+pub fn not_measured(findings: &Findings) -> String {
+    let mut lines = whole_models(findings);
     lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
     lines.extend(fused_launches(findings));
     lines.extend(only_screened(findings));
-    let unfinished = findings.unfinished().iter().join(", ");
-    lines.extend(
-        (!unfinished.is_empty())
-            .then(|| format!("{unfinished}: the run ended before these types were done. They keep stock.")),
-    );
-    let others = findings
-        .target
-        .types
-        .keys()
-        .filter(|ty| !(workload.types.contains(ty) && findings.policy.writes(**ty)))
-        .join(", ");
-    lines.extend((!others.is_empty()).then(|| format!("The types {others}. They keep stock.")));
-    for (family, words) in [(Family::Moe, "MoE"), (Family::Dense, "Dense")] {
-        let lacks = |of_type: &&TypeFindings| {
-            let mut changed = of_type.decision.tuning.rows.keys().filter(|set| set.table == RowTable::Shared);
-            changed.any(|set| {
-                !of_type
-                    .problem
-                    .shapes
-                    .iter()
-                    .any(|shape| shape.op.family() == family && shape.fallback() == set.fallback)
-            })
-        };
-        let types = findings.types.iter().filter(lacks).map(|of_type| of_type.problem.ty).join(", ");
-        lines.extend((!types.is_empty()).then(|| {
-            format!(
-                "**{words} operations on some changed rows of {types}.** They use those rows too, and may be slower."
-            )
-        }));
-    }
-    let unaudited = findings.types.iter().filter(|of_type| {
-        of_type.decision.tuning.of_mmq() != TypeTuning::STOCK
-            && of_type.evidence.audit(&of_type.decision.tuning).is_none()
-    });
-    let unaudited = unaudited.map(|of_type| of_type.problem.ty).join(", ");
-    lines.extend((!unaudited.is_empty()).then(|| format!("The finished table as one module, for {unaudited}: the run checked each row, but not this choice of them together.")));
-
-    let skipped = findings.types.iter().flat_map(|of_type| {
-        of_type
-            .problem
-            .points
-            .iter()
-            .filter_map(|point| Some((of_type.evidence.points.get(point)?.skipped.as_ref()?, point)))
-    });
-    for (reason, points) in skipped
-        .into_group_map_by(|(reason, _)| reason.split(" for ").next())
-        .into_values()
-        .map(|group| (group[0].0, group))
-        .sorted()
-    {
-        lines.push(format!(
-            "{} skipped point(s), such as `{}`: {}.",
-            points.len(),
-            points[0].1.describe(),
-            escape(reason)
-        ));
-    }
-    lines.extend(workload.notes.iter().map(|note| format!("{}.", escape(note))));
-    within(
-        4000,
-        "## Not measured\n\n".into(),
-        lines.into_iter().map(|line| format!("- {line}\n")),
-        "notes are in run.jsonl",
-    )
+    lines.extend(unfinished_types(findings));
+    lines.extend(other_types(findings));
+    lines.extend(other_users_of_rows(findings, Family::Moe));
+    lines.extend(other_users_of_rows(findings, Family::Dense));
+    lines.extend(unaudited_tables(findings));
+    lines.extend(skipped_points(findings));
+    lines.extend(findings.job.workload.notes.iter().map(|note| format!("{}.", escape(note))));
+    let items = lines.into_iter().map(|line| format!("- {line}\n"));
+    within(4000, "## Not measured\n\n".into(), items, "notes are in run.jsonl")
 }

@@ -3,9 +3,9 @@
 use itertools::Itertools;
 
 use crate::emit::findings::{speedup, with_interval};
-use crate::emit::markdown::{details, escape, head, row, within};
 use crate::emit::{Findings, plots, tokens};
 use crate::journal::verification::{NEARLY_PERCENT, Verification, best_ubatch};
+use crate::markdown::{details, escape, head, row, within};
 use crate::names;
 
 /// The model's name, and what else sets this verification apart.

@@ -10,9 +10,7 @@ use super::table;
 use crate::domain::{Block, MmvqKernel, Rule, Tokens, Value};
 use crate::upstream::Target;
 use crate::upstream::edit::Edited;
-
-/// Within the folder of GPU kernels.
-pub const SOURCE: &str = "mmq-tune/mmvq-blocks.cu";
+use crate::upstream::small_batches::MMVQ_BLOCKS_SOURCE;
 
 const ENTRY: &str = "
 extern \"C\" void * mt_mmvq_entry() {
@@ -40,7 +38,7 @@ pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
     patch::edit(target, &mut patched)?;
     // The harness has a function of this name too.
     patched.prepend(FILE, "#define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q_with_blocks")?;
-    source.write(SOURCE, patched.text(FILE)?.to_owned() + ENTRY);
+    source.write(MMVQ_BLOCKS_SOURCE, patched.text(FILE)?.to_owned() + ENTRY);
 
     let rows_of = |kernel: MmvqKernel| {
         let rules = blocks(kernel.tokens).into_iter().map(|block| Rule::always(Value::Block(block)));

@@ -17,8 +17,6 @@ use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
-pub use candidates::SOURCE;
-
 const ENOUGH_ROWS: Bound = Bound::at_least(Quantity::Rows, &[65536, 16384, 8192, 6144, 4096, 3072, 2048, 1024]);
 const MIN_K: Bound = Bound::at_least(Quantity::K, &[8192, 4096, 3072, 2048, 1536, 1024]);
 const MAX_K: Bound = Bound::at_most(Quantity::K, &[1024, 2048, 3072, 4096, 6144, 8192, 16384]);

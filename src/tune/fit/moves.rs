@@ -304,8 +304,8 @@ impl SetMoves<'_> {
 
     fn describe_widths(&self, tuning: &TypeTuning) -> String {
         let RowSet { table, fallback } = self.rows.set;
-        let class = if fallback { " (fallback)" } else { "" };
-        format!("{table} rows{class} at J = {}", self.current(tuning).keys().join(", "))
+        let remark = if fallback { " (fallback)" } else { "" };
+        format!("{table} rows{remark} at J = {}", self.current(tuning).keys().join(", "))
     }
 }
 
@@ -342,11 +342,11 @@ fn usable_settings(rows: &RowSpace, judges: &[Judge], board: &Scoreboard) -> BTr
         else {
             continue;
         };
-        let of_class = board
+        let reached = board
             .entries
             .iter()
             .filter(|entry| entry.duty == Duty::Fit && entry.point.shape.fallback() == row.fallback);
-        let gains = of_class.filter_map(|entry| match entry.outlook(entry.as_candidate(kernel)) {
+        let gains = reached.filter_map(|entry| match entry.outlook(entry.as_candidate(kernel)) {
             Outlook::Gain(gain) | Outlook::OnlyScreened(gain) | Outlook::Loss(gain) => Some(gain),
             Outlook::Untimed | Outlook::Unproven | Outlook::Unusable => None,
         });

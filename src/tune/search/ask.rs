@@ -114,7 +114,7 @@ impl Search<'_> {
         });
         let blocks = needs.iter().filter(|need| need.candidate.block().is_some() && self.is_sound(need.candidate));
         let checks = of_rows.chain(blocks.map(|need| Need { point: first_check_of_block(need.point), ..*need }));
-        self.measure(Stage::Gate, checks.filter(|need| self.is_new(Stage::Gate, need)).collect())?;
+        self.measure(Stage::FirstCheck, checks.filter(|need| self.is_new(Stage::FirstCheck, need)).collect())?;
         needs.retain(|need| self.is_sound(need.candidate));
         Ok(needs)
     }

@@ -4,7 +4,8 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::{Program, blank_comments, regex, spaces, tokens};
+use super::{Program, blank_comments, spaces, tokens};
+use crate::patterns::regex;
 
 /// Macros that the compiler or the build may define, differently for each GPU.
 const SET_BY_BUILD: [&str; 3] = ["__", "GGML_", "NDEBUG"];

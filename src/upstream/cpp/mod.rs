@@ -18,6 +18,8 @@ use regex::Regex;
 use eval::Effort;
 use parse::{Parser, Statement};
 
+use crate::patterns::regex;
+
 pub use conditions::Preprocessed;
 pub use eval::Value;
 
@@ -28,11 +30,6 @@ pub const TABLE_FUNCTION: &str = "ggml_cuda_mmq_get_config_";
 const MAX_DEPTH: usize = 64;
 /// The tokens of one function or expression, with all that its macros stand for.
 const MAX_TOKENS: usize = 20_000;
-
-/// Compiles one of our own patterns.
-pub fn regex(pattern: &str) -> Regex {
-    Regex::new(pattern).expect("our patterns are valid")
-}
 
 /// `text` with comments and a byte order mark turned to spaces, so that offsets and lines stay.
 pub fn blank_comments(text: &str) -> String {

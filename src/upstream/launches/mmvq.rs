@@ -5,6 +5,7 @@ use itertools::Itertools;
 
 use super::last_of_each_run;
 use crate::domain::{Block, Family, MAX_SMALL_N, QuantType};
+use crate::patterns::regex;
 use crate::upstream::cpp::{self, Program, Value};
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::ByFamily;
@@ -47,7 +48,7 @@ pub(super) struct Reader<'a> {
 
 /// `mmvq.cu` in the C++ that our evaluator knows: lambdas become functions, and a search of an array becomes tests.
 fn simplified(text: &str) -> String {
-    let array = cpp::regex(r"constexpr std::array<ggml_type, *\d+> +(\w+) *= *\{([^}]*)\};");
+    let array = regex(r"constexpr std::array<ggml_type, *\d+> +(\w+) *= *\{([^}]*)\};");
     let code = cpp::blank_comments(text);
     let mut simple = array.replace_all(&code, "").into_owned();
     for (_, [name, items]) in array.captures_iter(&code).map(|found| found.extract()) {
@@ -56,7 +57,7 @@ fn simplified(text: &str) -> String {
         let search = format!("std::find({name}.begin(), {name}.end(), type) != {name}.end()");
         simple = simple.replace(&search, &format!("({tests})"));
     }
-    let lambda = cpp::regex(r"const auto (should_\w+) = \[&\](\([^)]*\))?");
+    let lambda = regex(r"const auto (should_\w+) = \[&\](\([^)]*\))?");
     // The device has a function of the host's name, and it comes first.
     lambda.replace_all(&simple, format!("bool $1({CAPTURED})")).replace("get_device_table_id()", "on_the_device()")
 }
@@ -95,7 +96,7 @@ impl<'a> Reader<'a> {
 
     /// The quantized blocks that one warp reads in a pass.
     fn blocks_per_pass(&self, ty: QuantType) -> Result<u32> {
-        let traits = cpp::regex(&format!(r"ggml_cuda_type_traits<{}> *\{{[^}}]*\bqi *=([^;]*);", ty.enumerator()));
+        let traits = regex(&format!(r"ggml_cuda_type_traits<{}> *\{{[^}}]*\bqi *=([^;]*);", ty.enumerator()));
         let traits = traits.captures(self.tree.cuda_file("common.cuh")?);
         let ints = self.program.number(&traits.with_context(|| format!("common.cuh has no traits for {ty}"))?[1])?;
         let ints_per_thread = self.program.call("get_vdr_mmvq", &[Value::Name(ty.enumerator())])?.int()?;

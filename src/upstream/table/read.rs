@@ -9,6 +9,7 @@ use regex::Regex;
 use super::{Entry, Layout, Table, file_name, function_name};
 use crate::domain::Setting;
 use crate::names::shorten;
+use crate::patterns::regex;
 use crate::upstream::cpp::{self, Preprocessed, Program, TABLE_FUNCTION};
 
 /// Past any value that compiles, and small enough that no size made from it overflows.
@@ -45,13 +46,13 @@ pub fn defined_functions(text: &str) -> Vec<String> {
 
 /// The table functions that `text` defines or calls.
 pub fn mentioned_functions(text: &str) -> Vec<String> {
-    static NAME: LazyLock<Regex> = LazyLock::new(|| cpp::regex(&format!("{TABLE_FUNCTION}[[:word:]]+")));
+    static NAME: LazyLock<Regex> = LazyLock::new(|| regex(&format!("{TABLE_FUNCTION}[[:word:]]+")));
     NAME.find_iter(&cpp::blank_comments(text)).map(|found| found.as_str().to_owned()).collect()
 }
 
 fn functions(code: &str) -> Vec<Function> {
     static HEAD: LazyLock<Regex> =
-        LazyLock::new(|| cpp::regex(&format!(r"({TABLE_FUNCTION}[[:word:]]+)\s*\([^)]*\)\s*(?:noexcept\s*)?\{{")));
+        LazyLock::new(|| regex(&format!(r"({TABLE_FUNCTION}[[:word:]]+)\s*\([^)]*\)\s*(?:noexcept\s*)?\{{")));
     HEAD.captures_iter(code).map(|head| Function { name: head[1].to_owned(), body: head.get_match().end() }).collect()
 }
 
@@ -103,7 +104,7 @@ impl Reader {
     }
 
     fn rows_of(&mut self, function: &str) -> Result<Closing> {
-        static RETURN: LazyLock<Regex> = LazyLock::new(|| cpp::regex(r"^return\s+([[:word:]]+)\s*[({][^;#]*;[\s;]*\}"));
+        static RETURN: LazyLock<Regex> = LazyLock::new(|| regex(r"^return\s+([[:word:]]+)\s*[({][^;#]*;[\s;]*\}"));
         let mut bodies = self.functions.iter().filter(|own| own.name == function).map(|own| own.body);
         let mut at = bodies.next().ok_or_else(|| self.error_at(0, format!("no build defines `{function}`")))?;
         if let Some(second) = bodies.next() {
@@ -124,10 +125,10 @@ impl Reader {
 
     /// The row that starts at this offset.
     fn entry(&self, start: usize) -> Result<Entry> {
-        static CASE: LazyLock<Regex> = LazyLock::new(|| cpp::regex(r"^CASE\s*\("));
-        static SEMICOLONS: LazyLock<Regex> = LazyLock::new(|| cpp::regex(r"^(?:[ \t]*;)*"));
+        static CASE: LazyLock<Regex> = LazyLock::new(|| regex(r"^CASE\s*\("));
+        static SEMICOLONS: LazyLock<Regex> = LazyLock::new(|| regex(r"^(?:[ \t]*;)*"));
         static HIDING: LazyLock<Regex> = LazyLock::new(|| {
-            cpp::regex(
+            regex(
                 r"(?x)^if \s* \( \s* type \s*==\s* (?<type>[[:word:]]+) \s*&&\s* J \s*==\s* (?<j>[[:word:]]+) \s*&&\s* (?<not>!?) \s* fallback \s* \)
                   \s* \{ \s* return \s+ [[:word:]]+ \s* \( \s* GGML_TYPE_COUNT [^;]* ; \s* \}",
             )

@@ -1,5 +1,7 @@
 //! `mmq-tune cache`
 
+mod contents;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -9,7 +11,8 @@ use strum::VariantArray;
 
 use super::{columns, say};
 use crate::arguments::{named, or};
-use crate::cache::{self, Entry, Part};
+use crate::cache::{self, Part};
+use contents::Entry;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Action {
@@ -33,9 +36,9 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (root, parts) = (cache::location(arguments.cache.as_deref())?, or(arguments.only, Part::VARIANTS.to_vec()));
     match arguments.action {
-        Action::Clear => say(format!("Removed {} from {}", ByteSize(cache::clear(&root, &parts)?), root.display()))?,
+        Action::Clear => say(format!("Removed {} from {}", ByteSize(contents::clear(&root, &parts)?), root.display()))?,
         Action::List => {
-            let entries: Vec<Entry> = parts.iter().flat_map(|part| cache::entries(&root, *part)).collect();
+            let entries: Vec<Entry> = parts.iter().flat_map(|part| contents::entries(&root, *part)).collect();
             let cells = |entry: &Entry| {
                 let name = entry.path.strip_prefix(&root).unwrap_or(&entry.path).display().to_string();
                 let written = humantime::format_rfc3339_seconds(entry.written).to_string();

@@ -1,4 +1,4 @@
-//! Times the arms of a task against each other.
+//! Times the candidates of a task against each other.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ const MAX_LAUNCHES: u32 = 64;
 /// Clocks fall when the GPU idles this long, and need about as long under load to come back.
 const IDLE: Duration = Duration::from_millis(250);
 
-/// An arm this much slower than the baseline in its first sample cannot win.
+/// A candidate this much slower than the baseline in its first sample cannot win.
 const CLEAR_LOSS: f64 = 1.3;
 
 /// The baseline has drifted if the two halves of its samples differ by this factor.
@@ -43,7 +43,7 @@ const PATIENCE: u32 = 3;
 
 const SENSOR_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Rig {
+pub struct Timer {
     stream: Stream,
     sensors: Sensors,
     last_busy: Option<Instant>,
@@ -62,13 +62,13 @@ pub enum Issue {
 }
 
 pub struct Samples {
-    /// Nanoseconds per operation, by arm and round.
+    /// Nanoseconds per operation, by candidate and round.
     pub ns: Vec<Vec<u32>>,
     pub unsettled: Option<&'static str>,
     pub reading: Option<Reading>,
 }
 
-/// What takes one sample of an arm: a graph to replay, or launches from the host.
+/// What takes one sample of a candidate: a graph to replay, or launches from the host.
 #[derive(Clone, Copy)]
 struct Sampler {
     choice: Choice,
@@ -76,9 +76,9 @@ struct Sampler {
     launches: u32,
 }
 
-impl Rig {
-    pub fn new(stream: Stream, pci: &str) -> Rig {
-        Rig {
+impl Timer {
+    pub fn new(stream: Stream, pci: &str) -> Timer {
+        Timer {
             stream,
             sensors: Sensors::new(pci),
             last_busy: None,
@@ -108,7 +108,7 @@ impl Rig {
 
         let mut samplers = Vec::new();
         for &choice in choices {
-            let capture = || (0..launches).for_each(|turn| _ = loaded.run(choice, turn));
+            let capture = || (0..launches).for_each(|rotation| _ = loaded.run(choice, rotation));
             let graph = if issue == Issue::FromTheHost { None } else { Some(self.stream.capture(capture)?) };
             samplers.push(Sampler { choice, graph, launches });
         }
@@ -119,7 +119,7 @@ impl Rig {
             let unsettled = self.disturbance.or(drifted(&ns[0]).then_some("stock's time kept drifting"));
             if unsettled.is_none() || retries == 0 {
                 break Samples {
-                    ns: ns.iter().map(|arm| arm.iter().map(|ns| rounded(*ns)).collect()).collect(),
+                    ns: ns.iter().map(|own| own.iter().map(|ns| rounded(*ns)).collect()).collect(),
                     unsettled,
                     reading,
                 };
@@ -196,7 +196,7 @@ impl Rig {
                 if let Some(graph) = sampler.graph {
                     return stream.launch(graph);
                 }
-                (0..sampler.launches).for_each(|turn| _ = loaded.run(sampler.choice, turn));
+                (0..sampler.launches).for_each(|rotation| _ = loaded.run(sampler.choice, rotation));
                 Ok(())
             })?;
         }

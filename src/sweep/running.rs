@@ -23,7 +23,7 @@ use crate::upstream::Tree;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Lab<'a> {
+pub struct Sweep<'a> {
     pub options: &'a Options,
     pub tree: &'a Tree,
     /// Its policy is the job's, without the levers that do not fit the tree.
@@ -87,7 +87,7 @@ impl Gpu {
     }
 }
 
-impl Lab<'_> {
+impl Sweep<'_> {
     pub fn harness(&self) -> Result<PathBuf> {
         self.harness.get(|| self.builder.harness())
     }

@@ -1,0 +1,119 @@
+//! Runs the searches of a measured sweep side by side, a thread for each type.
+
+use std::sync::{Mutex, PoisonError};
+use std::thread::ScopedJoinHandle;
+use std::time::Duration;
+
+use anyhow::Result;
+use itertools::Itertools;
+
+use super::Options;
+use super::live::Live;
+use super::plan::{TypePlan, Work};
+use super::running::{Gpu, Sweep};
+use crate::children;
+use crate::domain::QuantType;
+use crate::journal::{Record, Run};
+use crate::tune::{self, Evidence, Problem, Search};
+use crate::turns::lock;
+
+/// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
+/// More of them keep the cores busier, but the first is done later, which counts when time is short.
+fn types_per_gpu(options: &Options) -> usize {
+    let most = if options.budget.is_some() { 3 } else { 12 };
+    (options.jobs() * 3 / 4).clamp(2, most)
+}
+
+pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
+    let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
+    let next = || lock(&queue).next();
+    let work = |gpu: &Gpu, first: &TypePlan| {
+        let result = [first]
+            .into_iter()
+            .chain(std::iter::from_fn(|| next().map(|plan| plan as &TypePlan)))
+            .try_for_each(|plan| search_one(sweep, gpu, earlier, plan));
+        if let Some(error) = result.err().filter(|_| sweep.stop.fail()) {
+            *lock(&failure) = Some(error);
+        }
+    };
+    std::thread::scope(|scope| {
+        // Nothing can be timed without the harness, so it starts first.
+        let mut threads = Vec::from_iter((!plans.is_empty()).then(|| scope.spawn(|| drop(sweep.harness()))));
+        let gpus = sweep.gpus.iter().cycle().take(sweep.gpus.len() * types_per_gpu(sweep.options));
+        let firsts = gpus.zip(&mut *lock(&queue)).collect_vec();
+        threads.extend(firsts.into_iter().map(|(gpu, first)| scope.spawn(|| work(gpu, first))));
+        watch(sweep, &threads);
+    });
+    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+}
+
+fn search<'a>(sweep: &'a Sweep, run: &Run, ty: QuantType, bench: &'a mut Live) -> Search<'a> {
+    let (problem, evidence) =
+        (Problem::new(&sweep.job.workload, &sweep.job.strategy, ty), Evidence::new(run.observations(ty)));
+    Search { space: sweep.space, problem, strategy: &sweep.job.strategy, evidence, bench }
+}
+
+/// Pools the rules of the types that are done, and audits their finished tables.
+pub fn settle_all(sweep: &Sweep, run: &Run) -> Result<()> {
+    sweep.stop.check()?;
+    let done = sweep.job.own_types().into_iter().filter(|ty| run.is_done(sweep.job, *ty)).collect_vec();
+    let mut benches =
+        done.iter().zip(sweep.gpus.iter().cycle()).map(|(ty, gpu)| Live::new(sweep, gpu, *ty)).collect_vec();
+    let mut searches = done.iter().zip(&mut benches).map(|(ty, bench)| search(sweep, run, *ty, bench)).collect_vec();
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| tune::settle(&mut searches));
+        watch(sweep, std::slice::from_ref(&thread));
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+/// Waits for `threads`, and ends the compilers and workers that they wait for once the sweep is to stop.
+fn watch<T>(sweep: &Sweep, threads: &[ScopedJoinHandle<T>]) {
+    while !threads.iter().all(|thread| thread.is_finished()) {
+        if sweep.stop.check().is_err() {
+            children::end_all();
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()> {
+    let (ty, job) = (plan.ty, sweep.job);
+    let mut bench = Live::new(sweep, gpu, ty);
+    let mut search = search(sweep, earlier, ty, &mut bench);
+    for peer in sweep.peers {
+        search.confirm_as(&Evidence::new(peer.observations(ty)))?;
+    }
+    std::thread::scope(|scope| {
+        // The search asks for this module last, and meets any failure then. Until the harness is built, the GPU idles.
+        if sweep.space.tunes_mmvq(ty) {
+            scope.spawn(|| drop(sweep.harness().and_then(|_| sweep.mmvq_blocks(ty))));
+        }
+        search.run()
+    })?;
+    // A budget may end the sweep before the types are settled together.
+    if sweep.options.budget.is_some() {
+        tune::settle(std::slice::from_mut(&mut search))?;
+    }
+    let Search { problem, evidence, .. } = search;
+    sweep.journal.append(&Record::Done { ty, job: job.digest(ty), gpu_seconds: bench.gpu_time.as_secs_f32() })?;
+    sweep.progress.settle(plan.expected, bench.done);
+    let skipped = problem
+        .points
+        .iter()
+        .filter_map(|point| Some((point, evidence.points.get(point)?.skipped.as_ref()?)))
+        .collect_vec();
+    if let Some((point, reason)) = skipped.first() {
+        sweep.progress.say(&format!(
+            "{ty}: skipped {} points, the first {}: {reason}",
+            skipped.len(),
+            point.describe()
+        ));
+    }
+    let Work { kernels, timings } = bench.done;
+    sweep.progress.say(&format!(
+        "{ty}: done, {kernels} kernels, {timings} timings, {:.0} s on the GPU",
+        bench.gpu_time.as_secs_f64()
+    ));
+    Ok(())
+}

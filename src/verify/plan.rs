@@ -1,0 +1,129 @@
+//! What `verify` will build and measure. All of it is checked before any long step, and with no GPU.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+
+use super::builds::Sides;
+use super::cmake::PERPLEXITY;
+use super::programs::Flags;
+use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity};
+use crate::digest::digest;
+use crate::domain::{Patch, QuantType};
+use crate::journal::Run;
+use crate::journal::record::FORMAT;
+use crate::sweep::conclude::{self, Opened};
+use crate::upstream::Tree;
+use crate::upstream::checkout::Checkout;
+use crate::workload::type_names;
+
+pub struct Plan {
+    /// The tree that the sweep measured, which the report is written from.
+    pub measured: Tree,
+    /// An earlier release drew other patches from its journals. Those are verified as they are, and its report stays.
+    pub is_current: bool,
+    /// Of the stock side's kernels.
+    pub fingerprint: String,
+    /// Of each patch that the patched side has.
+    pub hashes: BTreeMap<Patch, String>,
+    pub touched_types: Vec<QuantType>,
+    /// The text of `test-backend-ops`, if that is to run.
+    pub backend_ops_source: Option<String>,
+    pub subjects: Vec<Subject>,
+    /// For the perplexity.
+    pub text: Option<PathBuf>,
+    pub flags: Flags,
+    pub timing: Timing,
+}
+
+impl Plan {
+    /// The sources are large and needed only for the builds, so they come apart from the plan.
+    pub fn new(
+        options: &Options,
+        opened: &Opened,
+        settings: &Settings,
+        timing: Timing,
+    ) -> Result<(Plan, Sides<Sources>)> {
+        let Opened { run, patches, policy, .. } = opened;
+        let cache = options.cache.as_deref();
+        // The checkout may have the patches applied already, or have moved on since the sweep.
+        let tree = conclude::tree_of(run, options.llama_cpp.as_deref(), cache)?;
+        let checkout = Checkout::new(&tree, patches).measured_as(&run.sources_in(&tree));
+        let fingerprint = checkout.unpatched()?.sources().fingerprint;
+        let measured = conclude::as_measured(run, &tree, patches)
+            .or_else(|error| conclude::measured_tree(run, None, cache, patches).map_err(|_| error))?;
+
+        let targets = conclude::targets(run, &measured)?;
+        let findings = conclude::findings(run, &measured, &targets, policy)?;
+        let is_current = findings.patches == *patches;
+        ensure!(is_current || run.stored_format < FORMAT, conclude::other_patches(&options.run));
+        let chosen = Patch::chosen(patches.keys(), &options.only);
+        ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
+
+        let all_types = tree.types.iter().map(|info| info.ty);
+        let types = all_types.filter(|ty| run.by_type.contains_key(ty) && policy.writes(*ty)).collect_vec();
+        let is_touched = |ty: &QuantType| {
+            let patches = findings.tuning.get(ty).map(|tuned| tuned.patches()).unwrap_or_default();
+            !is_current || patches.iter().any(|patch| chosen.contains(patch))
+        };
+        let touched_types = types.iter().copied().filter(is_touched).collect();
+        let subjects = subjects(options, run, &tree, &types)?;
+
+        let whole = Sources::open(tree.root.as_deref())?;
+        let stock = whole.clone().with(checkout.changes(&BTreeSet::new())?);
+        let patched = whole.with(checkout.changes(&chosen)?);
+        let plan = Plan {
+            measured,
+            is_current,
+            fingerprint,
+            hashes: chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect(),
+            touched_types,
+            backend_ops_source: patched.text(backend_ops::SOURCE).filter(|_| !options.no_backend_ops).map(String::from),
+            text: options.text.as_deref().map(|text| usable_text(text, &subjects, &stock)).transpose()?,
+            subjects,
+            flags: flags(settings, &timing, &tree, &stock)?,
+            timing,
+        };
+        Ok((plan, Sides { stock, patched }))
+    }
+}
+
+/// `types` are those that the run has tuned.
+fn subjects(options: &Options, run: &Run, tree: &Tree, types: &[QuantType]) -> Result<Vec<Subject>> {
+    let first = run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
+    let ty = options.ty.as_ref().map_or(Ok(*first), |name| type_names::resolve_one(name, types))?;
+    options.model.iter().unique().map(|model| Subject::find(model, ty, options.layers, tree)).collect()
+}
+
+/// The user's settings, as each program of a build of `sources` spells them.
+pub fn flags(settings: &Settings, timing: &Timing, tree: &Tree, sources: &Sources) -> Result<Flags> {
+    ensure!(
+        settings.depth == 0 || sources.has_llama_bench(),
+        "-d needs llama-bench, which these sources lack; pass a whole checkout with --llama-cpp"
+    );
+    Ok(Flags {
+        driver: settings.for_driver(timing.longest_prompt(), tree)?,
+        llama_bench: settings.for_llama_bench(),
+        perplexity: settings.without_context(),
+    })
+}
+
+/// What `--text` names, if there is a model and a program to read it with.
+fn usable_text(text: &Path, subjects: &[Subject], sources: &Sources) -> Result<PathBuf> {
+    ensure!(
+        text.is_file(),
+        "{} is not a file; --text takes plain text, such as wikitext-2's wiki.test.raw",
+        text.display()
+    );
+    ensure!(
+        subjects.iter().any(Subject::has_real_weights),
+        "--text needs a model with real weights; pass a GGUF file with --model"
+    );
+    ensure!(
+        sources.has_llama_bench() && sources.text(perplexity::SOURCE).is_some(),
+        "--text needs {PERPLEXITY}, which these sources lack; pass a whole checkout with --llama-cpp"
+    );
+    Ok(std::path::absolute(text)?)
+}
