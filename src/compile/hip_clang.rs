@@ -147,6 +147,11 @@ impl Compiler for HipClang {
         [flags, self.include_flag()].concat()
     }
 
+    /// The clang of ROCm 7 would name a global symbol after the flags and the file's relative path alone.
+    fn identity_flags(&self, key: &str) -> Vec<String> {
+        vec![format!("-cuid={key}")]
+    }
+
     fn link_flags(&self, _: Arch, blas: bool) -> Vec<String> {
         let has_blas = self.library_dirs.iter().any(|dir| dir.join("libhipblas.so").exists());
         [self.runtime_flags(), Vec::from_iter((blas && has_blas).then(|| "-lhipblas".to_owned()))].concat()

@@ -100,6 +100,9 @@ pub trait Compiler: Send + Sync {
     /// The flags that say where this machine keeps things.
     fn location_flags(&self, language: Language) -> Vec<String>;
 
+    /// The flags that keep an object's symbols apart from those of another object of the same file and flags.
+    fn identity_flags(&self, key: &str) -> Vec<String>;
+
     /// The flags that link a shared object with lazy binding, which binds its own symbols first.
     fn link_flags(&self, arch: Arch, blas: bool) -> Vec<String>;
 
@@ -183,8 +186,10 @@ impl<'a> Builder<'a> {
     }
 
     /// Compiles `source`, a path within the overlay `folder`, and returns the compiler's log.
-    fn compile(&self, folder: &Path, source: &str, language: Language, object: &str) -> Result<String> {
-        let flags = compile_flags(self.compiler, self.target.arch, source, language, object);
+    /// `key` differs among the objects of one library.
+    fn compile(&self, folder: &Path, source: &str, language: Language, key: &str, object: &str) -> Result<String> {
+        let mut flags = compile_flags(self.compiler, self.target.arch, source, language, object);
+        flags.extend(self.compiler.identity_flags(key));
         run(self.compiler.path(), folder, &flags).with_context(|| format!("cannot compile {source}"))
     }
 
@@ -209,6 +214,7 @@ fn folder_key(source: &Edited, arch: Arch, compiler: &dyn Compiler) -> String {
         parts.push(compiler.code_flags(arch, language).join(" "));
     }
     parts.push(overlay::COMMON_FLAGS.join(" "));
+    parts.extend(compiler.identity_flags("key"));
     parts.extend(FLAG_VARIABLES.map(|name| std::env::var(name).unwrap_or_default()));
     digest(parts.iter().map(String::as_str).chain(overlay::edits(source)))
 }

@@ -90,6 +90,10 @@ impl Compiler for Nvcc {
         Vec::new()
     }
 
+    fn identity_flags(&self, _: &str) -> Vec<String> {
+        Vec::new()
+    }
+
     fn link_flags(&self, arch: Arch, blas: bool) -> Vec<String> {
         let mut flags = strings(&["-shared", "-cudart=shared", "-Wno-deprecated-gpu-targets", &gencode(arch)]);
         flags.extend(strings(&["-Xlinker=-z,lazy,-Bsymbolic,-s"]));

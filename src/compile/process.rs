@@ -9,6 +9,9 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use wait4::Wait4;
 
+/// What marks the lines of a log that say why. GNU's linker does not call its complaints errors.
+const COMPLAINTS: [&str; 5] = ["error", "fatal", "multiple definition", "undefined reference", "cannot find"];
+
 /// The compiler ran and refused the code; any other failure is one of the machine.
 #[derive(Debug)]
 pub struct Rejected(pub String);
@@ -47,8 +50,12 @@ pub fn run_timed(compiler: &Path, folder: &Path, flags: &[String]) -> Result<Fin
     if ended.status.success() {
         return Ok(Finished { log, cpu_time: ended.rusage.utime + ended.rusage.stime });
     }
-    let errors =
-        log.lines().filter(|line| line.contains("error") || line.contains("fatal")).take(3).map(str::trim).join("; ");
+    let errors = log
+        .lines()
+        .filter(|line| COMPLAINTS.iter().any(|words| line.contains(words)))
+        .take(3)
+        .map(str::trim)
+        .join("; ");
     let machine_failed =
         ["No space left", "Cannot allocate", "Killed", "due to signal"].iter().any(|sign| log.contains(sign));
     if errors.is_empty() || machine_failed || ended.status.code().is_none() {

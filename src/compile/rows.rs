@@ -143,7 +143,7 @@ impl Builder<'_> {
         self.export_rows(&mut source, &rows);
 
         let folder = overlay::write(&source)?;
-        let log = self.compile(folder.path(), &overlay::own_path("rows.cu"), Language::GpuRows, "rows.o")?;
+        let log = self.compile(folder.path(), &overlay::own_path("rows.cu"), Language::GpuRows, "rows", "rows.o")?;
         self.link(folder.path(), &["rows.o".into()], false, "rows.so")?;
         let module = folder.path().join("rows.so");
         let resources = self.resources(&module, &log, &rows)?;

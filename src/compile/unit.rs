@@ -64,7 +64,7 @@ impl Builder<'_> {
         self.cache.get_or_build(&format!("object-{}", unit.key), || {
             let _turn = self.cores.take(rank);
             let folder = overlay::write(&unit.source)?;
-            let log = self.compile(folder.path(), &unit.path, unit.language, "unit.o")?;
+            let log = self.compile(folder.path(), &unit.path, unit.language, &unit.key, "unit.o")?;
             let resources = self.resources_in_object(folder.path(), &log, &unit.kernels)?;
             Ok((folder, "unit.o", resources))
         })

@@ -6,7 +6,7 @@ use itertools::Itertools;
 
 use super::resolver::Resolver;
 use super::tree::{CUDA_DIR, cuda_path};
-use super::{Arch, Tree, Vendor, cpp, table};
+use super::{Arch, Tree, Vendor, table};
 use crate::patterns::regex;
 
 /// Beside the matmuls' own sources, whose names start with `mm`.

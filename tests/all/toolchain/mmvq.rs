@@ -123,9 +123,9 @@ fn mmq_few_starts_and_ends_where_it_beats_the_kernels_beside_it() {
 #[test]
 fn the_kernel_that_plan_names_is_the_one_that_ran() {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
-    let (target, policy) = (target(&tree, "sm_90"), Default::default());
-    let space = mmq_tune::levers::Space { target: &target, policy: &policy };
     let run = mmq_tune::journal::Run::open(&repository("generated/sm_90")).unwrap();
+    let target = mmq_tune::upstream::Target::new(&tree, run.header.card.arch, run.header.card.limits).unwrap();
+    let space = mmq_tune::levers::Space { target: &target, policy: &Default::default() };
     let observations = run.by_type.keys().flat_map(|ty| run.observations(*ty));
     let batches = observations.filter_map(|one| one.batch()).filter(|batch| !batch.point.shape.ty.is_float());
     let mut seen = Vec::new();

@@ -10,7 +10,7 @@ use super::verify::{SMALL_MODEL, bench, verify};
 
 const SPEC: &str = r#"
 types = "q4_K"
-levers = ["table", "moe-width"]
+levers = ["table", "dispatch"]
 ubatch = [64]
 no-grid = true
 setting = ["nthreads=64,I=32"]
@@ -53,7 +53,7 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     let gaining = [("TEST_SPEED", "1500"), ("TEST_HOST_SPEED", "1200"), ("TEST_MOST_UBATCH", "128")];
     let first = optimize(&folder, &format!("-- {SETTINGS}"), &gaining).ok();
     has(&first.err, &["should take about", "building stock", "ubatch 256 does not fit"]);
-    has(&first.out, &["with table.patch, moe.patch", "Prompts at ubatch 16: 1.50x", "Generation: 1.20x"]);
+    has(&first.out, &["with table.patch, dispatch.patch", "Prompts at ubatch 16: 1.50x", "Generation: 1.20x"]);
     has(&read(path("arguments")), &["-ctk q8_0 -ot attn_k=CPU;blk\\.(0)\\.ffn_", "-fa 1 -d 8 "]);
     has(&read(path("bin/tuning/report.md")), &["my model, with --n-cpu-moe 1", "mmq-tune verify bin/tuning"]);
     assert_eq!(listing(), before);
@@ -82,6 +82,7 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     has(&start_server(&wrong.out), &["table 0, host 0"]);
     assert_eq!(read(path("bin/notes.txt")), "mine");
 
+    std::fs::remove_file(path("bin/llama-cli")).unwrap();
     std::fs::write(path("bin/llama-cli"), "my own build").unwrap();
     optimize(&folder, "", &[]).fails(1, &["has llama-cli, which mmq-tune did not put there"]);
     assert_eq!(read(path("bin/llama-cli")), "my own build");
