@@ -256,5 +256,5 @@ fn without_a_gpu_a_sweep_says_so_and_leaves_earlier_output_alone() {
         (std::fs::read_dir(&folder).unwrap().count(), read(folder.path().join("report.md"))),
         (1, "earlier".into())
     );
-    has(&tool("doctor").ok().out, &["nvcc 13.0", "clang 19", "ggml 0.26.0, 10 tables"]);
+    has(&tool("doctor").ok().out, &["No GPU is ready", "ggml 0.26.0, 10 tables"]);
 }

@@ -22,6 +22,11 @@ fn bug_reports(folder: impl AsRef<Path>) -> Vec<String> {
 }
 
 #[test]
+fn without_a_gpu_both_compilers_are_named() {
+    has(&tool("doctor").ok().out, &["nvcc 13.0", "clang 19"]);
+}
+
+#[test]
 fn each_gpu_runs_a_kernel_and_the_discrete_one_is_recommended() {
     let folder = scratch();
     let ran = doctor(&folder, "", &[("TEST_HIP_DEVICES", "gfx1036i,gfx1100,gfx90a")]).ok();
