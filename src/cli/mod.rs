@@ -60,7 +60,7 @@ enum Command {
     #[command(after_help = "Example:\n  mmq-tune check --llama-cpp ~/llama.cpp")]
     Check(check::Arguments),
     /// Decide and write again from a run's journal, with other thresholds or levers
-    #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers moe-width --out width-only")]
+    #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers dispatch --out dispatch-only")]
     Emit(emit::Arguments),
     /// Join the shards of a sweep, or the runs of several cards, and decide for them all
     #[command(
