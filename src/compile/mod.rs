@@ -214,6 +214,7 @@ fn folder_key(source: &Edited, arch: Arch, compiler: &dyn Compiler) -> String {
         parts.push(compiler.code_flags(arch, language).join(" "));
     }
     parts.push(overlay::COMMON_FLAGS.join(" "));
+    // Any key will do: it is the form of these flags that decides whether cached objects link together.
     parts.extend(compiler.identity_flags("key"));
     parts.extend(FLAG_VARIABLES.map(|name| std::env::var(name).unwrap_or_default()));
     digest(parts.iter().map(String::as_str).chain(overlay::edits(source)))
