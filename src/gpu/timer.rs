@@ -1,6 +1,6 @@
 //! Times the candidates of a task against each other.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -12,7 +12,7 @@ use super::protocol::Timing;
 use super::runtime::Stream;
 use super::sensors::Sensors;
 use crate::domain::stats::median;
-use crate::domain::{Family, Reading};
+use crate::domain::{Family, Point, Reading};
 
 /// The harness keeps no more copies of the weights than this.
 const MAX_LAUNCHES: u32 = 64;
@@ -20,8 +20,8 @@ const MAX_LAUNCHES: u32 = 64;
 /// Clocks fall when the GPU idles this long, and need about as long under load to come back.
 const IDLE: Duration = Duration::from_millis(250);
 
-/// A candidate this much slower than the baseline in its first sample cannot win.
-const CLEAR_LOSS: f64 = 1.3;
+/// No noise makes up for this factor between two times.
+const CLEAR_GAP: f64 = 1.3;
 
 /// The baseline has drifted if the two halves of its samples differ by this factor.
 const DRIFT: f64 = 1.06;
@@ -35,6 +35,9 @@ const QUIET_RANGE: f64 = 1.02;
 
 /// A sample this long, in nanoseconds, hides the upload of its graph, and needs no second one on a quiet card.
 const LONG_SAMPLE: f64 = 250e3;
+
+/// The same for a sample that is reported. A shorter one is replayed once before it is timed.
+const LONG_CONFIRMATION: f64 = 1e6;
 
 const RETRIES: u32 = 2;
 
@@ -51,6 +54,8 @@ pub struct Timer {
     disturbance: Option<&'static str>,
     unsettled_in_a_row: u32,
     gaps: VecDeque<f64>,
+    /// The baseline's time for one launch, which says how many fill a sample.
+    once_ns: HashMap<Point, f64>,
 }
 
 /// How the operations of a sample reach the GPU.
@@ -86,6 +91,7 @@ impl Timer {
             disturbance: None,
             unsettled_in_a_row: 0,
             gaps: VecDeque::new(),
+            once_ns: HashMap::new(),
         }
     }
 
@@ -95,16 +101,20 @@ impl Timer {
         loaded: Loaded,
         choices: &[Choice],
         timing: Timing,
-        family: Family,
+        point: Point,
         issue: Issue,
     ) -> Result<Samples> {
         let single = Sampler { choice: choices[0], graph: None, launches: 1 };
         self.warm_up(loaded, single)?;
-        let once_ns = self.sample(loaded, &[single])?[0];
+        let once_ns = match self.once_ns.get(&point) {
+            Some(known) => *known,
+            None => self.sample(loaded, &[single])?[0],
+        };
+        self.once_ns.insert(point, once_ns);
         let in_a_span = 1e3 * timing.span_us / once_ns;
-        let routings = if family == Family::Moe { timing.routings.min((4.0 * in_a_span) as u32) } else { 1 };
+        let routings = if point.family() == Family::Moe { timing.routings.min((4.0 * in_a_span) as u32) } else { 1 };
         let launches = (in_a_span.ceil() as u32).max(routings).clamp(1, MAX_LAUNCHES);
-        let brief = timing.race && once_ns * f64::from(launches) >= LONG_SAMPLE;
+        let is_long = once_ns * f64::from(launches) >= if timing.race { LONG_SAMPLE } else { LONG_CONFIRMATION };
 
         let mut samplers = Vec::new();
         for &choice in choices {
@@ -112,9 +122,13 @@ impl Timer {
             let graph = if issue == Issue::FromTheHost { None } else { Some(self.stream.capture(capture)?) };
             samplers.push(Sampler { choice, graph, launches });
         }
+        // A graph's first replay also uploads it.
+        for graph in samplers.iter().filter_map(|sampler| sampler.graph).filter(|_| !is_long) {
+            self.stream.launch(graph)?;
+        }
         let mut retries = if self.unsettled_in_a_row < PATIENCE { RETRIES } else { 0 };
         let samples = loop {
-            let ns = self.rounds(loaded, &samplers, timing, brief)?;
+            let ns = self.rounds(loaded, &samplers, timing, is_long)?;
             let reading = self.poll();
             let unsettled = self.disturbance.or(drifted(&ns[0]).then_some("stock's time kept drifting"));
             if unsettled.is_none() || retries == 0 {
@@ -154,12 +168,10 @@ impl Timer {
     }
 
     /// Interleaves the samplers, each round starting one further on, so that drift and order hit all alike.
-    /// On a quiet card it takes fewer rounds, and if `brief` just one, with the baseline before and after.
-    fn rounds(&mut self, loaded: Loaded, samplers: &[Sampler], timing: Timing, brief: bool) -> Result<Vec<Vec<f64>>> {
-        // A graph's first replay also uploads it.
-        for graph in samplers.iter().filter_map(|sampler| sampler.graph).filter(|_| !brief) {
-            self.stream.launch(graph)?;
-        }
+    /// It takes fewer rounds on a quiet card, or if long samples show a clear gain. A race of long samples then has
+    /// just one, with the baseline before and after.
+    fn rounds(&mut self, loaded: Loaded, samplers: &[Sampler], timing: Timing, is_long: bool) -> Result<Vec<Vec<f64>>> {
+        let brief = timing.race && is_long;
         let (quiet_rounds, mut ns) =
             (if brief { 1 } else { timing.quiet_rounds as usize }, vec![Vec::new(); samplers.len()]);
         let mut running = (0..samplers.len()).collect_vec();
@@ -170,9 +182,9 @@ impl Timer {
             let samples = self.sample(loaded, &order.iter().map(|sampler| samplers[*sampler]).collect_vec())?;
             order.iter().zip(samples).for_each(|(sampler, sample)| ns[*sampler].push(sample));
             if timing.race {
-                running.retain(|sampler| ns[*sampler][0] <= CLEAR_LOSS * ns[0][0]);
+                running.retain(|sampler| ns[*sampler][0] <= CLEAR_GAP * ns[0][0]);
             }
-            if end == quiet_rounds && self.is_quiet(&ns[0]) {
+            if end == quiet_rounds && (self.is_quiet(&ns[0]) || (is_long && all_clearly_gain(&ns))) {
                 break;
             }
         }
@@ -204,6 +216,11 @@ impl Timer {
         self.last_busy = Some(Instant::now());
         Ok(totals.iter().zip(samplers).map(|(total, sampler)| total / f64::from(sampler.launches)).collect())
     }
+}
+
+/// Whether each sampler but the baseline, which is the first, is far faster than it in every round.
+fn all_clearly_gain(ns: &[Vec<f64>]) -> bool {
+    ns[1..].iter().all(|own| own.iter().zip(&ns[0]).all(|(own, baseline)| CLEAR_GAP * own < *baseline))
 }
 
 /// The largest sample over the smallest.

@@ -109,7 +109,7 @@ impl Worker {
             }
         }
         let issue = if direct { Issue::FromTheHost } else { Issue::AsAGraph };
-        let samples = self.timer.time(loaded, &passed, timing, task.point.family(), issue)?;
+        let samples = self.timer.time(loaded, &passed, timing, task.point, issue)?;
         slots.into_iter().zip(samples.ns).for_each(|(slot, ns)| *slot = ns);
         Ok(Reply::Done(Outcome {
             direct,

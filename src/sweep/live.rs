@@ -28,7 +28,7 @@ const MAX_NMSE_FP4: f64 = 2e-2;
 const GATED_NMSE_FACTOR: f64 = 4.0;
 
 const SCREEN: Timing = Timing { rounds: 3, quiet_rounds: 2, span_us: 150.0, routings: 2, race: true };
-const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 5, span_us: 500.0, routings: 4, race: false };
+const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 4, span_us: 250.0, routings: 4, race: false };
 const STOCK_ALONE: Timing = Timing { rounds: 4, quiet_rounds: 2, ..CONFIRM };
 
 pub struct Live<'a> {
@@ -141,7 +141,7 @@ impl<'a> Live<'a> {
             Stage::Outliers => (1, None),
             Stage::Screen => (1, Some(SCREEN)),
             Stage::Confirm if candidates.is_empty() => (1, Some(STOCK_ALONE)),
-            Stage::Confirm => (3, Some(CONFIRM)),
+            Stage::Confirm => (2, Some(CONFIRM)),
         };
         let task = self.task(request.point, self.stock.clone(), runnables)?;
         let task = Task { checks, timing, outliers: request.stage == Stage::Outliers, ..task };
