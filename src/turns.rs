@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 pub struct Turns<Rank> {
     state: Mutex<State<Rank>>,
     changed: Condvar,
+    opens: Instant,
 }
 
 struct State<Rank> {
@@ -15,11 +17,17 @@ struct State<Rank> {
     arrivals: u64,
 }
 
+impl<Rank: Copy + Ord> State<Rank> {
+    fn enter(&mut self, rank: Rank) -> (Rank, u64) {
+        self.arrivals += 1;
+        self.waiting.insert((rank, self.arrivals));
+        (rank, self.arrivals)
+    }
+}
+
 /// Given back when dropped.
 pub struct Turn<'a, Rank> {
     turns: &'a Turns<Rank>,
-    /// How many were free, this one included.
-    pub free: usize,
 }
 
 /// What we lock stays whole when a thread panics.
@@ -29,24 +37,28 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl<Rank: Copy + Ord> Turns<Rank> {
     pub fn new(count: usize) -> Turns<Rank> {
+        Turns::opening_after(Duration::ZERO, count)
+    }
+
+    /// Threads that start together ask in any order. With a short `delay`, even the first turns go by rank.
+    pub fn opening_after(delay: Duration, count: usize) -> Turns<Rank> {
         Turns {
             state: Mutex::new(State { free: count, waiting: BTreeSet::new(), arrivals: 0 }),
             changed: Condvar::new(),
+            opens: Instant::now() + delay,
         }
     }
 
     /// Waits for a turn. The lowest rank gets the next.
     pub fn take(&self, rank: Rank) -> Turn<'_, Rank> {
-        let mut state = lock(&self.state);
-        let ticket = (rank, state.arrivals);
-        state.arrivals += 1;
-        state.waiting.insert(ticket);
+        let ticket = lock(&self.state).enter(rank);
+        std::thread::sleep(self.opens.saturating_duration_since(Instant::now()));
         let must_wait = |state: &mut State<Rank>| state.free == 0 || state.waiting.first() != Some(&ticket);
-        let mut state = self.changed.wait_while(state, must_wait).unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.changed.wait_while(lock(&self.state), must_wait).unwrap_or_else(PoisonError::into_inner);
         state.waiting.remove(&ticket);
         state.free -= 1;
         self.changed.notify_all();
-        Turn { turns: self, free: state.free + 1 }
+        Turn { turns: self }
     }
 }
 

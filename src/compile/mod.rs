@@ -18,6 +18,7 @@ mod unit;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -61,6 +62,9 @@ const FLAG_VARIABLES: [&str; 8] = [
     "C_INCLUDE_PATH",
     "CPLUS_INCLUDE_PATH",
 ];
+
+/// The harness and the tables take longer to prepare than rows do, but should get the cores first.
+const TIME_TO_QUEUE: Duration = Duration::from_secs(1);
 
 /// How a source file is compiled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -175,7 +179,7 @@ impl<'a> Builder<'a> {
             cache,
             types,
             jobs,
-            cores: Turns::new(jobs),
+            cores: Turns::opening_after(TIME_TO_QUEUE, jobs),
             queue: Mutex::default(),
         })
     }

@@ -69,8 +69,8 @@ impl Builder<'_> {
         drop(reply);
 
         let serve = |_| loop {
-            let turn = self.cores.take(self.rank(ty) + 1);
-            let orders = self.next_module(ty, turn.free);
+            let _turn = self.cores.take(self.rank(ty) + 1);
+            let orders = self.next_module(ty);
             if orders.is_empty() {
                 return;
             }
@@ -84,13 +84,14 @@ impl Builder<'_> {
             .collect())
     }
 
-    /// Takes a module's worth off the queue, leaving work for the other free cores. None if `ty` has no more rows there.
-    fn next_module(&self, ty: QuantType, free_cores: usize) -> Vec<Order> {
+    /// Takes a module's worth off the queue, leaving work for the other cores, which may be free before this one is.
+    /// None if `ty` has no more rows there.
+    fn next_module(&self, ty: QuantType) -> Vec<Order> {
         let mut queue = lock(&self.queue);
         if queue.iter().all(|order| order.ty != ty) {
             return Vec::new();
         }
-        let share = queue.iter().map(|order| cost(order.row)).sum::<u32>() / free_cores as u32;
+        let share = queue.iter().map(|order| cost(order.row)).sum::<u32>() / self.jobs as u32;
         let (mut room, mut taken) = (share.clamp(MODULE_COST[0], MODULE_COST[1]), Vec::new());
         // The J with the most rows go first, so that none is left to need many modules of its own.
         let rivals = queue.iter().counts_by(|order| (order.ty, order.row.j));

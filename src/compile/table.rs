@@ -16,8 +16,9 @@ use crate::upstream::Anchor;
 use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
 
-/// More would spend their time on the headers.
-const PARTS: usize = 3;
+/// More parts, or parts with fewer J, would spend their time on the headers.
+const MOST_PARTS: usize = 3;
+const WIDTHS_PER_PART: usize = 3;
 
 const SWITCH_ON_J: Anchor = Anchor::in_function("mmq.cuh", "mul_mat_q_switch_J", "switch (");
 
@@ -94,8 +95,9 @@ impl<'a> Builder<'a> {
         let widths = rows.iter().map(|row| row.j).sorted().dedup().collect_vec();
         let source = overlay::for_modules(source, self.target)?;
         let mut parts = Vec::new();
-        for first in 0..PARTS.min(widths.len()) {
-            let own_widths = widths[first..].iter().step_by(PARTS).collect_vec();
+        let count = widths.len().div_ceil(WIDTHS_PER_PART).min(MOST_PARTS);
+        for first in 0..count {
+            let own_widths = widths[first..].iter().step_by(count).collect_vec();
             let own_rows = rows.iter().copied().filter(|row| own_widths.contains(&&row.j)).collect_vec();
             let kernels = self.kernels_of(ty, &own_rows).into_iter().map(|kernel| (ty, kernel)).collect_vec();
             let mut source = source.clone();
