@@ -108,14 +108,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("job", choices=["model", "default", "offline"])
     parser.add_argument("binary", nargs="?", default="mmq-tune")
+    parser.add_argument("--llama-cpp", metavar="DIR", help="the tree to sweep [default: the bundled sources]")
     arguments = parser.parse_args()
+    tree = ["--llama-cpp", arguments.llama_cpp] if arguments.llama_cpp else []
     if arguments.job == "offline":
         offline(arguments.binary)
     elif arguments.job == "model":
-        flags = ["--model", "Qwen3-30B-A3B", "--types", "Q4_K_M", "--out", "model-run"]
+        flags = [*tree, "--model", "Qwen3-30B-A3B", "--types", "Q4_K_M", "--out", "model-run"]
         sweep(arguments.binary, "model-run", flags, Path("model-cache"))
     else:
-        sweep(arguments.binary, "generated", [], Path("default-cache"))
+        sweep(arguments.binary, "generated", tree, Path("default-cache"))
 
 
 if __name__ == "__main__":
