@@ -54,8 +54,7 @@ pub fn costs(findings: &Findings) -> String {
                 findings.target.arch
             )
         }
-        None => "Each new row is a kernel more to compile for this GPU. `mmq-tune cost` adds the compile time and library size."
-            .to_owned(),
+        None => "`mmq-tune cost` adds the kernels, the compile time and the library size.".to_owned(),
     };
     let table = head(&titles, 1) + &lines.into_iter().map(row).collect::<String>();
     format!("## Size of each patch\n\nThe lines include a table's rows. {method}\n\n{table}")
