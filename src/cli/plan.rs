@@ -40,13 +40,12 @@ pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
         let job = options.job(&tree, &target, Vec::new())?;
         (tree, target, job)
     };
-    // A shard's plan is of its own types.
-    let own = job.own_types();
-    job.workload.keep_types(&own);
     let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
     job.workload.notes.extend(left_out.iter().map(ToString::to_string));
     let space = Space { target: &target, policy: &policy };
-    let plans = own.iter().map(|ty| plan::of_type(space, &job, *ty)).collect_vec();
+    let plans = plan::of_types(space, &job);
+    // A shard's plan is of its own types.
+    job.workload.keep_types(&job.own_types());
     let cores = options.jobs();
     if json {
         job.workload.notes.iter().for_each(|note| crate::note(&format!("note: {note}")));

@@ -126,12 +126,6 @@ impl<'a> RowSpace<'a> {
         occupancies.into_iter().filter_map(|occupancy| self.as_launched(Setting { occupancy, ..geometry })).collect()
     }
 
-    /// Whether exhaustive runs have shown where the winners lie on such a GPU, so that fewer rows need a try.
-    /// On NVIDIA's matrix cores, the geometry that leads at occupancy 1 keeps its lead.
-    pub fn is_charted(&self) -> bool {
-        self.space.target.arch.vendor() == Vendor::Nvidia && self.space.target.matrix_cores
-    }
-
     /// Of one geometry's `occupancies`, loosest first, those that win on a charted GPU.
     pub fn likely(&self, j: u32, mut occupancies: Vec<Setting>) -> Vec<Setting> {
         match self.set.table {
@@ -203,6 +197,17 @@ impl<'a> RowSpace<'a> {
 }
 
 impl Space<'_> {
+    /// Whether exhaustive runs have shown where the winners lie on such a GPU, so that fewer rows need a try.
+    /// On NVIDIA's matrix cores, the geometry that leads at occupancy 1 keeps its lead, and does so in every type.
+    pub fn is_charted(&self) -> bool {
+        self.target.arch.vendor() == Vendor::Nvidia && self.target.matrix_cores
+    }
+
+    /// Whether `ty` has MMQ rows, and runs them on the same instructions as the other types.
+    pub fn has_usual_rows(&self, ty: QuantType) -> bool {
+        self.target.types.contains_key(&ty) && !self.target.native_fp4(ty)
+    }
+
     /// The kernel that upstream's table gives the J of `kernel`.
     pub fn stock_kernel(&self, ty: QuantType, kernel: Candidate) -> Option<Candidate> {
         let row = kernel.row()?;

@@ -150,7 +150,7 @@ impl Prepared<'_> {
         let job = self.sweep.job(&self.tree, &target, Vec::new())?;
         let (policy, _) = levers::usable(&self.tree, &target, &job.policy);
         let space = Space { target: &target, policy: &policy };
-        let plans = job.own_types().into_iter().map(|ty| plan::of_type(space, &job, ty)).collect_vec();
+        let plans = plan::of_types(space, &job);
         note(&format!(
             "Tuning {} for {} on {}. With {} compilers at once, a first run should take about {} on a fast card. \
              Whatever is done already is kept, so the same command resumes.",

@@ -63,7 +63,8 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
         journal.append(&Record::Job(job.clone()))?;
         earlier.push(Record::Job(job.clone()));
     }
-    let plans = pending_types(&earlier, &job, &peers).map(|ty| plan::of_type(space, &job, ty)).collect_vec();
+    let mut plans = plan::of_types(space, &job);
+    plans.retain(|plan| is_pending(plan.ty, &earlier, &job, &peers));
     let samples = children::scratch()?;
     let sweep = Sweep {
         options: &options,
@@ -84,10 +85,10 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
         mmvq_blocks: job.own_types().into_iter().map(|ty| (ty, Shared::default())).collect(),
     };
     announce(&sweep, &devices, &earlier);
-    search_all(&sweep, &earlier, &plans)?;
+    let searched = search_all(&sweep, &earlier, &plans)?;
     drop(earlier);
     // A stop makes whatever is running fail, which is no fault.
-    settle_all(&sweep, &Run::open(&out)?).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
+    settle_all(&sweep, searched).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
     drop(sweep);
     Ok(conclude::Written { interrupted: stop.interrupted(), ..write_outputs(&job, &tree, &out)? })
 }
@@ -118,9 +119,8 @@ fn header(device: &Device, compiler: &dyn Compiler, tree: &Tree) -> Result<Heade
 }
 
 /// A type that is done still has to confirm what another card's run changes.
-fn pending_types(earlier: &Run, job: &Job, peers: &[Run]) -> impl Iterator<Item = QuantType> {
-    let types = job.own_types().into_iter();
-    types.filter(|ty| !earlier.is_done(job, *ty) || peers.iter().any(|run| run.by_type.contains_key(ty)))
+fn is_pending(ty: QuantType, earlier: &Run, job: &Job, peers: &[Run]) -> bool {
+    !earlier.is_done(job, ty) || peers.iter().any(|run| run.by_type.contains_key(&ty))
 }
 
 fn announce(sweep: &Sweep, devices: &[Device], earlier: &Run) {

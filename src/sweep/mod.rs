@@ -4,6 +4,7 @@ mod audit;
 mod carried;
 pub mod conclude;
 pub mod cost;
+mod leaders;
 mod live;
 pub mod measured;
 pub mod options;

@@ -7,10 +7,11 @@ use itertools::Itertools;
 use crate::domain::{Candidate, QuantType};
 use crate::journal::Job;
 use crate::levers::Space;
-use crate::tune::{Case, Evidence, Problem, Race, carried_kernels, races};
+use crate::tune::{Case, Evidence, Lineup, Problem, Race, carried_kernels, races};
 
 // What an H100 host showed. The share of higher occupancies depends on registers, which only the compiler knows.
 const SEARCH: Breadth = Breadth { kernels_per_first_row: 0.88, finalists_per_race: 2.5 };
+const FOLLOWING: Breadth = Breadth { kernels_per_first_row: 0.3, finalists_per_race: 1.0 };
 const EXHAUSTIVE: Breadth = Breadth { kernels_per_first_row: 5.4, finalists_per_race: 30.0 };
 const TIMINGS_PER_KERNEL: usize = 12;
 const TIMINGS_PER_POINT: usize = 5;
@@ -43,6 +44,8 @@ impl std::ops::Add for Work {
 
 pub struct TypePlan {
     pub ty: QuantType,
+    /// It tries only the rows that the sweep's leaders come to.
+    pub follows: bool,
     /// Stock's rows in reach, and each legal geometry at occupancy 1.
     pub first_kernels: Vec<Candidate>,
     pub expected: Work,
@@ -53,16 +56,35 @@ pub fn usual_races<'a>(space: Space<'a>, problem: &Problem) -> Vec<Race<'a>> {
     races(&Case { space, problem, evidence: &Evidence::default() }, space)
 }
 
+pub fn lineup(space: Space, job: &Job) -> Lineup {
+    Lineup::new(space, &job.workload, &job.strategy, &job.own_types())
+}
+
+/// A plan for each of the job's types, in the sweep's order.
+pub fn of_types(space: Space, job: &Job) -> Vec<TypePlan> {
+    let Lineup { followers, .. } = lineup(space, job);
+    job.own_types().into_iter().map(|ty| estimate(space, job, ty, followers.contains(&ty))).collect()
+}
+
+/// The plan of a type that is searched in full.
 pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
+    estimate(space, job, ty, false)
+}
+
+fn estimate(space: Space, job: &Job, ty: QuantType, follows: bool) -> TypePlan {
     let problem = Problem::new(&job.workload, &job.strategy, ty);
     if problem.carried.is_some() {
         let kernels = carried_kernels(&Case { space, problem: &problem, evidence: &Evidence::default() });
         let first_kernels = kernels.into_iter().sorted().dedup().collect_vec();
         let expected = Work { kernels: first_kernels.len(), timings: TIMINGS_PER_POINT * problem.points.len() };
-        return TypePlan { ty, first_kernels, expected };
+        return TypePlan { ty, follows, first_kernels, expected };
     }
     let races = usual_races(space, &problem);
-    let breadth = if job.strategy.exhaustive { EXHAUSTIVE } else { SEARCH };
+    let breadth = match (job.strategy.exhaustive, follows) {
+        (true, _) => EXHAUSTIVE,
+        (false, true) => FOLLOWING,
+        (false, false) => SEARCH,
+    };
     let of_races =
         races.iter().flat_map(|race| race.first_kernels(&job.strategy).into_iter().chain(race.stock_kernel()));
     let first_kernels = of_races.sorted().dedup().collect_vec();
@@ -71,7 +93,7 @@ pub fn of_type(space: Space, job: &Job, ty: QuantType) -> TypePlan {
     let timings = TIMINGS_PER_KERNEL * kernels
         + (reached as f64 * breadth.finalists_per_race) as usize
         + TIMINGS_PER_POINT * problem.points.len();
-    TypePlan { ty, first_kernels, expected: Work { kernels, timings } }
+    TypePlan { ty, follows, first_kernels, expected: Work { kernels, timings } }
 }
 
 /// With an empty cache and an H100. Compiling and timing overlap, once the harness is built and until the finished tables are.

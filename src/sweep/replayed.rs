@@ -4,10 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use rayon::prelude::*;
 
 use super::recording::{self, Replay};
-use super::{Options, conclude};
+use super::{Options, conclude, plan};
 use crate::domain::{Batch, Candidate, Observation, QuantType, TypeTuning};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
@@ -51,7 +50,7 @@ fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> 
         let problem = Problem::new(&job.workload, &job.strategy, *ty);
         searches.push(Search { space, problem, strategy: &job.strategy, evidence: Evidence::default(), bench });
     }
-    searches.par_iter_mut().try_for_each(Search::run)?;
+    tune::run_in_turn(&mut searches, &plan::lineup(space, job))?;
     tune::settle(&mut searches)?;
     Ok(benches.into_iter().flat_map(|bench| bench.copies).collect())
 }

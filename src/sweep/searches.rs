@@ -1,5 +1,6 @@
 //! Runs the searches of a measured sweep side by side, a thread for each type.
 
+use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::thread::ScopedJoinHandle;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use super::Options;
+use super::leaders::Leaders;
 use super::live::Live;
 use super::plan::{TypePlan, Work};
 use super::running::{Gpu, Sweep};
@@ -24,14 +26,25 @@ fn types_per_gpu(options: &Options) -> usize {
     (options.jobs() * 3 / 4).clamp(2, most)
 }
 
-pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<()> {
+/// The evidence of each type whose search is over.
+pub type Searched = BTreeMap<QuantType, Evidence>;
+
+pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<Searched> {
+    let (leaders, searched) = (Leaders::new(sweep), Mutex::new(Searched::new()));
+    let finish = |ty: QuantType, evidence: Evidence| {
+        leaders.hear_of(ty, &evidence);
+        lock(&searched).insert(ty, evidence);
+    };
+    let done_before = sweep.job.own_types().into_iter().filter(|ty| plans.iter().all(|plan| plan.ty != *ty));
+    done_before.for_each(|ty| finish(ty, Evidence::new(earlier.observations(ty))));
+
     let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
     let next = || lock(&queue).next();
     let work = |gpu: &Gpu, first: &TypePlan| {
         let result = [first]
             .into_iter()
             .chain(std::iter::from_fn(|| next().map(|plan| plan as &TypePlan)))
-            .try_for_each(|plan| search_one(sweep, gpu, earlier, plan));
+            .try_for_each(|plan| search_one(sweep, gpu, earlier, plan, &leaders).map(|found| finish(plan.ty, found)));
         if let Some(error) = result.err().filter(|_| sweep.stop.fail()) {
             *lock(&failure) = Some(error);
         }
@@ -44,22 +57,23 @@ pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<()
         threads.extend(firsts.into_iter().map(|(gpu, first)| scope.spawn(|| work(gpu, first))));
         watch(sweep, &threads);
     });
-    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(()), Err)
+    let searched = searched.into_inner().unwrap_or_else(PoisonError::into_inner);
+    failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(searched), Err)
 }
 
-fn search<'a>(sweep: &'a Sweep, run: &Run, ty: QuantType, bench: &'a mut Live) -> Search<'a> {
-    let (problem, evidence) =
-        (Problem::new(&sweep.job.workload, &sweep.job.strategy, ty), Evidence::new(run.observations(ty)));
+fn search<'a>(sweep: &'a Sweep, ty: QuantType, evidence: Evidence, bench: &'a mut Live) -> Search<'a> {
+    let problem = Problem::new(&sweep.job.workload, &sweep.job.strategy, ty);
     Search { space: sweep.space, problem, strategy: &sweep.job.strategy, evidence, bench }
 }
 
 /// Pools the rules of the types that are done, and audits their finished tables.
-pub fn settle_all(sweep: &Sweep, run: &Run) -> Result<()> {
+pub fn settle_all(sweep: &Sweep, mut searched: Searched) -> Result<()> {
     sweep.stop.check()?;
-    let done = sweep.job.own_types().into_iter().filter(|ty| run.is_done(sweep.job, *ty)).collect_vec();
-    let mut benches =
-        done.iter().zip(sweep.gpus.iter().cycle()).map(|(ty, gpu)| Live::new(sweep, gpu, *ty)).collect_vec();
-    let mut searches = done.iter().zip(&mut benches).map(|(ty, bench)| search(sweep, run, *ty, bench)).collect_vec();
+    let done = sweep.job.own_types().into_iter().filter_map(|ty| searched.remove_entry(&ty)).collect_vec();
+    let gpus = sweep.gpus.iter().cycle();
+    let mut benches = done.iter().zip(gpus).map(|((ty, _), gpu)| Live::new(sweep, gpu, *ty)).collect_vec();
+    let with_benches = done.into_iter().zip(&mut benches);
+    let mut searches = with_benches.map(|((ty, evidence), bench)| search(sweep, ty, evidence, bench)).collect_vec();
     std::thread::scope(|scope| {
         let thread = scope.spawn(|| tune::settle(&mut searches));
         watch(sweep, std::slice::from_ref(&thread));
@@ -77,10 +91,10 @@ fn watch<T>(sweep: &Sweep, threads: &[ScopedJoinHandle<T>]) {
     }
 }
 
-fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Result<()> {
+fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan, leaders: &Leaders) -> Result<Evidence> {
     let (ty, job) = (plan.ty, sweep.job);
     let mut bench = Live::new(sweep, gpu, ty);
-    let mut search = search(sweep, earlier, ty, &mut bench);
+    let mut search = search(sweep, ty, Evidence::new(earlier.observations(ty)), &mut bench);
     for peer in sweep.peers {
         search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }
@@ -89,7 +103,7 @@ fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Resul
         if sweep.space.tunes_mmvq(ty) {
             scope.spawn(|| drop(sweep.harness().and_then(|_| sweep.mmvq_blocks(ty))));
         }
-        search.run()
+        if plan.follows { search.follow(|| leaders.wait()) } else { search.run() }
     })?;
     // A budget may end the sweep before the types are settled together.
     if sweep.options.budget.is_some() {
@@ -115,5 +129,5 @@ fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan) -> Resul
         "{ty}: done, {kernels} kernels, {timings} timings, {:.0} s on the GPU",
         bench.gpu_time.as_secs_f64()
     ));
-    Ok(())
+    Ok(evidence)
 }

@@ -57,11 +57,6 @@ pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {
     }
 }
 
-/// The best tunings if all that is unconfirmed holds, and the samples that would confirm them.
-pub(super) fn explore(types: &[Vec<Case>]) -> Vec<Draft> {
-    run(types, Mode::Exploring, &vec![None; types.len()])
-}
-
 fn audit_fault(cards: &[Case], tuning: &TypeTuning) -> Option<String> {
     let fault = cards.iter().find_map(|case| case.evidence.audit(tuning)?.fault.clone());
     fault.filter(|_| tuning.of_mmq() != TypeTuning::STOCK)

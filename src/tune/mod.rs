@@ -23,7 +23,7 @@ pub use decide::{Decision, decide};
 pub use evidence::Evidence;
 pub use judge::{Case, Refusal};
 pub use problem::Problem;
-pub use search::{Race, Search, carried_kernels, races, settle};
+pub use search::{Leads, Lineup, Race, Search, carried_kernels, races, run_in_turn, settle};
 
 /// Candidates to run against stock at one point.
 #[derive(Clone, Debug, PartialEq)]

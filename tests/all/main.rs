@@ -10,6 +10,7 @@ mod downloaded;
 mod folders;
 mod following;
 mod journal;
+mod leaders;
 mod limits;
 mod manual;
 mod merge;

@@ -15,7 +15,7 @@ use crate::support::model_gpu::{ModelGpu, TREE, job, target};
 const LLAMA: &str = "--model Llama-3-8B --ubatch 512";
 
 /// Tiles cost by their width, and the busiest expert of a skewed routing gets three times the mean.
-fn moe_time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
+pub fn moe_time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
     let Some(row) = launch.row() else { return Some(if point.n <= 8 { 1.0 } else { 1e4 }) };
     let busiest = Width::Mean { percent: if point.routing == Some(Routing::Skewed) { 300 } else { 100 } }.of(point);
     let setting = match (is_small(row), point.family()) {

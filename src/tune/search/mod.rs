@@ -1,6 +1,7 @@
 //! The search of one type: what to build and measure next. It asks only for what the evidence lacks, and so resumes.
 
 mod ask;
+mod follow;
 mod race;
 mod scout;
 mod screen;
@@ -14,7 +15,9 @@ use super::judge::{Case, Judge, Mode, Need};
 use super::{Bench, Evidence, Problem};
 use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, Stage, Strategy, TypeTuning};
 use crate::levers::{Part, RowSpace, Space};
+use screen::Shortlist;
 
+pub use follow::{Leads, Lineup, run_in_turn};
 pub use race::{Race, races};
 pub use settle::settle;
 
@@ -69,11 +72,7 @@ impl Search<'_> {
         self.time_stock()?;
         let finalists = self.scout()?;
         self.bench.scouting_is_over();
-        for levers in self.lever_sets() {
-            let policy = Policy { levers, ..self.space.policy.clone() };
-            self.confirm(Space { policy: &policy, ..self.space }, &finalists)?;
-        }
-        Ok(())
+        self.lever_sets().into_iter().try_for_each(|levers| self.confirm(levers, &Shortlist::open(&finalists)))
     }
 
     /// Times only another run's changes against stock, and so has nothing to scout.
@@ -82,7 +81,7 @@ impl Search<'_> {
         self.audit_stock()?;
         self.time_stock()?;
         self.bench.scouting_is_over();
-        self.confirm(self.space, &[])
+        self.confirm(self.space.policy.levers.clone(), &Shortlist::open(&[]))
     }
 
     /// Confirms here all that another card has confirmed, so that a merge can judge that card's changes on this one.
@@ -139,10 +138,12 @@ impl Search<'_> {
     }
 
     /// Screens, decides and confirms part by part, each on top of those before it.
-    fn confirm(&mut self, space: Space, finalists: &[scout::Finalists]) -> Result<()> {
+    fn confirm(&mut self, levers: Levers, shortlist: &Shortlist) -> Result<()> {
+        let policy = Policy { levers, ..self.space.policy.clone() };
+        let space = Space { policy: &policy, ..self.space };
         let (ty, mut tuning) = (self.problem.ty, TypeTuning::STOCK);
         for part in space.parts().iter().filter(|part| part.types.contains(&ty)) {
-            self.screen(space, part, &tuning, finalists)?;
+            self.screen(space, part, &tuning, shortlist)?;
             tuning = self.confirm_part(space, part, &tuning)?;
         }
         Ok(())

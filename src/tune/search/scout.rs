@@ -44,10 +44,10 @@ impl Search<'_> {
         self.run_on_scouts(&others)?;
         self.build(races.iter().flat_map(|race| self.higher_occupancies(race)).collect())?;
         self.run_on_scouts(&races.iter().collect_vec())?;
-        Ok(races.iter().map(|race| Finalists { set: race.set(), j: race.j, settings: self.finalists(race) }).collect())
+        Ok(races.iter().map(|race| self.finalists(race, FINALISTS)).collect())
     }
 
-    fn run_on_scouts(&mut self, races: &[&Race]) -> Result<()> {
+    pub(super) fn run_on_scouts(&mut self, races: &[&Race]) -> Result<()> {
         let mut needs = Vec::new();
         for race in races {
             for (point, setting) in race.scouts.iter().flatten().cartesian_product(self.entrants(race)) {
@@ -105,7 +105,7 @@ impl Search<'_> {
             setting.occupancy == 1 || Some(race.rows.kernel(race.j, *setting)) == race.stock_kernel()
         });
         if !self.strategy.exhaustive {
-            let count = if race.rows.is_charted() { 1 } else { 2 };
+            let count = if self.space.is_charted() { 1 } else { 2 };
             let may_recover =
                 |standing: &Standing| race.set().table != RowTable::Shared || standing.worst > RECOVERABLE;
             let leaders = Self::groups(race).into_iter().flat_map(|scouts| {
@@ -136,7 +136,7 @@ impl Search<'_> {
         for geometry in self.promising(race).into_iter().filter(|_| !race.scouts.is_empty()) {
             let Some(Ok(resources)) = self.evidence.built.get(&race.rows.kernel(race.j, geometry)) else { continue };
             let mut settings = race.rows.occupancies(race.j, geometry, resources.registers, self.strategy);
-            if race.rows.is_charted() && !self.strategy.exhaustive {
+            if self.space.is_charted() && !self.strategy.exhaustive {
                 settings = race.rows.likely(race.j, settings);
             }
             kernels.extend(settings.into_iter().map(|setting| race.rows.kernel(race.j, setting)));
@@ -144,15 +144,16 @@ impl Search<'_> {
         kernels
     }
 
-    /// Upstream's setting is always among them.
-    fn finalists(&self, race: &Race) -> Vec<Setting> {
+    /// Upstream's setting, and the `count` best others.
+    pub(super) fn finalists(&self, race: &Race, count: usize) -> Finalists {
+        let of_race = |settings: Vec<Setting>| Finalists { set: race.set(), j: race.j, settings };
         let stock = race.rows.stock_setting(race.j);
         let mut entrants = self.entrants(race);
         entrants.retain(|setting| {
             Some(race.rows.kernel(race.j, *setting)) != race.stock_kernel() && !race.scouts.is_empty()
         });
         if self.strategy.exhaustive {
-            return stock.into_iter().chain(entrants).collect();
+            return of_race(stock.into_iter().chain(entrants).collect());
         }
         let mut finalists = Vec::from_iter(stock);
         for scouts in Self::groups(race) {
@@ -165,8 +166,8 @@ impl Search<'_> {
             let settings = standings.iter().map(|standing| standing.setting);
             let of_each_size =
                 settings.clone().unique_by(|setting| setting.i).filter(|_| race.rows.must_match_plain_rows());
-            finalists.extend(settings.take(FINALISTS).chain(of_each_size));
+            finalists.extend(settings.take(count).chain(of_each_size));
         }
-        finalists.into_iter().unique().collect()
+        of_race(finalists.into_iter().unique().collect())
     }
 }

@@ -5,24 +5,47 @@ use itertools::Itertools;
 
 use super::{CONFIRM_ROUNDS, Search};
 use crate::domain::TypeTuning;
-use crate::tune::decide::{decide, explore};
-use crate::tune::judge::Case;
+use crate::levers::Part;
+use crate::tune::decide::{Draft, decide, decide_part};
+use crate::tune::judge::{Case, Judge, Mode};
 use crate::turns;
+
+/// Samples for a later part can overturn an earlier one, which is rare.
+const MOST_PASSES: usize = 4;
 
 /// Confirms what pooling the types' rules changes for each, and audits every finished table.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
-    for _ in 0..CONFIRM_ROUNDS {
-        let drafts = explore(&cases(searches));
-        if drafts.iter().all(|draft| draft.needs.is_empty()) {
+    let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
+    for _ in 0..MOST_PASSES {
+        let (mut tunings, mut has_measured) = (vec![TypeTuning::STOCK; searches.len()], false);
+        for part in &parts {
+            has_measured |= confirm_pooled(searches, part, &mut tunings)?;
+        }
+        if !has_measured {
             break;
         }
-        let work = searches.iter_mut().zip(drafts);
-        turns::each(work, |(search, draft)| search.sample_more(draft.needs.into_iter().collect()))
-            .into_iter()
-            .collect::<Result<()>>()?;
     }
     let tunings = decide(&cases(searches)).into_iter().map(|decision| decision.tuning).collect_vec();
     turns::each(searches.iter_mut().zip(&tunings), |(search, tuning)| search.audit(tuning)).into_iter().collect()
+}
+
+/// Adds `part` to `tunings`. Says whether that took more samples.
+fn confirm_pooled(searches: &mut [Search], part: &Part, tunings: &mut Vec<TypeTuning>) -> Result<bool> {
+    let (base, mut has_measured) = (tunings.clone(), false);
+    for _ in 0..CONFIRM_ROUNDS {
+        let judges = searches.iter().map(|search| vec![Judge::new(search.case(), Mode::Exploring)]).collect_vec();
+        let mut drafts = base.iter().cloned().map(Draft::starting_from).collect_vec();
+        decide_part(part, &judges, &mut drafts);
+        *tunings = drafts.iter().map(|draft| draft.decision.tuning.clone()).collect();
+        if drafts.iter().all(|draft| draft.needs.is_empty()) {
+            break;
+        }
+        has_measured = true;
+        let work = searches.iter_mut().zip(drafts).filter(|(_, draft)| !draft.needs.is_empty());
+        let sampled = turns::each(work, |(search, draft)| search.sample_more(draft.needs.into_iter().collect()));
+        sampled.into_iter().collect::<Result<()>>()?;
+    }
+    Ok(has_measured)
 }
 
 fn cases<'a>(searches: &'a [Search]) -> Vec<Vec<Case<'a>>> {

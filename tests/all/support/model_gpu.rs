@@ -9,7 +9,7 @@ use mmq_tune::domain::{
 };
 use mmq_tune::journal::Job;
 use mmq_tune::levers::{self, Space};
-use mmq_tune::sweep::Options;
+use mmq_tune::sweep::{Options, plan};
 use mmq_tune::tune::{self, Bench, Decision, Evidence, Problem, Request, Search};
 use mmq_tune::upstream::{Target, Tree};
 use rand::{RngExt, SeedableRng};
@@ -79,7 +79,7 @@ impl<'a> ModelGpu<'a> {
             let evidence = Evidence::new(earlier.iter().filter(|observation| observation.ty() == problem.ty));
             searches.push(Search { space, problem, strategy: &job.strategy, evidence, bench });
         }
-        searches.iter_mut().for_each(|search| search.run().unwrap());
+        tune::run_in_turn(&mut searches, &plan::lineup(space, job)).unwrap();
         tune::settle(&mut searches).unwrap();
         let decisions = tune::decide(&searches.iter().map(|search| vec![search.case()]).collect::<Vec<_>>());
         let of_types = benches.into_iter().zip(decisions);
