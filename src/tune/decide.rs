@@ -20,7 +20,7 @@ pub struct Decision {
 }
 
 /// One type's decision while it is being made.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Draft {
     pub decision: Decision,
     pub needs: BTreeSet<Need>,
@@ -39,10 +39,7 @@ impl Draft {
 pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {
     let mut faults: Vec<Option<String>> = vec![None; types.len()];
     loop {
-        let mut drafts = run(types, Mode::Exploring, &faults);
-        if drafts.iter().any(|draft| !draft.needs.is_empty()) || types.iter().any(|cards| cards.len() > 1) {
-            drafts = run(types, Mode::Final, &faults);
-        }
+        let drafts = run(types, &faults);
         let new_faults =
             types.iter().zip(&drafts).map(|(cards, draft)| audit_fault(cards, &draft.decision.tuning)).collect_vec();
         if new_faults.iter().all(Option::is_none) {
@@ -76,14 +73,26 @@ fn finish(cards: &[Case], Draft { mut decision, .. }: Draft, audit_fault: Option
     decision
 }
 
-/// Each part is decided on top of those before it.
-fn run(types: &[Vec<Case>], mode: Mode, audit_faults: &[Option<String>]) -> Vec<Draft> {
-    let judges: Vec<Vec<Judge>> =
-        types.iter().map(|cards| cards.iter().map(|case| Judge::new(*case, mode)).collect()).collect();
+/// Each part is decided on top of those before it. It ends where the search has ended, if that needs no more samples.
+/// Otherwise it is fitted again, on what has been confirmed.
+fn run(types: &[Vec<Case>], audit_faults: &[Option<String>]) -> Vec<Draft> {
+    let judges = |mode: Mode| -> Vec<Vec<Judge>> {
+        types.iter().map(|cards| cards.iter().map(|case| Judge::new(*case, mode)).collect()).collect()
+    };
+    let (exploring, strict) = (judges(Mode::Exploring), judges(Mode::Final));
+    let is_one_card = types.iter().all(|cards| cards.len() == 1);
     let mut drafts =
         audit_faults.iter().map(|fault| Draft { keeps_stock_mmq: fault.is_some(), ..Draft::default() }).collect_vec();
     for part in types.iter().take(1).flat_map(|cards| cards[0].space.parts()) {
-        decide_part(&part, &judges, &mut drafts);
+        if is_one_card {
+            let mut explored = drafts.clone();
+            decide_part(&part, &exploring, &mut explored);
+            if explored.iter().all(|draft| draft.needs.is_empty()) {
+                drafts = explored;
+                continue;
+            }
+        }
+        decide_part(&part, &strict, &mut drafts);
     }
     drafts
 }

@@ -81,9 +81,12 @@ impl Problem {
     pub fn weights(&self, evidence: &Evidence, part: &Part) -> Weights {
         let mut weights = self.model_weights(evidence);
         let of_models: f64 = weights.values().sum();
-        let grid = self.workload.points(Role::Grid).into_keys().collect_vec();
-        for (points, share) in [(grid, GRID_WEIGHT), (self.extra_points(part), EXTRA_N_WEIGHT)] {
-            let each = share * of_models / points.len() as f64;
+        let (grid, extra) = (self.workload.points(Role::Grid).into_keys().collect_vec(), self.extra_points(part));
+        let of_grid_point = GRID_WEIGHT * of_models / grid.len() as f64;
+        // A part of one n has only a few extra points, which would outweigh all that the models run there.
+        let of_mean_point = of_models / weights.len() as f64;
+        let of_extra_point = f64::min(EXTRA_N_WEIGHT * of_models / extra.len() as f64, of_mean_point);
+        for (points, each) in [(grid, of_grid_point), (extra, of_extra_point)] {
             points.into_iter().for_each(|point| *weights.entry(point).or_default() += each);
         }
         weights

@@ -70,6 +70,22 @@ fn short_rows_get_another_block_where_one_for_all_would_lose() {
 }
 
 #[test]
+fn the_block_for_generation_suits_the_models_before_the_shapes_that_only_run_prompts() {
+    let target = target(&TREE, "sm_90");
+    let job = job(&target, "--types q4_K --levers mmvq");
+    let in_workload = job.workload.all_points();
+    let time = |point: &Point, launch: Candidate, _: Stage| match launch {
+        Candidate::Mmvq(Block { warps: 2, rows: 4 }) => Some(if in_workload.contains(point) { 7.0 } else { 9.0 }),
+        Candidate::Mmvq(Block { warps: 8, rows: 2 }) => Some(if in_workload.contains(point) { 7.5 } else { 7.0 }),
+        Candidate::Mmvq(_) => Some(11.0),
+        Candidate::Kernel(Kernel::Mmvq) => Some(10.0),
+        _ => Some(20.0),
+    };
+    let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
+    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w2r4");
+}
+
+#[test]
 fn a_block_runs_only_where_it_ends_with_the_last_row() {
     let target = target(&TREE, "sm_90");
     let job = job(&target, &format!("{MODELS} --levers mmvq --no-grid"));
