@@ -18,9 +18,13 @@ use crate::digest::digest;
 use crate::upstream::Arch;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
-const FLAGS: [&str; 7] = [
+const FLAGS: [&str; 9] = [
     "-DCMAKE_BUILD_TYPE=Release",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",
+    // A program finds its libraries beside itself and in the toolkit. The search path that CMake gives a program
+    // until it is installed has an empty entry too, which means the folder that the program is started in.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
     "-DGGML_CUDA_NCCL=OFF",
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
@@ -101,8 +105,9 @@ impl BuildFolder {
             .with_context(|| format!("cannot build {side} llama.cpp"))?;
 
         let staged = self.folder.join("staged");
-        let mut copy = self.cmake()?;
-        copy.args(["-E", "copy_directory"]).arg(build.join("bin")).arg(&staged);
+        // Two of a library's three names are links, which stay links.
+        let mut copy = children::command("cp")?;
+        copy.arg("-RP").arg(build.join("bin")).arg(&staged);
         for stale in [&staged, &kept] {
             _ = std::fs::remove_dir_all(stale);
         }
@@ -123,7 +128,8 @@ impl BuildFolder {
         let path = self.folder.join("build.log");
         let mut log = File::create(&path)?;
         let (reader, writer) = std::io::pipe()?;
-        let mut child = command.stdout(writer.try_clone()?).stderr(writer).spawn().context("cannot run cmake")?;
+        let spawned = command.stdout(writer.try_clone()?).stderr(writer).spawn();
+        let mut child = spawned.with_context(|| format!("cannot run {}", command.get_program().display()))?;
         drop(command);
         let (mut shown, mut lines) = (std::time::Instant::now(), Vec::new());
         for line in BufReader::new(reader).split(b'\n') {

@@ -38,9 +38,11 @@ fn optimize(folder: &TempDir, flags: &str, environment: &[(&str, &str)]) -> Ran 
     ))
 }
 
-/// What the command that `optimize` ends with prints.
+/// What the command that `optimize` ends with prints, in a folder whose libraries it must not load.
 fn start_server(printed: &str) -> String {
-    run(Command::new("sh").args(["-c", printed.lines().last().unwrap()])).ok().out
+    let downloads = scratch();
+    std::fs::write(downloads.path().join("libstdc++.so.6"), "not a library").unwrap();
+    run(Command::new("sh").args(["-c", printed.lines().last().unwrap()]).current_dir(&downloads)).ok().out
 }
 
 #[test]
