@@ -76,7 +76,8 @@ def write_large_gguf(path: Path) -> None:
 
 
 def replay(binary: str, out: Path, flags: list[str]) -> None:
-    command = [binary, "sweep", "--replay", "--types", "q4_K,q6_K,q8_0", "--out", str(out), *flags]
+    recording = "tests/fixtures/h100-exhaustive.jsonl.zst"
+    command = [binary, "sweep", "--replay", recording, "--types", "q4_K,q6_K,q8_0", "--out", str(out), *flags]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     with (out / "results.csv").open() as results, (out / "run.jsonl").open() as journal:
         gains = [math.log(float(row["speedup"])) for row in csv.DictReader(results)]

@@ -15,11 +15,11 @@ const FOLLOWING: Breadth = Breadth { kernels_per_first_row: 0.3, finalists_per_r
 const EXHAUSTIVE: Breadth = Breadth { kernels_per_first_row: 5.4, finalists_per_race: 30.0 };
 const TIMINGS_PER_KERNEL: usize = 12;
 const TIMINGS_PER_POINT: usize = 5;
-const CORE_SECONDS_PER_KERNEL: f64 = 3.7;
-const CORE_SECONDS_PER_TABLE: f64 = 170.0;
-const HARNESS_SECONDS: f64 = 90.0;
-const FINISHED_TABLE_SECONDS: f64 = 80.0;
-const GPU_SECONDS_PER_TIMING: f64 = 0.006;
+const CORE_SECONDS_PER_KERNEL: f64 = 2.2;
+const CORE_SECONDS_PER_TABLE: f64 = 110.0;
+const HARNESS_SECONDS: f64 = 25.0;
+const FINISHED_TABLE_SECONDS: f64 = 17.0;
+const GPU_SECONDS_PER_TIMING: f64 = 0.003;
 
 /// How much a strategy tries.
 struct Breadth {

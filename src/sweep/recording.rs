@@ -10,7 +10,7 @@ use crate::tune::{Bench, Request, audit_key};
 
 const BUNDLED: &[u8] = include_bytes!("../../generated/recording/h100.jsonl.zst");
 
-/// The exhaustive H100 run that ships in the binary.
+/// The H100 run that ships in the binary.
 pub fn bundled() -> Result<Run> {
     Run::read(zstd::Decoder::new(BUNDLED)?)?.context("the bundled recording is empty")
 }
