@@ -159,6 +159,17 @@ impl Rule {
         same.map(|condition| condition.bound)
     }
 
+    /// Whether it has the value of `other`, and holds only where `other` does.
+    pub fn lies_within(&self, other: &Rule) -> bool {
+        let is_kept = |condition: &Condition| {
+            self.bound(condition.quantity, condition.comparison).is_some_and(|bound| match condition.comparison {
+                Comparison::AtLeast => bound >= condition.bound,
+                Comparison::AtMost => bound <= condition.bound,
+            })
+        };
+        self.value == other.value && other.when.iter().all(is_kept)
+    }
+
     /// Whether its bounds leave `quantity` one value at most. Such a rule would only memorize a measured point.
     pub fn names_one_value(&self, quantity: Quantity) -> bool {
         let bounds = self.bound(quantity, Comparison::AtLeast).zip(self.bound(quantity, Comparison::AtMost));

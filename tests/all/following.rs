@@ -162,8 +162,8 @@ fn from_times_only_a_runs_changes_and_keeps_those_that_still_win() {
     tool_in(&folder, "sweep --replay --types q4_K --out first").ok();
     assert!(read(folder.path().join("first/report.md")).ends_with("sweep --from RUN --out checked\n```\n"));
     let same = tool_in(&folder, "sweep --replay --from first --out same").ok();
-    assert!(!same.out.contains("dropped"), "{}", same.out);
-    for patch in ["moe.patch", "dense.patch", "dispatch.patch"] {
+    assert!(!same.out.contains("dropped") && !same.out.contains("is now"), "{}", same.out);
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "dequantize.patch", "mmvq.patch"] {
         assert_eq!(read(folder.path().join("same").join(patch)), read(folder.path().join("first").join(patch)));
     }
     assert!(2 * journal("same").len() < journal("first").len());
@@ -184,7 +184,9 @@ fn from_times_only_a_runs_changes_and_keeps_those_that_still_win() {
 #[test]
 fn from_takes_a_journal_of_the_first_release_and_drops_a_rule_that_no_fit_could_give() {
     let folder = scratch();
-    let from = |run: &Path| tool_in(&folder, &format!("sweep --replay --out out --from {}", run.display())).ok().out;
+    let from = |run: &Path| {
+        tool_in(&folder, &format!("sweep --replay {EXHAUSTIVE} --out out --from {}", run.display())).ok().out
+    };
     has(&from(&repository("tests/fixtures/journal-v1.jsonl")), &["Kept 1 of the other run's 1 changes", "moe.patch"]);
     let edited = folder.path().join("edited");
     std::fs::rename(folder.path().join("out"), &edited).unwrap();

@@ -119,10 +119,12 @@ impl<'a> Fitter<'a> {
     }
 
     /// Forbids losses from the first step, starting with a row for every J. The bold way drops a row that only a probe
-    /// needs, and may then find it cheaper to narrow the rule than to bring several rows back.
+    /// needs, and may then find it cheaper to narrow the rule than to bring several rows back. It can lose a rule of
+    /// another run in the same way.
     fn fit_cautiously(&self, starts: &[State], slots: &[Slot]) -> Vec<Fitted> {
-        let with_rows = starts.iter().filter(|start| start.variants.whole.rows != self.base.rows);
-        let best = with_rows.sorted_by(|a, b| by_first_cost(a, b)).take(STARTS_FOLLOWED).collect_vec();
+        let is_carried = self.judges[0].case.problem.carried.is_some();
+        let at_risk = starts.iter().filter(|start| is_carried || start.variants.whole.rows != self.base.rows);
+        let best = at_risk.sorted_by(|a, b| by_first_cost(a, b)).take(STARTS_FOLLOWED).collect_vec();
         best.into_par_iter().filter_map(|start| self.settle(start.clone(), slots, FORBIDDEN).fitted()).collect()
     }
 
@@ -150,6 +152,9 @@ impl<'a> Fitter<'a> {
     pub fn adopt(&self, rules: &PartRules, own: &TypeTuning) -> Option<Fitted> {
         let mut tuning = TypeTuning { rules: self.base.rules.clone(), rows: own.rows.clone() };
         tuning.rules.extend(rules.clone());
+        if self.moves.widens_carried(&tuning) {
+            return None;
+        }
         if own.rows == self.base.rows {
             tuning = self.moves.with_best_rows(&tuning);
         }

@@ -58,6 +58,8 @@ pub struct Moves<'a> {
     sets: Vec<SetMoves<'a>>,
     /// A table of our own brings new files, and must gain as much as any change must.
     own_table_price: f64,
+    /// What another run has decided, if only that is tried.
+    carried: Option<TypeTuning>,
 }
 
 impl<'a> Moves<'a> {
@@ -71,7 +73,12 @@ impl<'a> Moves<'a> {
             let rows = RowSpace::new(case.space, case.problem.ty, set);
             SetMoves { stock: rows.stock(), settings: usable_settings(&rows, judges, board), rows }
         });
-        Moves { rules: rules.collect(), sets: sets.collect(), own_table_price: judges[0].min_gain() }
+        Moves {
+            rules: rules.collect(),
+            sets: sets.collect(),
+            own_table_price: judges[0].min_gain(),
+            carried: case.carried(part, base),
+        }
     }
 
     pub fn rule_slots(&self) -> Vec<Slot> {
@@ -134,7 +141,14 @@ impl<'a> Moves<'a> {
     }
 
     pub fn is_legal(&self, tuning: &TypeTuning) -> bool {
-        self.sets.iter().all(|set| set.rows.is_legal(tuning))
+        self.sets.iter().all(|set| set.rows.is_legal(tuning)) && !self.widens_carried(tuning)
+    }
+
+    /// A carried rule is timed only where it holds, so nothing would show a loss beyond that.
+    pub fn widens_carried(&self, tuning: &TypeTuning) -> bool {
+        let Some(carried) = &self.carried else { return false };
+        let mut own = self.rules.iter().filter_map(|rule| tuning.rules.get_key_value(&rule.form.choice));
+        own.any(|(choice, rule)| !carried.rules.get(choice).is_some_and(|widest| rule.lies_within(widest)))
     }
 
     pub fn price(&self, tuning: &TypeTuning) -> f64 {
