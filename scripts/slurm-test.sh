@@ -5,6 +5,7 @@ set -euo pipefail
 
 MMQ_TUNE=$(realpath "$1")
 script=$(realpath "$(dirname "$0")/slurm.sh")
+exhaustive=$(realpath "$(dirname "$0")/../tests/fixtures/h100-exhaustive.jsonl.zst")
 work=$(mktemp -d)
 export MMQ_TUNE SLURM_CONF=$work/slurm.conf SHARD_FLAGS=--time=5 PATH=$PATH:/usr/sbin
 cd "$work"
@@ -58,7 +59,7 @@ start slurmctld -D
 start slurmd -D -N node
 await is_idle
 
-flags=(--replay --types 'q4_K, q6_K, f16')
+flags=(--replay "$exhaustive" --types 'q4_K, q6_K, f16')
 "$script" 4 "sharded run" "${flags[@]}"
 "$script" 2 failed --replay --types q4_K,nonsense
 "$MMQ_TUNE" sweep "${flags[@]}" --out whole >/dev/null

@@ -2,17 +2,16 @@
 
 use crate::support::*;
 
-const THREE: &str = "sweep --replay --types q4_K,q6_K,f16";
-
 #[test]
 fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() {
     let folder = scratch();
     let tool = |line: &str| tool_in(&folder, line);
-    tool(&format!("{THREE} --out whole")).ok();
+    let three = format!("sweep --replay {EXHAUSTIVE} --types q4_K,q6_K,f16");
+    tool(&format!("{three} --out whole")).ok();
     for index in 1..=3 {
-        tool(&format!("{THREE} --shard {index}/4 --out s{index}")).ok();
+        tool(&format!("{three} --shard {index}/4 --out s{index}")).ok();
     }
-    has(&tool(&format!("{THREE} --shard=4/4")).ok().out, &["Shard 4/4 has no type"]);
+    has(&tool(&format!("{three} --shard=4/4")).ok().out, &["Shard 4/4 has no type"]);
     assert!(csv_rows(folder.path().join("s2/results.csv")).iter().all(|row| row["type"] == "q6_K"));
     tool("merge s3 s1 generated/sm_90-shard-4-of-4 s2 --out merged").ok();
     // A whole run also confirms the rules that its types share, so a figure may come from other samples.
@@ -30,9 +29,9 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
     tool("merge s1 s3 --out bad").fails(1, &["shard 2/4, 4/4 is missing"]);
     tool("merge s1 s2 s3 s2/run.jsonl --out bad").fails(1, &["shard 2/4 is repeated, in s2 and s2/run.jsonl"]);
     tool("merge s1 whole --out bad").fails(1, &["not shards of one sweep"]);
-    tool(&format!("{THREE} --shard 4/4 --min-gain 5 --out s4")).ok();
+    tool(&format!("{three} --shard 4/4 --min-gain 5 --out s4")).ok();
     tool("merge s1 s2 s3 s4 --out bad").fails(1, &["s3 and s4 are shards of different sweeps"]);
-    tool(&format!("{THREE} --shard 4/4 --out s4")).ok();
+    tool(&format!("{three} --shard 4/4 --out s4")).ok();
     edit(folder.path().join("s4/run.jsonl"), "nvcc 13", "nvcc 12");
     tool("merge s1 s2 s3 s4 --out bad").fails(1, &["s4 is a run with another compiler"]);
     let journal = read(folder.path().join("s2/run.jsonl"));
@@ -40,7 +39,7 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
     tool("merge s1 s2 s3 generated/sm_90-shard-4-of-4 --out bad").fails(1, &["s2 has not finished q6_K"]);
     assert!(!folder.path().join("bad").exists());
     for shard in ["0/4", "5/4", "4", "1/0"] {
-        tool(&format!("{THREE} --shard {shard}")).fails(2, &["a shard is I/N"]);
+        tool(&format!("{three} --shard {shard}")).fails(2, &["a shard is I/N"]);
     }
 }
 

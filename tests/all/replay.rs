@@ -1,4 +1,4 @@
-//! The bundled H100 recording through the real search, decision and output.
+//! Recorded H100 runs through the real search, decision and output.
 
 use std::collections::HashMap;
 
@@ -10,7 +10,9 @@ fn number(row: &HashMap<String, String>, column: &str) -> f64 {
 
 #[test]
 fn a_replay_says_so_and_its_results_hold_together() {
-    let report = read(REPLAYED.join("report.md"));
+    let folder = scratch();
+    has(&tool_in(&folder, "sweep --replay --out .").ok().out, &["In generation", "GB/s"]);
+    let report = read(folder.path().join("report.md"));
     has(
         &report,
         &[
@@ -26,15 +28,17 @@ fn a_replay_says_so_and_its_results_hold_together() {
     assert!(report.chars().count() < 65536);
     assert!(repository("generated/recording/h100.jsonl.zst").metadata().unwrap().len() <= 2_000_000);
 
-    let rows = csv_rows(REPLAYED.join("results.csv"));
+    let rows = csv_rows(folder.path().join("results.csv"));
     let planned = tool("plan --json --replay").json();
     assert_eq!(
-        rows.len(),
+        rows.iter().filter(|row| ["MUL_MAT", "MUL_MAT_ID"].contains(&&*row["op"])).count(),
         ["points", "float_points"].iter().map(|key| planned[key].as_array().unwrap().len()).sum::<usize>()
     );
-    for row in rows.iter().chain(&csv_rows(REPLAYED.join("probes.csv"))) {
+    for row in rows.iter().chain(&csv_rows(folder.path().join("probes.csv"))) {
         let [speedup, low, high] = ["speedup", "ci_low", "ci_high"].map(|column| number(row, column));
+        let matrices = if row["op"].ends_with("_GLU") { 2.0 } else { 1.0 };
         let flops = 2.0
+            * matrices
             * ["m", "k", "n"].iter().map(|column| number(row, column)).product::<f64>()
             * number(row, "used").max(1.0);
         assert!((flops / number(row, "tuned_us") / 1e6 / number(row, "tuned_tflops") - 1.0).abs() < 0.01, "{row:?}");
@@ -49,8 +53,8 @@ fn a_replay_says_so_and_its_results_hold_together() {
             assert_eq!((speedup, &*row["verdict"]), (1.0, "same"));
         }
     }
-    for patch in ["moe.patch", "dense.patch", "dispatch.patch"] {
-        assert!(REPLAYED.join(patch).exists(), "{patch}");
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "dequantize.patch", "mmvq.patch"] {
+        assert!(folder.path().join(patch).exists(), "{patch}");
     }
 }
 
@@ -116,7 +120,7 @@ fn a_replay_goes_beside_a_measured_run_and_refuses_what_was_not_recorded() {
         &tool_in(&folder, "sweep --replay --types q8_0 --model Llama-3-8B --ubatch 64,100").ok().out,
         &["generated/sm_90-replay"],
     );
-    has(&read(folder.path().join("generated/sm_90-replay/report.md")), &["4 skipped point(s)", "not in the recording"]);
+    has(&read(folder.path().join("generated/sm_90-replay/report.md")), &["5 skipped point(s)", "not in the recording"]);
     assert_eq!(std::fs::read_dir(&measured).unwrap().count(), 1);
 
     tool("sweep --replay --types iq1_s").fails(1, &["the recording has no iq1_s", "q4_K"]);

@@ -129,7 +129,9 @@ pub fn git_apply(checkout: impl AsRef<Path>, patch: impl AsRef<OsStr>) {
 pub fn with_slower_blas(journal: &str, factor: u64) -> String {
     let slowed = |line: &str| {
         let mut record: serde_json::Value = serde_json::from_str(line).unwrap();
-        for ns in record.pointer_mut("/ns/blas").and_then(|samples| samples.as_array_mut()).into_iter().flatten() {
+        let candidates = record.get_mut("ns").and_then(|ns| ns.as_object_mut()).into_iter().flatten();
+        let of_blas = candidates.filter(|(name, _)| name.starts_with("blas"));
+        for ns in of_blas.flat_map(|(_, samples)| samples.as_array_mut().unwrap()) {
             *ns = (ns.as_u64().unwrap() * factor).into();
         }
         record.to_string().replace("H100 80GB HBM3", "H200") + "\n"
@@ -137,11 +139,14 @@ pub fn with_slower_blas(journal: &str, factor: u64) -> String {
     journal.lines().map(slowed).collect()
 }
 
-/// The folder of one replay of the bundled recording, for the tests that only read it.
+/// An H100 run that timed every row. It has fewer levers than the bundled recording, and replays much sooner.
+pub const EXHAUSTIVE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/h100-exhaustive.jsonl.zst");
+
+/// The folder of one replay of it, for the tests that only read it.
 pub static REPLAYED: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = kept("replayed");
     _ = std::fs::remove_dir_all(&folder);
-    run(command("sweep --replay --out").arg(&folder)).ok();
+    run(command(&format!("sweep --replay {EXHAUSTIVE} --out")).arg(&folder)).ok();
     folder
 });
 
