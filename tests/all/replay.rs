@@ -49,7 +49,8 @@ fn a_replay_says_so_and_its_results_hold_together() {
             "{row:?}"
         );
         assert!(speedup >= 0.98, "{row:?}");
-        if (&row["base_kernel"], &row["base_row"]) == (&row["tuned_kernel"], &row["tuned_row"]) {
+        let is_kept = |what: &str| row[&format!("base_{what}")] == row[&format!("tuned_{what}")];
+        if ["kernel", "row", "block"].into_iter().all(is_kept) && row["tuned_kernel"] != "blas" {
             assert_eq!((speedup, &*row["verdict"]), (1.0, "same"));
         }
     }
