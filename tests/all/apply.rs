@@ -172,7 +172,7 @@ fn after_an_emit_apply_swaps_the_patches_and_revert_takes_out_those_that_went_in
 
     // The second emit finds patches in the checkout that the run folder no longer has.
     for gain in [20, 10] {
-        tool_in(&run, &format!("emit . --min-gain {gain} --llama-cpp '{}'", folder.path().display())).ok();
+        tool_in(&run, &format!("emit . --types q4_K --min-gain {gain} --llama-cpp '{}'", folder.path().display())).ok();
     }
     apply_run(&run, &folder, "--revert").ok();
     assert!(contents(&folder) == stock);
