@@ -170,9 +170,14 @@ fn after_an_emit_apply_swaps_the_patches_and_revert_takes_out_those_that_went_in
     apply_run(&run, &swapped, "").ok();
     let first = sources(&folder);
 
+    // Deciding all 25 types again would take a minute each time.
+    let journal = read(run.path().join("run.jsonl"));
+    let kept = journal.split_inclusive('\n').filter(|line| !line.starts_with(r#"{"at":"#) || line.contains("q4_K"));
+    std::fs::write(run.path().join("run.jsonl"), kept.collect::<String>()).unwrap();
+
     // The second emit finds patches in the checkout that the run folder no longer has.
     for gain in [20, 10] {
-        tool_in(&run, &format!("emit . --types q4_K --min-gain {gain} --llama-cpp '{}'", folder.path().display())).ok();
+        tool_in(&run, &format!("emit . --min-gain {gain} --llama-cpp '{}'", folder.path().display())).ok();
     }
     apply_run(&run, &folder, "--revert").ok();
     assert!(contents(&folder) == stock);

@@ -15,7 +15,7 @@ fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone(
     let folder = scratch();
     let report = || read(folder.path().join("out/report.md"));
     let workload = "--types q4_K --model Qwen3-30B-A3B --ubatch 64,512";
-    tool_in(&folder, &format!("sweep --replay {workload} --levers moe-width,moe-rows --out out")).ok();
+    tool_in(&folder, &format!("sweep --replay {EXHAUSTIVE} {workload} --levers moe-width,moe-rows --out out")).ok();
     has(&report(), &["`mmq-tune cost` adds"]);
 
     has(&tool_in(&folder, "cost out").ok().out, &["moe.patch", "KiB"]);
