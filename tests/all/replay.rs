@@ -34,6 +34,10 @@ fn a_replay_says_so_and_its_results_hold_together() {
         rows.iter().filter(|row| ["MUL_MAT", "MUL_MAT_ID"].contains(&&*row["op"])).count(),
         ["points", "float_points"].iter().map(|key| planned[key].as_array().unwrap().len()).sum::<usize>()
     );
+    assert_eq!(
+        rows.iter().filter(|row| row["op"].ends_with("_GLU")).count(),
+        planned["gated_points"].as_array().unwrap().len()
+    );
     for row in rows.iter().chain(&csv_rows(folder.path().join("probes.csv"))) {
         let [speedup, low, high] = ["speedup", "ci_low", "ci_high"].map(|column| number(row, column));
         let matrices = if row["op"].ends_with("_GLU") { 2.0 } else { 1.0 };
@@ -50,7 +54,7 @@ fn a_replay_says_so_and_its_results_hold_together() {
         );
         assert!(speedup >= 0.98, "{row:?}");
         let is_kept = |what: &str| row[&format!("base_{what}")] == row[&format!("tuned_{what}")];
-        if ["kernel", "row", "block"].into_iter().all(is_kept) && row["tuned_kernel"] != "blas" {
+        if ["kernel", "row", "block"].into_iter().all(is_kept) && ["", "blas"].contains(&&*row["tuned_blas"]) {
             assert_eq!((speedup, &*row["verdict"]), (1.0, "same"));
         }
     }
