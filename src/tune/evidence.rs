@@ -12,24 +12,50 @@ use crate::domain::{
 /// An interval needs at least this many samples.
 const MIN_CONFIRMED: usize = 4;
 
-/// Samples from graph replays, and from launches by the host. The two do not compare, and the first are the better.
+/// Samples from graph replays or, until there are any, from launches by the host. The two do not compare.
 #[derive(Debug, Default)]
 struct Samples {
-    replayed: Vec<f64>,
-    direct: Vec<f64>,
+    values: Vec<f64>,
+    are_replayed: bool,
 }
 
 impl Samples {
-    fn add(&mut self, batch: &Batch, samples: impl IntoIterator<Item = f64>) {
-        if batch.direct { &mut self.direct } else { &mut self.replayed }.extend(samples);
+    fn add(&mut self, batch: &Batch, samples: &[f64]) {
+        if samples.is_empty() || (batch.direct && self.are_replayed) {
+            return;
+        }
+        if !batch.direct && !self.are_replayed {
+            *self = Samples { values: Vec::new(), are_replayed: true };
+        }
+        self.values.reserve_exact(samples.len());
+        self.values.extend(samples);
     }
 
     fn get(&self) -> &[f64] {
-        if self.replayed.is_empty() { &self.direct } else { &self.replayed }
+        &self.values
+    }
+
+    fn replayed(&self) -> &[f64] {
+        if self.are_replayed { &self.values } else { &[] }
     }
 }
 
-/// One candidate at one point.
+#[derive(Debug, Default)]
+struct Stages {
+    one_bit_each: u8,
+}
+
+impl Stages {
+    fn insert(&mut self, stage: Stage) {
+        self.one_bit_each |= 1 << stage as u8;
+    }
+
+    fn contains(&self, stage: Stage) -> bool {
+        self.one_bit_each & (1 << stage as u8) != 0
+    }
+}
+
+/// One candidate at one point. A sweep of all types holds a quarter of a million, so its size counts.
 #[derive(Debug, Default)]
 pub struct Trial {
     /// Its gain in each round.
@@ -37,7 +63,7 @@ pub struct Trial {
     confirmed: Samples,
     estimate: OnceLock<Estimate>,
     /// The stages that it has been through, or that a recording has no more of.
-    stages: Vec<Stage>,
+    stages: Stages,
     /// No more confirmation samples can be had.
     pub exhausted: bool,
     pub fault: Option<Fault>,
@@ -73,7 +99,8 @@ pub struct AtPoint {
     pub first_ns: Option<f64>,
     /// Stock's confirmation samples.
     stock_ns: Samples,
-    pub trials: BTreeMap<Candidate, Trial>,
+    /// Boxed, since most points have a few, and a map takes room for a dozen.
+    pub trials: BTreeMap<Candidate, Box<Trial>>,
 }
 
 impl AtPoint {
@@ -134,12 +161,14 @@ impl Evidence {
         (at.pick, at.skipped) = (Some(batch.pick()), None);
         if !stock.is_empty() {
             at.first_ns.get_or_insert_with(|| median(&stock));
-            at.stock_ns.add(batch, stock.iter().copied().filter(|_| batch.stage == Stage::Confirm));
+        }
+        if batch.stage == Stage::Confirm {
+            at.stock_ns.add(batch, &stock);
         }
         for (candidate, ns) in &batch.ns {
             let trial = at.trials.entry(*candidate).or_default();
-            trial.stages.push(batch.stage);
-            let gains = stock.iter().zip(ns).map(|(stock, own)| (stock / f64::from(*own)).ln());
+            trial.stages.insert(batch.stage);
+            let gains: Vec<f64> = stock.iter().zip(ns).map(|(stock, own)| (stock / f64::from(*own)).ln()).collect();
             match batch.stage {
                 Stage::Outliers => {
                     trial.outliers = batch.checks.get(candidate).copied();
@@ -147,9 +176,9 @@ impl Evidence {
                         self.bore_outliers.insert(blas.compute);
                     }
                 }
-                Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, gains),
+                Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, &gains),
                 Stage::Confirm if *candidate != Candidate::Stock => {
-                    trial.confirmed.add(batch, gains);
+                    trial.confirmed.add(batch, &gains);
                     trial.estimate.take();
                 }
                 _ => {}
@@ -160,7 +189,7 @@ impl Evidence {
     fn add_faults(&mut self, batch: &Batch) {
         for (candidate, fault) in &batch.faults {
             let trial = self.points.entry(batch.point).or_default().trials.entry(*candidate).or_default();
-            trial.stages.push(batch.stage);
+            trial.stages.insert(batch.stage);
             match fault {
                 Fault::NotRecorded => trial.exhausted |= batch.stage == Stage::Confirm,
                 Fault::Unsupported => trial.fault = Some(Fault::Unsupported),
@@ -172,7 +201,7 @@ impl Evidence {
     }
 
     pub fn trial(&self, point: &Point, candidate: Candidate) -> Option<&Trial> {
-        self.points.get(point)?.trials.get(&candidate)
+        self.points.get(point)?.trials.get(&candidate).map(Box::as_ref)
     }
 
     /// What upstream picks, if stock has run at `point`.
@@ -186,7 +215,7 @@ impl Evidence {
 
     /// Whether `candidate` has been through `stage` at `point`.
     pub fn has(&self, point: &Point, stage: Stage, candidate: Candidate) -> bool {
-        self.trial(point, candidate).is_some_and(|trial| trial.stages.contains(&stage))
+        self.trial(point, candidate).is_some_and(|trial| trial.stages.contains(stage))
     }
 
     /// Stock against itself is a gain of exactly nothing, here and in [`Evidence::confirmed`].
@@ -223,7 +252,7 @@ impl Evidence {
         const MEDIAN_GAP: f64 = 0.954;
         let trials = self.points.values().flat_map(|at| at.trials.values());
         let gaps: Vec<f64> =
-            trials.filter_map(|trial| trial.screened.replayed.first_chunk().map(|[a, b]| (a - b).abs())).collect();
+            trials.filter_map(|trial| trial.screened.replayed().first_chunk().map(|[a, b]| (a - b).abs())).collect();
         if gaps.is_empty() { 0.0 } else { median(&gaps) / MEDIAN_GAP }
     }
 }
