@@ -68,7 +68,7 @@ struct mt_comparison {
     double squared_reference;
     double largest_error;
     uint64_t not_finite; // includes what was never written
-    uint64_t guards_hit;
+    uint64_t stray_writes;
 };
 
 extern "C" {

@@ -185,9 +185,9 @@ uint64_t mt_set_weights(const mt_weights * weights) {
     const int64_t rows = o.m * o.matrices();
     o.tensor_bytes = GGML_PAD(rows * row_bytes + ggml_row_size(o.type, MATRIX_ROW_PADDING), 256);
     // A small MoE batch touches few of a copy's experts, so it rotates over more bytes.
-    const size_t rotation = (o.experts ? 8 : 3) * o.cache_bytes;
+    const size_t least_bytes = (o.experts ? 8 : 3) * o.cache_bytes;
     const size_t copy_bytes = o.tensors_per_copy() * o.tensor_bytes;
-    o.copies = std::clamp<int64_t>((rotation + copy_bytes - 1) / copy_bytes, 1, 64);
+    o.copies = std::clamp<int64_t>((least_bytes + copy_bytes - 1) / copy_bytes, 1, 64);
 
     if (const size_t missing = reserve_all({{&o.weights, o.copies * copy_bytes},
                                             {&o.sample, ggml_row_size(o.type, SAMPLE_WEIGHTS)},
@@ -288,7 +288,7 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     if (const size_t missing = reserve_all({{&o.activations, o.activation_columns() * o.k * sizeof(float)},
                                             {&o.ids, id_bytes},
                                             {&o.products, o.product_bytes()},
-                                            {&o.output, (columns + 2 * GUARD_COLUMNS) * o.m * sizeof(float)},
+                                            {&o.output, (columns + 2 * POISON_COLUMNS) * o.m * sizeof(float)},
                                             {&o.reference, o.activation_columns() * POOL_ROWS * sizeof(float)},
                                             {&o.scratch, scratch}})) {
         o.weights.release();

@@ -17,7 +17,7 @@ struct device_buffer {
 constexpr int POOL_ROWS = 256;
 
 // Columns of poison on each side of the output: one tile's worth.
-constexpr int GUARD_COLUMNS = 128;
+constexpr int POISON_COLUMNS = 128;
 
 // More tensors than the graph of any operation has.
 constexpr int GRAPH_SIZE = 16;
@@ -79,7 +79,7 @@ struct operands {
     }
 
     float * result() const {
-        return (float *)output.data + GUARD_COLUMNS * m;
+        return (float *)output.data + POISON_COLUMNS * m;
     }
     const int32_t * routing(const int rotation) const {
         return experts ? (const int32_t *)ids.data + rotation % routings * output_columns() : nullptr;

@@ -46,7 +46,7 @@ static __host__ __device__ void add(mt_comparison & total, const mt_comparison &
     total.squared_reference += part.squared_reference;
     total.largest_error = fmax(total.largest_error, part.largest_error);
     total.not_finite += part.not_finite;
-    total.guards_hit += part.guards_hit;
+    total.stray_writes += part.stray_writes;
 }
 
 // A gate lies `rows_to_gate` after its up matrix; without a gate that is 0.
@@ -56,15 +56,15 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
                                           const int64_t columns_per_activation, const int64_t first_row,
                                           const int64_t rows_to_gate, const float * addend) {
     float squared_error = 0.0f, squared_reference = 0.0f, largest_error = 0.0f;
-    uint32_t not_finite = 0, guards_hit = 0;
-    for (int64_t column = int64_t(blockIdx.x) - GUARD_COLUMNS; column < columns + GUARD_COLUMNS; column += PARTS) {
-        const bool guard = column < 0 || column >= columns;
-        const int64_t matrix_row = first_row + (ids && !guard ? ids[column] * m : 0);
+    uint32_t not_finite = 0, stray_writes = 0;
+    for (int64_t column = int64_t(blockIdx.x) - POISON_COLUMNS; column < columns + POISON_COLUMNS; column += PARTS) {
+        const bool is_outside = column < 0 || column >= columns;
+        const int64_t matrix_row = first_row + (ids && !is_outside ? ids[column] * m : 0);
         const int64_t expected_at = column / columns_per_activation * POOL_ROWS;
         for (int64_t i = threadIdx.x; i < m; i += BLOCK) {
             const uint32_t bits = result[column * m + i];
-            if (guard) {
-                guards_hit += bits != POISON;
+            if (is_outside) {
+                stray_writes += bits != POISON;
             } else if ((bits >> 23 & 0xFF) == 0xFF) {
                 ++not_finite;
             } else {
@@ -84,7 +84,7 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
         }
     }
     __shared__ mt_comparison sums[BLOCK];
-    sums[threadIdx.x] = {squared_error, squared_reference, largest_error, not_finite, guards_hit};
+    sums[threadIdx.x] = {squared_error, squared_reference, largest_error, not_finite, stray_writes};
     for (unsigned half = BLOCK / 2; half > 0; half /= 2) {
         __syncthreads();
         if (threadIdx.x < half) {
@@ -101,8 +101,8 @@ void mt_poison() {
     if (o.gated) {
         CUDA_CHECK(cudaMemsetAsync(o.products.data, 0xFF, o.product_bytes(), o.stream));
     }
-    CUDA_CHECK(
-        cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * GUARD_COLUMNS) * o.m * sizeof(float), o.stream));
+    CUDA_CHECK(cudaMemsetAsync(o.output.data, 0xFF, (o.output_columns() + 2 * POISON_COLUMNS) * o.m * sizeof(float),
+                               o.stream));
 }
 
 void mt_compare(const int32_t rotation, mt_comparison * comparison) {

@@ -151,18 +151,18 @@ class runner {
 };
 
 static void logits(llama_model * model, const settings & user, const test wanted) {
-    runner s(model, user, wanted);
+    runner running(model, user, wanted);
     // An odd spacing falls on all columns of a tile.
-    s.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
-    s.write_logits();
+    running.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
+    running.write_logits();
 }
 
 static void time(llama_model * model, const settings & user, const test wanted) {
-    runner s(model, user, wanted);
-    s.run(std::min(wanted.tokens, WARM_UP_UBATCHES * std::max(wanted.ubatch, 1)), wanted.tokens);
+    runner running(model, user, wanted);
+    running.run(std::min(wanted.tokens, WARM_UP_UBATCHES * std::max(wanted.ubatch, 1)), wanted.tokens);
     double seconds = 0.0, tokens = 0.0;
     while (seconds < LEAST_SECONDS) {
-        seconds += s.run(wanted.tokens, wanted.tokens);
+        seconds += running.run(wanted.tokens, wanted.tokens);
         tokens += wanted.tokens;
     }
     printf("{\"n_gen\": %d, \"n_ubatch\": %d, \"avg_ts\": %f}\n", wanted.ubatch ? 0 : wanted.tokens, wanted.ubatch,

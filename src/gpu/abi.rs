@@ -75,5 +75,5 @@ pub struct Comparison {
     pub squared_reference: f64,
     pub largest_error: f64,
     pub not_finite: u64,
-    pub guards_hit: u64,
+    pub stray_writes: u64,
 }

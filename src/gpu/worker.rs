@@ -159,12 +159,12 @@ fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> CandidateR
 }
 
 fn judge(comparison: Comparison, task: &Task) -> Result<f64, String> {
-    let Comparison { squared_error, squared_reference, largest_error, not_finite, guards_hit } = comparison;
+    let Comparison { squared_error, squared_reference, largest_error, not_finite, stray_writes } = comparison;
     let values = u64::from(task.point.shape.m) * u64::from(task.point.n) * u64::from(task.point.shape.used().max(1));
     let nmse = squared_error / squared_reference;
     let largest_allowed = LARGEST_ERROR * (task.max_nmse * squared_reference / values as f64).sqrt();
-    if guards_hit > 0 {
-        Err(format!("wrote {guards_hit} values outside its output"))
+    if stray_writes > 0 {
+        Err(format!("wrote {stray_writes} values outside its output"))
     } else if not_finite > 0 {
         Err(format!("left {not_finite} of {values} values unwritten or not finite"))
     } else if nmse.is_nan() || nmse > task.max_nmse {
