@@ -12,11 +12,17 @@ use crate::optimize::{Optimized, Options, optimize};
 use crate::verify::INSTALLED;
 
 pub fn run(options: Options) -> Result<ExitCode> {
-    let Optimized { verification, left_out, speeds, ubatch, prefix, gpu, command } = optimize(&options)?;
+    let Optimized { verification, left_out, unproven, speeds, ubatch, prefix, gpu, command } = optimize(&options)?;
     for (patch, fault) in left_out {
         say(format!("Left out {}: with it, {fault}.", patch.file_name()))?;
     }
     say(verification.map_or_else(|| of_stock(&speeds), |verification| gains(&verification, ubatch)))?;
+    if let Some(test) = unproven {
+        say(format!(
+            "With the patches, {test} ran at {}. That is too noisy to count; the same command with more --rounds may prove it.",
+            tokens::gain(&test)
+        ))?;
+    }
     say(format!(
         "Installed {} in {}. The report and the patches are in {}.",
         INSTALLED.join(", "),
@@ -56,5 +62,5 @@ fn of_stock(speeds: &[Speed]) -> String {
         vec![test, format!("{:.1}", speed.tokens_per_second)]
     };
     let table = columns(&["Test", "t/s stock"], speeds.iter().map(row));
-    format!("No patch makes this model faster, so this is stock llama.cpp:\n{table}")
+    format!("No patch is shown to make this model faster, so this is stock llama.cpp:\n{table}")
 }

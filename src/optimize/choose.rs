@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::domain::Patch;
 use crate::domain::stats::Verdict;
-use crate::journal::verification::Verification;
+use crate::journal::verification::{Test, Verification};
 use crate::verify::Programs;
 
 /// A build with some of the patches, and how the model did in it.
@@ -20,6 +20,8 @@ pub struct Chosen {
     pub kept: Option<Trial>,
     /// Each with what spoke against it.
     pub left_out: BTreeMap<Patch, String>,
+    /// If nothing is kept: the largest gain that the rounds were too noisy to prove.
+    pub unproven: Option<Test>,
 }
 
 /// Tries all patches together, which takes one build. Only if the model is then slower or wrong anywhere are they
@@ -38,7 +40,13 @@ pub fn choose(patches: &BTreeSet<Patch>, try_with: impl Fn(&BTreeSet<Patch>) -> 
             }
         }
     }
-    Ok(Chosen { kept: kept.filter(|trial| gains(&trial.verification)), left_out })
+    let without_gain = kept.take_if(|trial| !gains(&trial.verification));
+    Ok(Chosen { kept, left_out, unproven: without_gain.and_then(|trial| largest_unproven_gain(trial.verification)) })
+}
+
+fn largest_unproven_gain(verification: Verification) -> Option<Test> {
+    let may_gain = |test: &Test| test.estimate().gain > 0.0 && Verdict::of(test.estimate()) == Verdict::Unclear;
+    verification.tests.into_iter().filter(may_gain).max_by(|a, b| a.estimate().gain.total_cmp(&b.estimate().gain))
 }
 
 fn gains(verification: &Verification) -> bool {

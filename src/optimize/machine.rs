@@ -9,14 +9,28 @@ use bytesize::ByteSize;
 /// Most of llama.cpp's files take a compiler less, and a few take twice as much.
 const COMPILER_BYTES: u64 = 1 << 30;
 
-/// Estimates, with room to spare: a build folder with two builds kept beside it, one more build, and one installed.
-pub const FIRST_BUILDS_BYTES: u64 = 4 << 30;
+/// With room to spare: a build folder with two builds kept beside it, one more build, and one installed.
+const FIRST_BUILDS_BYTES: u64 = 4 << 30;
 pub const BUILD_BYTES: u64 = 1 << 30;
 
-/// Estimates too. The patched build compiles only what the patches touch.
-const STOCK_CORE_SECONDS: u64 = 5000;
+/// What an H100 host showed with ggml 1.0: see docs/figures.md. The patched build compiles only what the patches touch.
+const STOCK_CORE_SECONDS: u64 = 3400;
 const PATCHED_CORE_SECONDS: u64 = 2000;
-const TIMING_SECONDS: u64 = 120;
+const TIMING_SECONDS: u64 = 70;
+
+/// Whether an earlier run, for any model, has built this stock llama.cpp.
+#[derive(Clone, Copy)]
+pub enum StockBuild {
+    Cached,
+    ToDo,
+}
+
+pub fn cache_bytes(stock: StockBuild) -> u64 {
+    match stock {
+        StockBuild::Cached => BUILD_BYTES,
+        StockBuild::ToDo => FIRST_BUILDS_BYTES,
+    }
+}
 
 /// The compilers that the sweep may run at once. llama.cpp's build runs as many again beside them.
 pub fn jobs(asked: Option<u16>, free_bytes: Option<u64>) -> Result<usize> {
@@ -46,7 +60,11 @@ pub fn check_disk(folder: &Path, bytes: u64, flag: &str) -> Result<()> {
     Ok(())
 }
 
-/// From an empty cache. The sweep and the stock build share the cores.
-pub fn expected_time(sweep: Duration, jobs: usize) -> Duration {
-    sweep + Duration::from_secs((STOCK_CORE_SECONDS + PATCHED_CORE_SECONDS) / jobs as u64 + TIMING_SECONDS)
+/// The sweep and the stock build share the cores.
+pub fn expected_time(sweep: Duration, stock: StockBuild, jobs: usize) -> Duration {
+    let core_seconds = match stock {
+        StockBuild::Cached => PATCHED_CORE_SECONDS,
+        StockBuild::ToDo => STOCK_CORE_SECONDS + PATCHED_CORE_SECONDS,
+    };
+    sweep + Duration::from_secs(core_seconds / jobs as u64 + TIMING_SECONDS)
 }

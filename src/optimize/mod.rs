@@ -15,7 +15,7 @@ use itertools::Itertools;
 
 use crate::domain::Patch;
 use crate::gpu::{self, Visibility, devices, sysfs};
-use crate::journal::verification::{self, Speed, Verification};
+use crate::journal::verification::{self, Speed, Test, Verification};
 use crate::levers::{self, Space};
 use crate::sweep::{self, measured, plan};
 use crate::upstream::{Target, Tree};
@@ -23,6 +23,7 @@ use crate::verify::{self, Builds, Programs, Purpose, Settings, Side, Sources, Su
 use crate::workload::catalog;
 use crate::{arguments, children, compile, emit, note};
 use choose::{Chosen, Trial};
+use machine::StockBuild;
 use prefix::Prefix;
 use weights::Weights;
 
@@ -38,6 +39,8 @@ pub struct Optimized {
     /// Of the build that was installed. `None` if that is stock.
     pub verification: Option<Verification>,
     pub left_out: BTreeMap<Patch, String>,
+    /// If stock was installed: a gain that more rounds may prove.
+    pub unproven: Option<Test>,
     /// Of the build that was installed.
     pub speeds: Vec<Speed>,
     pub ubatch: u32,
@@ -65,7 +68,7 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
     let prepared = prepare(options)?;
     let stock = prepared.sweep_beside_stock_build()?;
     let patches = emit::read_patches(&options.run_folder())?.into_keys().collect();
-    let Chosen { kept, left_out } = choose::choose(&patches, |patches| prepared.try_with(patches))?;
+    let Chosen { kept, left_out, unproven } = choose::choose(&patches, |patches| prepared.try_with(patches))?;
     let (speeds, build, verification) = match kept {
         Some(Trial { verification, build }) => (verification.patched_speeds(), build, Some(verification)),
         None => (prepared.time_stock(&stock)?, stock, None),
@@ -79,7 +82,7 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
     let mut command = vec![prefix.folder.join(server).display().to_string(), "-m".into(), model.display().to_string()];
     command.extend(settings.for_server());
     command.extend(["-ub".into(), ubatch.to_string(), "-b".into(), ubatch.max(USUAL_BATCH).to_string()]);
-    Ok(Optimized { verification, left_out, speeds, ubatch, prefix: prefix.folder, gpu: build.gpu, command })
+    Ok(Optimized { verification, left_out, unproven, speeds, ubatch, prefix: prefix.folder, gpu: build.gpu, command })
 }
 
 /// The user's input is checked first, then the machine, and only then is the tree fetched.
@@ -113,8 +116,10 @@ fn prepare(options: &Options) -> Result<Prepared<'_>> {
         tree.name()
     );
     let prepared = Prepared { options, settings, prefix, sweep, tree, stock, builds, model, ubatches, jobs };
-    prepared.check_folders()?;
-    prepared.announce()?;
+    let stock_build =
+        if prepared.builds.has(Side::Stock, &prepared.stock)? { StockBuild::Cached } else { StockBuild::ToDo };
+    prepared.check_folders(stock_build)?;
+    prepared.announce(stock_build)?;
     Ok(prepared)
 }
 
@@ -124,7 +129,7 @@ fn resolved(path: &Path) -> Option<PathBuf> {
 }
 
 impl Prepared<'_> {
-    fn check_folders(&self) -> Result<()> {
+    fn check_folders(&self, stock_build: StockBuild) -> Result<()> {
         let cache = crate::cache::location(self.sweep.cache.as_deref())?;
         let checkout = self.tree.root.as_deref().and_then(resolved);
         for folder in [&self.prefix.folder, &self.options.run_folder()] {
@@ -134,17 +139,12 @@ impl Prepared<'_> {
                 folder.display()
             );
         }
-        let has_stock = self.builds.has(Side::Stock, &self.stock)?;
-        machine::check_disk(
-            &cache,
-            if has_stock { machine::BUILD_BYTES } else { machine::FIRST_BUILDS_BYTES },
-            "--cache",
-        )?;
+        machine::check_disk(&cache, machine::cache_bytes(stock_build), "--cache")?;
         machine::check_disk(&self.prefix.folder, machine::BUILD_BYTES, "--prefix")
     }
 
     /// Says how long it will take. Working that out also shows any fault in the model's shapes.
-    fn announce(&self) -> Result<()> {
+    fn announce(&self, stock_build: StockBuild) -> Result<()> {
         let device = &self.builds.device;
         let target = Target::new(&self.tree, device.arch()?, device.limits)?;
         let job = self.sweep.job(&self.tree, &target, Vec::new())?;
@@ -152,13 +152,13 @@ impl Prepared<'_> {
         let space = Space { target: &target, policy: &policy };
         let plans = plan::of_types(space, &job);
         note(&format!(
-            "Tuning {} for {} on {}. With {} compilers at once, a first run should take about {} on a fast card. \
+            "Tuning {} for {} on {}. With {} compilers at once, the first run for this model should take about {} on a fast card. \
              Whatever is done already is kept, so the same command resumes.",
             job.workload.types.iter().join(", "),
             self.tree.name(),
             device.name,
             self.jobs,
-            HumanDuration(machine::expected_time(plan::expected_time(&plans, self.jobs), self.jobs))
+            HumanDuration(machine::expected_time(plan::expected_time(&plans, self.jobs), stock_build, self.jobs))
         ));
         Ok(())
     }

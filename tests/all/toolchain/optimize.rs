@@ -79,7 +79,10 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     has(&slower.out, &["Left out table.patch: with it, it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);
     has(&start_server(&slower.out), &["table 0, host 1", "[-ub][16]"]);
 
-    let wrong = optimize(&folder, "-- -t 2", &[("TEST_LOGITS", "1"), ("TEST_HOST_SPEED", "1000")]).ok();
+    let wrong =
+        optimize(&folder, "-- -t 2", &[("TEST_LOGITS", "1"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "210")]).ok();
+    has(&wrong.out, &["tg128 ran at 1.10x", "more --rounds"]);
+    assert!(!slower.out.contains("more --rounds"));
     has(&wrong.out, &["Left out table.patch: with it, its logits differ", "so this is stock llama.cpp"]);
     has(&start_server(&wrong.out), &["table 0, host 0"]);
     assert_eq!(read(path("bin/notes.txt")), "mine");
