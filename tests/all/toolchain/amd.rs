@@ -31,7 +31,8 @@ pub static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 static HARNESS: LazyLock<Ran> = LazyLock::new(|| {
-    tool("build --arch gfx1100 --harness --types q4_K --levers table --no-grid --shape m=256,n=32,k=512").ok()
+    let line = "build --arch gfx1100 --harness --types q4_K --levers table --no-grid --shape m=256,n=32,k=512";
+    run(command(line).envs(UNOPTIMIZED)).ok()
 });
 
 /// Each test has a TMPDIR, and so GPU locks, of its own.
@@ -42,6 +43,9 @@ pub fn on_test_gpu(folder: impl AsRef<Path>, line: &str, environment: &[(&str, &
         .current_dir(&folder)
         .env("LD_PRELOAD", &*RUNTIME)
         .env("TMPDIR", folder.as_ref())
+        // llama.cpp's CPU threads would spin while they wait for a core.
+        .env("OMP_THREAD_LIMIT", "1")
+        .envs(UNOPTIMIZED)
         .envs(environment.iter().copied());
     command
 }

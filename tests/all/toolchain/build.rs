@@ -128,9 +128,7 @@ fn the_harness_builds_with_nvcc_on_the_oldest_tree_which_stays_untouched() {
     let before = listing();
     let line =
         "build --json --no-grid --arch sm_90 --llama-cpp . --harness --stock --shape type_a=q8_0,m=256,n=16,k=256";
-    // None of this code is run.
-    let unoptimized = ("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0");
-    assert_eq!(rows(run(command(line).current_dir(&folder).envs([unoptimized]))).len(), 1);
+    assert_eq!(rows(run(command(line).current_dir(&folder).envs(UNOPTIMIZED))).len(), 1);
     assert_eq!(listing(), before);
 }
 

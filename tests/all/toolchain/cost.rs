@@ -10,6 +10,10 @@ fn last_cost(journal: &str) -> [(u64, u64); 2] {
     ["stock", "patched"].map(|side| (number(side, "kernels"), number(side, "bytes")))
 }
 
+fn cost(folder: &tempfile::TempDir) -> Ran {
+    run(command("cost out").current_dir(folder).envs(UNOPTIMIZED))
+}
+
 #[test]
 fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone() {
     let folder = scratch();
@@ -18,7 +22,7 @@ fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone(
     tool_in(&folder, &format!("sweep --replay {EXHAUSTIVE} {workload} --levers moe-width,moe-rows --out out")).ok();
     has(&report(), &["`mmq-tune cost` adds"]);
 
-    has(&tool_in(&folder, "cost out").ok().out, &["moe.patch", "KiB"]);
+    has(&cost(&folder).ok().out, &["moe.patch", "KiB"]);
     let [stock, patched] = last_cost(&read(folder.path().join("out/run.jsonl")));
     let patch = read(folder.path().join("out/moe.patch"));
     let rows = patch.lines().filter(|line| line.starts_with("+    CASE(GGML_TYPE_Q4_K")).count() as u64;
@@ -29,14 +33,14 @@ fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone(
     tool_in(&folder, "emit out --levers moe-width").ok();
     assert!(!report().contains("Compile time"));
     tool_in(&folder, "emit out --min-gain 99").ok();
-    tool_in(&folder, "cost out").fails(1, &["has no patch"]);
+    cost(&folder).fails(1, &["has no patch"]);
 }
 
 #[test]
 fn a_changed_row_adds_no_kernel_for_hip() {
     let folder = scratch();
     sweep(&folder, "", &[]).ok();
-    tool_in(&folder, "cost out").ok();
+    cost(&folder).ok();
     let [stock, patched] = last_cost(&read(folder.path().join("out/run.jsonl")));
     assert!(stock.0 > 8 && patched.0 <= stock.0, "{stock:?} {patched:?}");
 }

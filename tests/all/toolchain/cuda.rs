@@ -23,7 +23,7 @@ pub static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
 pub fn on_test_cuda(folder: impl AsRef<Path>, line: &str) -> Command {
     let mut command = command(line);
     command.current_dir(&folder).env("LD_PRELOAD", RUNTIME.join("libcuda.so")).env("TMPDIR", folder.as_ref());
-    command.env_remove("CUDA_VISIBLE_DEVICES");
+    command.env_remove("CUDA_VISIBLE_DEVICES").envs(UNOPTIMIZED);
     command
 }
 

@@ -18,6 +18,7 @@ const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
 /// Links the back end's host code with `launches.cpp`. No device code is generated, so this is quick.
 fn build(root: &Path, arch: &str) {
     write_version_header(root);
+    keep_small_batch_kernels(root, &TYPES);
     let cuda_dir = root.join(CUDA_DIR);
     let own = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "mmid", "quantize"];
     let others = ["convert", "unary", "binbcast", "add-id", "fwht"];
@@ -25,7 +26,7 @@ fn build(root: &Path, arch: &str) {
     let units = own.into_iter().chain(others).map(String::from).chain(instances);
     let mut compiler = gpu_compiler(root, &[arch]);
     compiler.arg(if arch.starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
-    compiler.args(["-O0", "-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]);
+    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]);
     run(compiler.args(units.map(|unit| cuda_dir.join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
 
     let base = "ggml.c ggml-alloc.c ggml-backend.cpp ggml-backend-meta.cpp ggml-threading.cpp";

@@ -6,7 +6,6 @@ use std::path::Path;
 use itertools::Itertools;
 use mmq_tune::domain::{Candidate, Choice, Family, Kernel, Point, Stage, Value};
 use mmq_tune::upstream::Tree;
-use regex::Regex;
 
 use super::cuda::on_test_cuda;
 use super::patches::patched;
@@ -16,17 +15,7 @@ use crate::support::patches::assert_is_small;
 
 /// Leaves MMVQ the kernels of q4_K, which the test's patch tunes, and of q8_0, which it does not.
 fn keep_two_types(checkout: &Path) {
-    let path = checkout.join(CUDA_DIR).join("mmvq.cu");
-    let case = Regex::new(r"mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_\w+>").unwrap();
-    let text = read(&path);
-    let cut = case.replace_all(&text, |found: &regex::Captures| {
-        if found[0].contains("Q4_K") {
-            found[0].to_owned()
-        } else {
-            "mul_mat_vec_q_switch_ncols_dst<GGML_TYPE_Q8_0>".into()
-        }
-    });
-    std::fs::write(path, &*cut).unwrap();
+    keep_small_batch_kernels(checkout, &["q4_K", "q8_0"]);
 }
 
 /// The machine code of each kernel, by its name.

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use mmq_tune::upstream::small_batches::{FEW_BY_TYPE, MMVQ_BY_TYPE};
 use tempfile::TempDir;
 
 pub use crate::support::*;
@@ -16,6 +17,10 @@ pub const NEWEST_TREE: &str = "python-0.3.38";
 pub const NEWER_TREE: &str = "sys-4-0.11.0";
 
 pub const OLD_TREE: &str = "0.1.155";
+
+/// For code that is compiled and whose speed no test sees. Optimizing it takes a third of the compilers' time.
+pub const UNOPTIMIZED: [(&str, &str); 2] =
+    [("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0"), ("CCC_OVERRIDE_OPTIONS", "#O0")];
 
 pub fn toolchains() -> PathBuf {
     std::env::var_os("MMQ_TUNE_TOOLCHAINS")
@@ -55,7 +60,7 @@ pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
         command.arg("--Ofast-compile=max");
         command.args(archs.iter().map(|arch| format!("-gencode=arch={},code={arch}", arch.replace("sm", "compute"))));
     }
-    command.args(["-std=c++17", "-O1", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);
+    command.args(["-std=c++17", "-O0", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);
     command
 }
 
@@ -63,6 +68,20 @@ pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
 pub fn compile_in_tree(checkout: &Path, archs: &[&str], files: &[&str]) {
     for file in files {
         run(gpu_compiler(checkout, archs).args(["-c", &format!("{CUDA_DIR}/{file}"), "-o", "test.o"])).ok();
+    }
+}
+
+/// Has MMVQ and `mmq-few` run q8_0's kernels for all but `types`, which spares most of their time to compile.
+pub fn keep_small_batch_kernels(checkout: &Path, types: &[&str]) {
+    for (file, template) in [("mmvq.cu", MMVQ_BY_TYPE), ("mmq-few.cu", FEW_BY_TYPE)] {
+        let path = checkout.join(CUDA_DIR).join(file);
+        let Ok(text) = std::fs::read_to_string(&path) else { continue };
+        let case = regex::Regex::new(&format!(r"{template}<GGML_TYPE_(\w+)>")).unwrap();
+        let cut = case.replace_all(&text, |found: &regex::Captures| {
+            let is_kept = types.iter().any(|ty| ty.eq_ignore_ascii_case(&found[1]));
+            if is_kept { found[0].to_owned() } else { format!("{template}<GGML_TYPE_Q8_0>") }
+        });
+        std::fs::write(path, &*cut).unwrap();
     }
 }
 
