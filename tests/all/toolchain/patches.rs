@@ -103,7 +103,8 @@ fn kernels_in(checkout: &Path) -> Vec<u32> {
 #[test]
 fn the_patched_newest_tree_compiles_for_cuda_and_gives_other_gpus_no_new_kernels() {
     let folder = patched(NEWEST_TREE, "sm_90");
-    keep_small_batch_kernels(folder.path(), &["q4_K"]);
+    // Without q6_K, a function of mmq-few.cu would be unused, which is a warning.
+    keep_small_batch_kernels(folder.path(), &["q4_K", "q6_K"]);
     compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "convert.cu", "mmq-few.cu"]);
     for unit in ["mmq-moe.cu", "mmq-fused.cu"] {
         compile_in_tree(folder.path(), &["sm_80", "sm_90"], &[unit]);
