@@ -19,6 +19,9 @@ pub struct Verification {
     /// The arguments that ask for it again.
     pub arguments: Vec<String>,
     pub model: String,
+    /// A hash of the sizes and times of the user's model files, which tells a newer model under the same name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model_stamp: Option<String>,
     /// The user's settings of llama.cpp, as typed.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub settings: Vec<String>,

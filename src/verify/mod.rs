@@ -99,7 +99,10 @@ impl Built<'_> {
 
     /// `optimize` goes on where it stopped. Whoever runs `verify` again wants to measure again.
     fn done_before<'r>(&self, run: &'r Run) -> Option<&'r Verification> {
-        let same = run.verifications.iter().rfind(|one| self.is_build_of(one) && one.arguments == self.arguments);
+        let is_of_model =
+            |one: &Verification| self.plan.subjects.iter().all(|subject| subject.stamp() == one.model_stamp.as_ref());
+        let mut of_this_build = run.verifications.iter().filter(|one| self.is_build_of(one));
+        let same = of_this_build.rfind(|one| one.arguments == self.arguments && is_of_model(one));
         same.filter(|_| self.options.purpose == Purpose::Install)
     }
 
@@ -132,6 +135,7 @@ impl Built<'_> {
         let perplexity = text.map(|text| perplexity::compare(sides, &file, text, logits.ubatch)).transpose();
         Ok(Verification {
             arguments: self.arguments.clone(),
+            model_stamp: subject.stamp().cloned(),
             settings: options.settings.clone(),
             card: builds.device.name.clone(),
             sources: plan.fingerprint.clone(),

@@ -1,5 +1,6 @@
 //! A model to verify on: the user's GGUF file, or one that we write for a model in the catalog.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -8,6 +9,7 @@ use itertools::Itertools;
 use super::blueprint::Blueprint;
 use super::programs::Programs;
 use super::random_model::{self, Blocks, SAMPLE_WEIGHTS};
+use crate::digest::digest;
 use crate::domain::QuantType;
 use crate::upstream::{Tree, TypeInfo};
 use crate::workload::catalog::{self, Dimensions};
@@ -19,7 +21,7 @@ use crate::workload::model_file::ModelFile;
 const FALLBACK_TYPE: &str = "q8_0";
 
 pub enum Subject {
-    File { name: String, path: PathBuf },
+    File { name: String, path: PathBuf, stamp: String },
     Random { name: &'static str, dimensions: &'static Dimensions, layers: u32, types: Vec<TypeInfo> },
 }
 
@@ -28,7 +30,8 @@ impl Subject {
     pub fn find(model: &str, ty: QuantType, layers: Option<u32>, tree: &Tree) -> Result<Subject> {
         let Some((name, dimensions)) = catalog::find(model) else {
             let name = ModelFile::find(model)?.matrices(tree)?.name;
-            return Ok(Subject::File { name, path: Subject::whole_file(model)? });
+            let path = Subject::whole_file(model)?;
+            return Ok(Subject::File { name, stamp: stamp_of(&path)?, path });
         };
         let layers = layers.unwrap_or(u32::MAX).min(dimensions.layers);
         let period = dimensions.attention.iter().map(|kind| dimensions.layers / kind.layers).max().unwrap_or(1);
@@ -52,6 +55,14 @@ impl Subject {
 
     pub fn has_real_weights(&self) -> bool {
         matches!(self, Subject::File { .. })
+    }
+
+    /// Random weights are the same each time, and have none.
+    pub fn stamp(&self) -> Option<&String> {
+        match self {
+            Subject::File { stamp, .. } => Some(stamp),
+            Subject::Random { .. } => None,
+        }
     }
 
     pub fn title(&self) -> String {
@@ -88,4 +99,14 @@ impl Subject {
         }
         Ok(path)
     }
+}
+
+/// Changes when any part of the model is written anew. To hash the weights themselves could take minutes.
+fn stamp_of(first_part: &Path) -> Result<String> {
+    let size_and_time = |part: &PathBuf| -> Result<String> {
+        let file = part.metadata()?;
+        Ok(format!("{} {}.{}", file.len(), file.mtime(), file.mtime_nsec()))
+    };
+    let parts: Vec<String> = matrices::parts(first_part).iter().map(size_and_time).try_collect()?;
+    Ok(digest(parts))
 }

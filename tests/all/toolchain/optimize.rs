@@ -74,6 +74,12 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     );
     std::fs::rename(path("gone"), path("cache")).unwrap();
 
+    // Another model under the same name is not one that was verified.
+    std::fs::copy(path("my model.gguf"), path("download")).unwrap();
+    std::fs::rename(path("download"), path("my model.gguf")).unwrap();
+    let newer_model = [("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1200"), ("TEST_MOST_UBATCH", "128")];
+    has(&optimize(&folder, &format!("-- {SETTINGS}"), &newer_model).ok().out, &["Prompts at ubatch 16: 1.40x"]);
+
     // Within 3% of the fastest, the smaller ubatch is the better.
     let slower = optimize(&folder, "-- -t 1", &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]).ok();
     has(&slower.out, &["Left out table.patch: with it, it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);
