@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 
 use super::Visibility;
-use super::allowance::{Allowance, resident_mib};
+use super::allowance::{Allowance, Sizes};
 use super::process::Process;
 use super::protocol::{Outcome, Purpose, Reply, SelfTest, Setup, Task};
 
@@ -30,19 +30,20 @@ pub struct Client {
     library_dirs: Vec<PathBuf>,
     /// A worker that is silent this long has hung.
     timeout: Duration,
+    /// That of `process`.
     allowance: Allowance,
     process: Option<Process>,
 }
 
 impl Client {
     pub fn new(setup: Setup, library_dirs: Vec<PathBuf>, timeout: Duration) -> Client {
-        Client { setup, library_dirs, timeout, allowance: Allowance::new(), process: None }
+        Client { setup, library_dirs, timeout, allowance: Allowance::default(), process: None }
     }
 
     /// Fails only if no worker can be started.
     pub fn run(&mut self, task: &Task) -> Result<Answer> {
         let has_room = |process: &Process| {
-            resident_mib(process.id()).is_some_and(|mib| self.allowance.permits(process.started.elapsed(), mib))
+            Sizes::now(process.id()).is_some_and(|sizes| self.allowance.permits(process.started.elapsed(), sizes))
         };
         let mut process = self.process.take().filter(has_room).map_or_else(|| self.start(), Ok)?;
         process.send(task);
@@ -65,7 +66,8 @@ impl Client {
         self.process = None;
     }
 
-    fn start(&self) -> Result<Process> {
+    fn start(&mut self) -> Result<Process> {
+        self.allowance = Allowance::default();
         let mut process = Process::spawn(&self.setup.visibility, &self.library_dirs)?;
         process.begin(&Purpose::Measure(self.setup.clone()), START_TIMEOUT).map_err(|reason| {
             anyhow!("the GPU worker does not start (`mmq-tune doctor` checks the driver and toolkit); it {reason}")
