@@ -16,7 +16,8 @@ pub struct Part {
     /// A threshold lies between the user's ubatches, so it is also measured at these n.
     pub extra_n: &'static [u32],
     /// All types together may have this many different rules, which keeps the patch short.
-    pub most_rules: usize,
+    /// `None` where each type has its own rows of a table, so that sharing would save no line.
+    pub most_rules: Option<usize>,
 }
 
 /// The rules that may be written for one choice.

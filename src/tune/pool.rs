@@ -10,7 +10,7 @@ use crate::domain::{Comparison, Rule, TypeTuning};
 const RULE_PRICE: f64 = 0.01;
 
 /// The tuning of each fitter's type, given what each has `fitted` by itself.
-pub fn pool(fitters: &[Fitter], fitted: &[Fitted], most_rules: usize) -> Vec<TypeTuning> {
+pub fn pool(fitters: &[Fitter], fitted: &[Fitted], most_rules: Option<usize>) -> Vec<TypeTuning> {
     let own_rules = fitters.iter().zip(fitted).map(|(fitter, own)| fitter.rules_of(&own.tuning)).collect_vec();
     let mut options = own_rules.iter().filter(|rules| !rules.is_empty()).unique().cloned().collect_vec();
     if options.len() <= 1 {
@@ -32,25 +32,40 @@ pub fn pool(fitters: &[Fitter], fitted: &[Fitted], most_rules: usize) -> Vec<Typ
         })
         .collect();
 
+    let chosen = match most_rules {
+        Some(most_rules) => share(fitters, &outcomes, most_rules),
+        None => fitted.iter().zip(&outcomes).map(|(own, of_type)| best_for_one_type(own, of_type)).collect(),
+    };
+    chosen.into_iter().map(|fitted| fitted.tuning).collect()
+}
+
+/// A fit is a local search, so another type's rules may suit a type better than its own.
+fn best_for_one_type(own: &Fitted, outcomes: &[Option<Fitted>]) -> Fitted {
+    outcomes.iter().flatten().fold(own, |best, other| if other.cost < best.cost { other } else { best }).clone()
+}
+
+/// Takes options one by one, each for the types that it helps.
+fn share(fitters: &[Fitter], outcomes: &[Vec<Option<Fitted>>], most_rules: usize) -> Vec<Fitted> {
+    let options = outcomes[0].len();
     let mut chosen = fitters.iter().map(Fitter::unchanged).collect_vec();
     for taken in 0..most_rules {
         let least = if taken == 0 { 0.0 } else { RULE_PRICE };
-        let savings = (0..options.len()).map(|option| (option, saving(&chosen, &outcomes, option)));
+        let savings = (0..options).map(|option| (option, saving(&chosen, outcomes, option)));
         // The last rule goes to the types that have none yet, before it gives another a little more.
         let urgency = |option: usize| {
-            if taken + 1 == most_rules { first_rules(fitters, &chosen, &outcomes, option) } else { 0 }
+            if taken + 1 == most_rules { first_rules(fitters, &chosen, outcomes, option) } else { 0 }
         };
         // Of equal options, the first type's goes first.
         let paying = savings.filter(|(_, saving)| *saving > least).rev();
         let best = paying.max_by(|a, b| urgency(a.0).cmp(&urgency(b.0)).then(a.1.total_cmp(&b.1)));
         let Some((option, _)) = best else { break };
-        for (current, of_type) in chosen.iter_mut().zip(&outcomes) {
+        for (current, of_type) in chosen.iter_mut().zip(outcomes) {
             if let Some(better) = of_type[option].as_ref().filter(|outcome| outcome.cost < current.cost) {
                 *current = better.clone();
             }
         }
     }
-    chosen.into_iter().map(|fitted| fitted.tuning).collect()
+    chosen
 }
 
 fn saving(chosen: &[Fitted], outcomes: &[Vec<Option<Fitted>>], option: usize) -> f64 {

@@ -50,6 +50,24 @@ fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubat
 }
 
 #[test]
+fn a_type_keeps_a_block_for_the_long_rows_on_which_it_loses_in_another_type() {
+    let target = target(&TREE, "sm_90");
+    let time = |point: &Point, launch: Candidate, _: Stage| {
+        let is_lost = point.shape.k > 16384 && point.shape.ty.name() == "q6_K";
+        Some(match launch {
+            Candidate::Kernel(Kernel::Mmvq) => 10.0,
+            Candidate::Mmvq(Block { warps: 2, rows: 2 }) if !is_lost => 9.0,
+            _ => 11.0,
+        })
+    };
+    let job = job(&target, "--types q6_K,q4_K --model Llama-3-8B --ubatch 1 --levers mmvq");
+    let fused = Choice::MmvqBlock(MmvqKernel { fused: true, ..ONE_TOKEN });
+    let swept = ModelGpu::new(&target, &time).resume(&job, &[]);
+    let conditions = swept.iter().map(|one| one.decision.tuning.rules[&fused].describe_conditions());
+    assert_eq!(conditions.sorted().collect_vec(), ["always", "k ≤ 16384"]);
+}
+
+#[test]
 fn a_gate_or_a_sum_takes_the_fused_kernel_which_has_a_block_of_its_own() {
     let is_fused = |point: &Point| point.shape.op.is_gated() || point.shape.op == Op::MulMatAdd;
     let tuning =

@@ -46,7 +46,7 @@ impl Lever for Dense {
             rows: None,
             reaches: Box::new(|point, stock| point.family() == Family::Dense && stock.kernel == Kernel::Mmq),
             extra_n: &[],
-            most_rules: 4,
+            most_rules: Some(4),
         };
         Vec::from_iter(space.allows(LeverName::DenseWidth).then_some(part))
     }

@@ -72,7 +72,7 @@ impl Lever for Dequantize {
             // A rule of `dispatch` may have taken the point from MMQ.
             reaches: Box::new(|_, stock| matches!(stock.kernel, Kernel::Blas | Kernel::Mmq)),
             extra_n: &[],
-            most_rules: 2,
+            most_rules: Some(2),
         };
         Vec::from_iter(space.allows(LeverName::Dequantize).then_some(part))
     }

@@ -56,7 +56,7 @@ fn start(space: &Space) -> Part {
         rows: None,
         reaches: Box::new(move |point, _| by_type.get(&point.shape.ty).is_some_and(|own| decides(own, point))),
         extra_n: FEW_TOKENS,
-        most_rules: 3,
+        most_rules: Some(3),
     }
 }
 

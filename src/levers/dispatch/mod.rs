@@ -42,7 +42,7 @@ impl Lever for Dispatch {
                 rows: None,
                 reaches: Box::new(|_, stock| stock.kernel == Kernel::Blas),
                 extra_n: &[],
-                most_rules: 1,
+                most_rules: Some(1),
             };
             return Vec::from_iter(has_bf16.then_some(alone));
         }
@@ -101,7 +101,7 @@ fn part_of(crossover: &'static Crossover, space: &Space) -> Part {
         rows: None,
         reaches: Box::new(|point, stock| crossover.moves(point, stock.kernel)),
         extra_n: crossover.extra_n,
-        most_rules: crossover.most_rules,
+        most_rules: Some(crossover.most_rules),
     }
 }
 

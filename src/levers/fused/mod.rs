@@ -70,7 +70,7 @@ impl Lever for Fused {
                 is_mmq && point.shape.op.is_gated() && !point.shape.fallback()
             }),
             extra_n: &[],
-            most_rules: 1,
+            most_rules: Some(1),
         };
         Vec::from_iter(space.allows(LeverName::Fused).then_some(part))
     }

@@ -26,9 +26,6 @@ const SHORT_ROWS: Bound = Bound::at_most(Quantity::K, &[512, 768, 1024, 1536, 20
 /// From 1 on. Each is a kernel of its own, and so is measured whichever n the user names.
 static EVERY_N: [u32; MAX_SMALL_N as usize] = [1, 2, 3, 4, 5, 6, 7, 8];
 
-/// A rule is a row of a table, and so costs a type nothing more if no other type has it.
-const MOST_RULES: usize = 32;
-
 pub struct Mmvq;
 
 impl Lever for Mmvq {
@@ -82,7 +79,13 @@ fn part(space: &Space, kernel: MmvqKernel) -> Part {
         values: candidates::blocks(kernel.tokens).into_iter().map(Value::Block).collect(),
         bounds: bounds.to_vec(),
     };
-    let mut rules = vec![form(Choice::MmvqBlock(kernel), &[ENOUGH_ROWS, MIN_K, MAX_K])];
+    let bounds: &[Bound] = match kernel.tokens {
+        // mmq-few leaves these kernels only a few of the grid's small matrices. A least k would dodge the loss
+        // on those, and keep it for the small matrices with longer rows.
+        Tokens::Exactly(2..) => &[ENOUGH_ROWS, MAX_K],
+        _ => &[ENOUGH_ROWS, MIN_K, MAX_K],
+    };
+    let mut rules = vec![form(Choice::MmvqBlock(kernel), bounds)];
     if kernel.tokens == Tokens::Exactly(1) {
         rules.push(form(Choice::MmvqShortRows(kernel), &[SHORT_ROWS, ENOUGH_ROWS]));
     }
@@ -97,6 +100,6 @@ fn part(space: &Space, kernel: MmvqKernel) -> Part {
             Tokens::Exactly(n) => &EVERY_N[n as usize - 1..n as usize],
             Tokens::OfExperts => &EVERY_N[1..],
         },
-        most_rules: MOST_RULES,
+        most_rules: None,
     }
 }

@@ -51,7 +51,7 @@ impl Lever for Moe {
                 point.family() == Family::Moe && stock.kernel == Kernel::Mmq && !stock.fused
             }),
             extra_n: &[],
-            most_rules: 3,
+            most_rules: Some(3),
         };
         Vec::from_iter((space.allows(LeverName::MoeWidth) || space.allows(LeverName::MoeRows)).then_some(part))
     }

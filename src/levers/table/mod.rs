@@ -42,7 +42,7 @@ impl Lever for Table {
             rows: Some(RowTable::Shared),
             reaches: Box::new(|_, stock| stock.kernel == Kernel::Mmq),
             extra_n: &[],
-            most_rules: 0,
+            most_rules: None,
         };
         Vec::from_iter(space.allows(LeverName::Table).then_some(part))
     }

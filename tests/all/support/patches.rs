@@ -14,7 +14,7 @@ pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
         for (index, ty) in types.iter().filter(|ty| part.types.contains(ty)).enumerate() {
             let tuned = tuning.entry(*ty).or_default();
             for form in &part.rules {
-                let variant = index % part.most_rules;
+                let variant = part.most_rules.map_or(index, |most| index % most);
                 let mut rule = form.widest(form.values[variant % form.values.len()]);
                 for bound in form.bounds.iter().take(3 + usize::from(form.bounds.iter().any(|one| one.is_threshold))) {
                     let value = bound.values[variant % bound.values.len()];

@@ -112,24 +112,27 @@ fn mmq_few_starts_and_ends_where_it_beats_the_kernels_beside_it() {
 fn a_block_that_loses_on_few_rows_keeps_off_them_where_mmq_few_takes_the_models_small_matrices() {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
     let target = target(&tree, "sm_90");
-    let job =
-        job_on(&tree, &target, "--types q6_K --shape m=2560,k=768 --shape m=512,k=2048 --ubatch 4,8 --levers mmvq");
-    let time = |point: &Point, launch: Candidate, _: Stage| {
-        let has_four_rows = launch.block().is_some_and(|block| block.rows == 4);
-        Some(match (has_four_rows, point.shape.m) {
-            (false, _) => 10.0,
-            (true, 1024..) => 8.0,
-            (true, _) => 11.0,
-        })
-    };
-    let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
-    let space = mmq_tune::levers::Space { target: &target, policy: &job.policy };
-    let is_changed = |text: String| {
-        let point: Point = text.parse().unwrap();
-        space.candidate(&tuning, &point, space.usual_pick(&point)) != Candidate::Stock
-    };
-    for n in 2..=8 {
-        assert!(is_changed(format!("q6_K 2560x768 n{n}")) && !is_changed(format!("q6_K 576x1536 n{n}")), "{n}");
+    // In the second case, a bound on k alone would keep the block off every small matrix that is measured.
+    for (k, least_k_of_gain) in [(768, 0), (2816, 1536)] {
+        let shapes = format!("--shape m=2560,k={k} --shape m=512,k=2048");
+        let job = job_on(&tree, &target, &format!("--types q6_K {shapes} --ubatch 4,8 --levers mmvq"));
+        let time = |point: &Point, launch: Candidate, _: Stage| {
+            let has_four_rows = launch.block().is_some_and(|block| block.rows == 4);
+            Some(match (has_four_rows, point.shape.m) {
+                (true, ..1024) => 11.0,
+                (true, _) if point.shape.k >= least_k_of_gain => 8.0,
+                _ => 10.0,
+            })
+        };
+        let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
+        let space = mmq_tune::levers::Space { target: &target, policy: &job.policy };
+        let is_changed = |text: String| {
+            let point: Point = text.parse().unwrap();
+            space.candidate(&tuning, &point, space.usual_pick(&point)) != Candidate::Stock
+        };
+        for n in 2..=8 {
+            assert!(is_changed(format!("q6_K 2560x{k} n{n}")) && !is_changed(format!("q6_K 576x1536 n{n}")), "{k} {n}");
+        }
     }
 }
 
