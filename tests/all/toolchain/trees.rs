@@ -115,7 +115,7 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
 }
 
 #[test]
-fn the_committed_run_is_what_emit_writes_from_its_journal() {
+fn the_committed_run_is_what_emit_writes_from_its_journal_and_its_patches_are_small() {
     let (folder, committed) = (scratch(), repository("generated/sm_90"));
     run(command("emit --out").arg(folder.path()).arg(&committed).arg("--llama-cpp").arg(tree(NEWEST_TREE))).ok();
     let names = |folder: &std::path::Path| {
@@ -131,5 +131,8 @@ fn the_committed_run_is_what_emit_writes_from_its_journal() {
             read(folder.path().join(&name)) == read(committed.join(&name)),
             "{name:?} is outdated: run `mmq-tune emit generated/sm_90 --llama-cpp DIR`"
         );
+    }
+    for (patch, text) in mmq_tune::emit::read_patches(&committed).unwrap() {
+        crate::support::patches::assert_is_small(&patch.file_name(), &text);
     }
 }
