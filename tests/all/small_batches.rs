@@ -83,8 +83,8 @@ fn short_rows_get_another_block_where_one_for_all_would_lose() {
     assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w4r4");
     assert_eq!(block_of(&tuning, Choice::MmvqShortRows(ONE_TOKEN)).unwrap(), "w1r4");
     assert_eq!(tuning.rules[&Choice::MmvqShortRows(ONE_TOKEN)].describe_conditions(), "k ≤ 1536");
-    // With several tokens a kernel has one rule, so the short rows keep upstream's block.
-    assert_eq!(tuning.rules[&Choice::MmvqBlock(plain(Tokens::Exactly(2)))].describe_conditions(), "k ≥ 2048");
+    // With several tokens a kernel has one rule, which leaves out the matrices with short rows by their size.
+    assert_eq!(tuning.rules[&Choice::MmvqBlock(plain(Tokens::Exactly(2)))].describe_conditions(), "rows ≥ 8192");
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn a_block_that_loses_on_few_rows_keeps_off_them_where_mmq_few_takes_the_models_
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
     let target = target(&tree, "sm_90");
     // In the second case, a bound on k alone would keep the block off every small matrix that is measured.
-    for (k, least_k_of_gain) in [(768, 0), (2816, 1536)] {
+    for (k, least_k_of_gain) in [(768, 0), (1792, 1536)] {
         let shapes = format!("--shape m=2560,k={k} --shape m=512,k=2048");
         let job = job_on(&tree, &target, &format!("--types q6_K {shapes} --ubatch 4,8 --levers mmvq"));
         let time = |point: &Point, launch: Candidate, _: Stage| {
