@@ -15,6 +15,7 @@ pub mod domain;
 pub mod emit;
 mod files;
 pub mod gpu;
+mod heap;
 pub mod journal;
 pub mod levers;
 mod markdown;

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use super::plan::{self, Work};
 use super::progress::Progress;
 use super::running::{Gpu, Shared, Sweep};
-use super::searches::{search_all, settle_all};
+use super::searches::{EvidenceByType, search_all, settle_all};
 use super::stop::Stop;
 use super::{Options, conclude};
 use crate::cache::Root;
@@ -19,6 +19,7 @@ use crate::gpu::{Device, devices};
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
+use crate::tune::Evidence;
 use crate::upstream::{Repository, Target, Tree};
 
 /// Measures what the journal lacks, writes the outputs, and returns a summary.
@@ -85,8 +86,7 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
         mmvq_blocks: job.own_types().into_iter().map(|ty| (ty, Shared::default())).collect(),
     };
     announce(&sweep, &devices, &earlier);
-    let searched = search_all(&sweep, &earlier, &plans)?;
-    drop(earlier);
+    let searched = search_all(&sweep, into_evidence(earlier, &job), &plans)?;
     // A stop makes whatever is running fail, which is no fault.
     settle_all(&sweep, searched).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
     drop(sweep);
@@ -121,6 +121,11 @@ fn header(device: &Device, compiler: &dyn Compiler, tree: &Tree) -> Result<Heade
 /// A type that is done still has to confirm what another card's run changes.
 fn is_pending(ty: QuantType, earlier: &Run, job: &Job, peers: &[Run]) -> bool {
     !earlier.is_done(job, ty) || peers.iter().any(|run| run.by_type.contains_key(&ty))
+}
+
+/// A journal's records take more than twice the room of their evidence, so a sweep that resumes does not keep them.
+fn into_evidence(earlier: Run, job: &Job) -> EvidenceByType {
+    job.own_types().into_iter().map(|ty| (ty, Evidence::new(earlier.observations(ty)))).collect()
 }
 
 fn announce(sweep: &Sweep, devices: &[Device], earlier: &Run) {

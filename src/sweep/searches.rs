@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
 use std::thread::ScopedJoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use itertools::Itertools;
@@ -15,7 +15,8 @@ use super::plan::{TypePlan, Work};
 use super::running::{Gpu, Sweep};
 use crate::children;
 use crate::domain::QuantType;
-use crate::journal::{Record, Run};
+use crate::heap;
+use crate::journal::Record;
 use crate::tune::{self, Evidence, Problem, Search};
 use crate::turns::lock;
 
@@ -26,17 +27,21 @@ fn types_per_gpu(options: &Options) -> usize {
     (options.jobs() * 3 / 4).clamp(2, most)
 }
 
-/// The evidence of each type whose search is over.
-pub type Searched = BTreeMap<QuantType, Evidence>;
+const BETWEEN_TRIMS: Duration = Duration::from_secs(1);
 
-pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<Searched> {
-    let (leaders, searched) = (Leaders::new(sweep), Mutex::new(Searched::new()));
+pub type EvidenceByType = BTreeMap<QuantType, Evidence>;
+
+/// Takes what the journal has of each type. Returns the evidence of each type whose search is over.
+pub fn search_all(sweep: &Sweep, earlier: EvidenceByType, plans: &[TypePlan]) -> Result<EvidenceByType> {
+    let (leaders, searched) = (Leaders::new(sweep), Mutex::new(EvidenceByType::new()));
+    let earlier = Mutex::new(earlier);
+    let take_earlier = |ty: QuantType| lock(&earlier).remove(&ty).unwrap_or_default();
     let finish = |ty: QuantType, evidence: Evidence| {
         leaders.hear_of(ty, &evidence);
         lock(&searched).insert(ty, evidence);
     };
     let done_before = sweep.job.own_types().into_iter().filter(|ty| plans.iter().all(|plan| plan.ty != *ty));
-    done_before.for_each(|ty| finish(ty, Evidence::new(earlier.observations(ty))));
+    done_before.for_each(|ty| finish(ty, take_earlier(ty)));
 
     let (queue, failure) = (Mutex::new(plans.iter()), Mutex::new(None));
     let next = || lock(&queue).next();
@@ -44,7 +49,9 @@ pub fn search_all(sweep: &Sweep, earlier: &Run, plans: &[TypePlan]) -> Result<Se
         let result = [first]
             .into_iter()
             .chain(std::iter::from_fn(|| next().map(|plan| plan as &TypePlan)))
-            .try_for_each(|plan| search_one(sweep, gpu, earlier, plan, &leaders).map(|found| finish(plan.ty, found)));
+            .try_for_each(|plan| {
+                search_one(sweep, gpu, take_earlier(plan.ty), plan, &leaders).map(|found| finish(plan.ty, found))
+            });
         if let Some(error) = result.err().filter(|_| sweep.stop.fail()) {
             *lock(&failure) = Some(error);
         }
@@ -67,7 +74,7 @@ fn search<'a>(sweep: &'a Sweep, ty: QuantType, evidence: Evidence, bench: &'a mu
 }
 
 /// Pools the rules of the types that are done, and audits their finished tables.
-pub fn settle_all(sweep: &Sweep, mut searched: Searched) -> Result<()> {
+pub fn settle_all(sweep: &Sweep, mut searched: EvidenceByType) -> Result<()> {
     sweep.stop.check()?;
     let done = sweep.job.own_types().into_iter().filter_map(|ty| searched.remove_entry(&ty)).collect_vec();
     let gpus = sweep.gpus.iter().cycle();
@@ -82,19 +89,25 @@ pub fn settle_all(sweep: &Sweep, mut searched: Searched) -> Result<()> {
 }
 
 /// Waits for `threads`, and ends the compilers and workers that they wait for once the sweep is to stop.
+/// Meanwhile it trims the heap, so that a worker has more room to grow.
 fn watch<T>(sweep: &Sweep, threads: &[ScopedJoinHandle<T>]) {
+    let mut last_trim = Instant::now();
     while !threads.iter().all(|thread| thread.is_finished()) {
         if sweep.stop.check().is_err() {
             children::end_all();
+        }
+        if last_trim.elapsed() >= BETWEEN_TRIMS {
+            heap::trim();
+            last_trim = Instant::now();
         }
         std::thread::sleep(Duration::from_millis(50));
     }
 }
 
-fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: &Run, plan: &TypePlan, leaders: &Leaders) -> Result<Evidence> {
+fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: Evidence, plan: &TypePlan, leaders: &Leaders) -> Result<Evidence> {
     let (ty, job) = (plan.ty, sweep.job);
     let mut bench = Live::new(sweep, gpu, ty);
-    let mut search = search(sweep, ty, Evidence::new(earlier.observations(ty)), &mut bench);
+    let mut search = search(sweep, ty, earlier, &mut bench);
     for peer in sweep.peers {
         search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }

@@ -55,19 +55,25 @@ impl Stages {
     }
 }
 
+#[derive(Debug, Default)]
+struct Confirmed {
+    gains: Samples,
+    estimate: OnceLock<Estimate>,
+}
+
 /// One candidate at one point. A sweep of all types holds a quarter of a million, so its size counts.
 #[derive(Debug, Default)]
 pub struct Trial {
     /// Its gain in each round.
     screened: Samples,
-    confirmed: Samples,
-    estimate: OnceLock<Estimate>,
+    /// Boxed like `outliers`, since few trials get that far.
+    confirmed: Option<Box<Confirmed>>,
     /// The stages that it has been through, or that a recording has no more of.
     stages: Stages,
     /// No more confirmation samples can be had.
     pub exhausted: bool,
-    pub fault: Option<Fault>,
-    pub outliers: Option<Check>,
+    pub is_unsupported: bool,
+    outliers: Option<Box<Check>>,
 }
 
 /// What a few screening samples say.
@@ -86,8 +92,12 @@ impl Trial {
     }
 
     pub fn confirmed(&self) -> Option<Estimate> {
-        let gains = self.confirmed.get();
-        (gains.len() >= MIN_CONFIRMED).then(|| *self.estimate.get_or_init(|| stats::bootstrap(gains)))
+        let Confirmed { gains, estimate } = self.confirmed.as_deref()?;
+        (gains.get().len() >= MIN_CONFIRMED).then(|| *estimate.get_or_init(|| stats::bootstrap(gains.get())))
+    }
+
+    pub fn on_outliers(&self) -> Option<Check> {
+        self.outliers.as_deref().copied()
     }
 }
 
@@ -171,15 +181,16 @@ impl Evidence {
             let gains: Vec<f64> = stock.iter().zip(ns).map(|(stock, own)| (stock / f64::from(*own)).ln()).collect();
             match batch.stage {
                 Stage::Outliers => {
-                    trial.outliers = batch.checks.get(candidate).copied();
+                    trial.outliers = batch.checks.get(candidate).copied().map(Box::new);
                     if let Candidate::Blas(blas) = candidate {
                         self.bore_outliers.insert(blas.compute);
                     }
                 }
                 Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, &gains),
                 Stage::Confirm if *candidate != Candidate::Stock => {
-                    trial.confirmed.add(batch, &gains);
-                    trial.estimate.take();
+                    let confirmed = trial.confirmed.get_or_insert_default();
+                    confirmed.gains.add(batch, &gains);
+                    confirmed.estimate.take();
                 }
                 _ => {}
             }
@@ -192,7 +203,7 @@ impl Evidence {
             trial.stages.insert(batch.stage);
             match fault {
                 Fault::NotRecorded => trial.exhausted |= batch.stage == Stage::Confirm,
-                Fault::Unsupported => trial.fault = Some(Fault::Unsupported),
+                Fault::Unsupported => trial.is_unsupported = true,
                 Fault::Failed(reason) => {
                     self.failed.entry(*candidate).or_insert(Failure { point: batch.point, reason: reason.clone() });
                 }

@@ -141,7 +141,7 @@ impl<'a> Judge<'a> {
             return Outlook::Gain(0.0);
         }
         let trial = self.case.evidence.trial(&need.point, need.candidate);
-        if trial.is_some_and(|trial| trial.fault.is_some()) || self.is_unusable(need.candidate, stock) {
+        if trial.is_some_and(|trial| trial.is_unsupported) || self.is_unusable(need.candidate, stock) {
             return Outlook::Unusable;
         }
         let screened = trial.and_then(|trial| trial.screened());

@@ -173,7 +173,7 @@ fn blas_costs(of_type: &TypeFindings) -> Option<String> {
     let mut checks = Vec::new();
     for (shape, candidate) in taken_over.map(|result| (result.point.shape.lone(), result.tuned.launch)).unique() {
         for (_, at) in of_type.evidence.points.iter().filter(|(point, _)| point.shape == shape) {
-            let [blas, stock] = [candidate, Candidate::Stock].map(|candidate| at.trials.get(&candidate)?.outliers);
+            let [blas, stock] = [candidate, Candidate::Stock].map(|candidate| at.trials.get(&candidate)?.on_outliers());
             checks.extend(blas.zip(stock).map(|(blas, stock)| OnOutliers { blas, stock }));
         }
     }
