@@ -1,7 +1,7 @@
 //! Gives freed memory back to the system.
 //!
 //! glibc gives each thread a heap of its own, which keeps the room of the most that it ever held. A sweep has over a
-//! hundred threads, so that room would be half of its size.
+//! hundred threads, so that room adds up to tens of MiB.
 
 /// Does nothing with another C library.
 pub fn trim() {
