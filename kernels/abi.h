@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+// MT_STOCK leaves the choice to upstream. As what ran, it is a kernel that no hook knows.
 enum mt_kernel : int32_t { MT_STOCK, MT_MMVQ, MT_MMQ, MT_MMVF, MT_MMF, MT_BLAS, MT_MMQ_FEW };
 
 // Whether MMQ multiplies a gate and an up matrix in one launch.
@@ -15,6 +16,7 @@ struct mt_weights {
     int64_t m;
     int64_t k;
     int64_t experts;
+    int64_t heads; // 0 unless it is batched
 };
 
 // The tokens of an operation. `used` is 0 for MUL_MAT.
@@ -25,6 +27,7 @@ struct mt_batch {
     int32_t outliers;
     int32_t f32_precision;
     int32_t has_sum; // a vector is added to the product
+    int32_t has_scale;
     int32_t routings;
     const int32_t * ids; // `routings` sets of n * used experts
 };
@@ -33,7 +36,7 @@ struct mt_batch {
 struct mt_choice {
     int32_t kernel;
     int32_t fusion;
-    const void * table; // an mt_table, which runs MMQ unless there is a `row`
+    void * table; // a type's ggml_cuda_mul_mat_q, which runs MMQ unless there is a `row`
     void * row;
     void * mmvq; // a ggml_cuda_mul_mat_vec_q that has the block below
     int32_t mmvq_warps;
@@ -59,6 +62,7 @@ struct mt_launch {
     int32_t shared_bytes;
     int32_t mmvq_warps; // 0 if MMVQ did not run, or did not tell its block
     int32_t mmvq_rows;
+    int32_t dequantize_blocks; // 0 unless dequantize.patch has had its say
     uint64_t scratch_bytes;
 };
 

@@ -66,6 +66,10 @@ void mt_note_block(const int warps, const int rows) {
     mt_seen.mmvq_rows = rows;
 }
 
+int mt_note_dequantize_blocks(const int blocks) {
+    return mt_seen.dequantize_blocks = blocks;
+}
+
 bool mt_takes_block(const int warps, const int rows) {
     const bool is_chosen = warps == mt_chosen.mmvq_warps && rows == mt_chosen.mmvq_rows;
     if (is_chosen) {
@@ -89,6 +93,21 @@ void ggml_cuda_op_add(ggml_backend_cuda_context & ctx, ggml_tensor * sum) {
                                                                     (float *)sum->src[1]->data, count);
 }
 
+static __global__ void mt_scale(float * scaled, const float * x, const float * scale, const int64_t count) {
+    const int64_t i = blockIdx.x * int64_t(blockDim.x) + threadIdx.x;
+    if (i < count) {
+        scaled[i] = x[i] * *scale;
+    }
+}
+
+// The same for a scale that the matmul's kernel does not apply.
+void ggml_cuda_op_mul(ggml_backend_cuda_context & ctx, ggml_tensor * scaled) {
+    constexpr int BLOCK = 128;
+    const int64_t count = ggml_nelements(scaled);
+    mt_scale<<<(count + BLOCK - 1) / BLOCK, BLOCK, 0, ctx.stream()>>>(
+        (float *)scaled->data, (float *)scaled->src[0]->data, (float *)scaled->src[1]->data, count);
+}
+
 int mt_stream_k_blocks() {
     return mt_chosen.stream_k_blocks;
 }
@@ -97,18 +116,23 @@ int mt_dequantize_blocks() {
     return mt_chosen.dequantize_blocks;
 }
 
-// ggml_cuda_should_use_mmvf's parameters differ between trees.
+// ggml_cuda_should_use_mmvf's parameters differ between trees. Of these, the one whose call compiles is taken.
 template <typename Tensor>
-static bool mmvf_takes(const Tensor * weights, const int cc, const int warp_size) {
-    using predicate = decltype(ggml_cuda_should_use_mmvf);
-    if constexpr (std::is_invocable_v<predicate, const Tensor *, int, int, int64_t>) {
-        return ggml_cuda_should_use_mmvf(weights, cc, warp_size, 1);
-    } else if constexpr (std::is_invocable_v<predicate, ggml_type, int, int, const int64_t *, const size_t *,
-                                             int64_t>) {
-        return ggml_cuda_should_use_mmvf(weights->type, cc, warp_size, weights->ne, weights->nb, 1);
-    } else {
-        return ggml_cuda_should_use_mmvf(weights->type, cc, weights->ne, weights->nb, 1);
-    }
+static auto mmvf_takes(const Tensor * x, const int cc, const int warp_size)
+    -> decltype(ggml_cuda_should_use_mmvf(x, cc, warp_size, 1)) {
+    return ggml_cuda_should_use_mmvf(x, cc, warp_size, 1);
+}
+
+template <typename Tensor>
+static auto mmvf_takes(const Tensor * x, const int cc, const int warp_size)
+    -> decltype(ggml_cuda_should_use_mmvf(x->type, cc, warp_size, x->ne, x->nb, 1)) {
+    return ggml_cuda_should_use_mmvf(x->type, cc, warp_size, x->ne, x->nb, 1);
+}
+
+template <typename Tensor>
+static auto mmvf_takes(const Tensor * x, const int cc, int)
+    -> decltype(ggml_cuda_should_use_mmvf(x->type, cc, x->ne, x->nb, 1)) {
+    return ggml_cuda_should_use_mmvf(x->type, cc, x->ne, x->nb, 1);
 }
 
 // Asked about one token, upstream's own predicates say whether a kernel can take these weights at all.
@@ -143,7 +167,6 @@ static void choose_blas_type(const bool bf16) {
 void mt_run(const mt_choice * choice, const int32_t rotation, mt_launch * launch) {
     mt_chosen = *choice;
     mt_seen = {};
-    mt_seen.kernel = MT_BLAS; // unless a hook sees another
     choose_blas_type(choice->bf16);
     GGML_ASSERT(ggml_backend_graph_compute_async(backend, current.graph_for(rotation)) == GGML_STATUS_SUCCESS);
     CUDA_CHECK(cudaGetLastError());

@@ -14,17 +14,13 @@ static void mt_call(void (*run)(ggml_backend_cuda_context &, const ggml_tensor *
     run(ctx, src0, src1, ids, dst, Fusion(fusion)...);
 }
 
-static const mt_table & mt_chosen_table() {
-    return *(const mt_table *)mt_chosen.table;
-}
-
 // The harness's own ggml_cuda_mul_mat_q is that of route.cu, which ends in the chosen row.
 static void mt_mul_mat_q(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1,
                          const ggml_tensor * ids, ggml_tensor * dst,
                          const ggml_cuda_mm_fusion_args_host * fusion = nullptr) {
     mt_seen.kernel = MT_MMQ;
     mt_seen.fused = fusion && fusion->gate;
-    auto * run = mt_chosen.row ? ggml_cuda_mul_mat_q : (decltype(&ggml_cuda_mul_mat_q))mt_chosen_table().mul_mat_q;
+    auto * run = mt_chosen.row ? ggml_cuda_mul_mat_q : (decltype(&ggml_cuda_mul_mat_q))mt_chosen.table;
     mt_call(run, ctx, src0, src1, ids, dst, fusion);
 }
 
@@ -56,9 +52,8 @@ static bool mt_is_float(const ggml_type type) {
 #define ggml_cuda_should_use_mmf(x, ...) (mt_is_float(x) && MT_ANSWER(MT_MMF, ggml_cuda_should_use_mmf(x, __VA_ARGS__)))
 #define get_mmvq_mmid_max_batch(...) (MT_ANSWER(MT_MMVQ, true) ? get_mmvq_mmid_max_batch(__VA_ARGS__) : 0)
 #define ggml_cuda_mmq_fusion_is_efficient(...)                                                                         \
-    (mt_chosen.fusion == MT_AS_THE_TABLE_SAYS                                                                          \
-         ? ((decltype(&ggml_cuda_mmq_fusion_is_efficient))mt_chosen_table().fusion_is_efficient)(__VA_ARGS__)          \
-         : mt_chosen.fusion == MT_FUSED)
+    (mt_chosen.fusion == MT_AS_THE_TABLE_SAYS ? ggml_cuda_mmq_fusion_is_efficient(__VA_ARGS__)                         \
+                                              : mt_chosen.fusion == MT_FUSED)
 
 #define ggml_cuda_mul_mat_q mt_mul_mat_q
 #define ggml_cuda_mul_mat_q_few(...) (mt_seen.kernel = MT_MMQ_FEW, ggml_cuda_mul_mat_q_few(__VA_ARGS__))

@@ -1,12 +1,6 @@
 // What a module and the harness know of each other.
 #pragma once
 
-// One type's whole MMQ.
-struct mt_table {
-    void * mul_mat_q;           // ggml_cuda_mul_mat_q
-    void * fusion_is_efficient; // ggml_cuda_mmq_fusion_is_efficient, or null if the tree does not fuse
-};
-
 // Finds a kernel among some of a table's, as mt_row_entry does.
 using mt_find_row = void * (*)(int type, int J, bool fallback, bool fused);
 
@@ -21,6 +15,9 @@ void mt_note_launch(int J, bool fallback, int nthreads, int occupancy, int I, bo
 // The same for MMVQ.
 void mt_note_block(int warps, int rows);
 
+// The same for dequantize.patch. It returns its argument.
+int mt_note_dequantize_blocks(int blocks);
+
 // Defined by the harness. Whether this is the candidate's block of MMVQ, which is then about to be launched.
 bool mt_takes_block(int warps, int rows);
 
@@ -31,6 +28,6 @@ int mt_dequantize_blocks();
 // Defined by every module of MMQ: launch_mul_mat_q for that key, or null.
 void * mt_row_entry(int type, int J, bool fallback, bool fused);
 
-// Defined by a module of one type's whole table.
-const mt_table * mt_table_entry();
+// Defined by a module of one type's whole table: its ggml_cuda_mul_mat_q.
+void * mt_table_entry();
 }

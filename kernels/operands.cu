@@ -178,6 +178,7 @@ uint64_t mt_set_weights(const mt_weights * weights) {
     o.m = weights->m;
     o.k = weights->k;
     o.experts = weights->experts;
+    o.heads = weights->heads;
     o.gated = weights->gated;
 
     // Kernels read past the last row, into padding that ggml's buffers keep at zero.
@@ -217,6 +218,28 @@ static ggml_tensor * multiply(ggml_tensor * weights, ggml_tensor * x, void * mem
     return product;
 }
 
+// `product`, times the weights' scale if they have one. That goes to `memory`.
+static ggml_tensor * scaled(ggml_tensor * product, void * memory) {
+    const operands & o = current;
+    if (!o.has_scale) {
+        return product;
+    }
+    ggml_tensor * scale = ggml_new_tensor_1d(o.tensors, GGML_TYPE_F32, 1);
+    scale->data = o.scale.data;
+    ggml_tensor * result = ggml_mul(o.tensors, product, scale);
+    result->data = memory;
+    return result;
+}
+
+// The weights as llama.cpp has them. Its cache keeps the heads of each token together.
+static ggml_tensor * new_weights() {
+    const operands & o = current;
+    if (o.heads) {
+        return ggml_permute(o.tensors, ggml_new_tensor_3d(o.tensors, o.type, o.k, o.heads, o.m), 0, 2, 1, 3);
+    }
+    return ggml_new_tensor_3d(o.tensors, o.type, o.k, o.m, o.matrices());
+}
+
 // Builds the graph as llama.cpp does for a matrix, for one with a sum, or for a gate and an up matrix with their
 // SwiGLU.
 static void build_graph() {
@@ -224,10 +247,10 @@ static void build_graph() {
     // ggml_init would wait for the lock that mt_prepare holds.
     ggml_reset(o.tensors);
     ggml_tensor * x = o.experts ? ggml_new_tensor_3d(o.tensors, GGML_TYPE_F32, o.k, o.shared ? 1 : o.used, o.n)
-                                : ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.k, o.n);
+                                : ggml_new_tensor_3d(o.tensors, GGML_TYPE_F32, o.k, o.n, o.slots());
     x->data = o.activations.data;
     o.routed = o.experts ? ggml_new_tensor_2d(o.tensors, GGML_TYPE_I32, o.used, o.n) : nullptr;
-    o.up = ggml_new_tensor_3d(o.tensors, o.type, o.k, o.m, o.matrices());
+    o.up = new_weights();
     o.gate = o.gated ? ggml_dup_tensor(o.tensors, o.up) : nullptr;
 
     ggml_tensor * result;
@@ -235,13 +258,15 @@ static void build_graph() {
         float * products = (float *)o.products.data;
         ggml_tensor * gate = multiply(o.gate, x, products);
         ggml_tensor * up = multiply(o.up, x, products + ggml_nelements(gate));
-        result = ggml_swiglu_split(o.tensors, gate, up);
+        result = ggml_swiglu_split(o.tensors, scaled(gate, gate->data), scaled(up, up->data));
         result->data = o.result();
     } else if (o.has_sum) {
         ggml_tensor * addend = ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.m, o.n);
         addend->data = o.addend();
         result = ggml_add(o.tensors, multiply(o.up, x, o.addend() + ggml_nelements(addend)), addend);
         result->data = o.result();
+    } else if (o.has_scale) {
+        result = scaled(multiply(o.up, x, o.products.data), o.result());
     } else {
         result = multiply(o.up, x, o.result());
     }
@@ -276,17 +301,20 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     o.shared = batch->shared;
     o.f32_precision = batch->f32_precision;
     o.has_sum = batch->has_sum;
+    o.has_scale = batch->has_scale;
     o.routings = batch->routings;
 
     // BLAS needs most: the weights as floats, and two copies of activations and output. The rest is stream-k's
     // partial tiles, and room for MMQ's reads past its activations.
     // Quantized weights never go to BLAS in a small batch, which keeps an output matrix within a small card.
     const size_t columns = o.output_columns();
-    const size_t converted = ggml_is_quantized(o.type) && o.n <= MMVQ_MAX_BATCH_SIZE ? 0 : o.m * o.k;
+    const size_t converted =
+        ggml_is_quantized(o.type) && o.n <= MMVQ_MAX_BATCH_SIZE ? 0 : o.m * o.k * std::max<int64_t>(o.heads, 1);
     const size_t scratch = (converted + 2 * columns * (o.k + MATRIX_ROW_PADDING + o.m)) * sizeof(float) + (64 << 20);
     const size_t id_bytes = o.experts ? o.routings * columns * sizeof(int32_t) : 0;
     if (const size_t missing = reserve_all({{&o.activations, o.activation_columns() * o.k * sizeof(float)},
                                             {&o.ids, id_bytes},
+                                            {&o.scale, sizeof(SCALE)},
                                             {&o.products, o.product_bytes()},
                                             {&o.output, (columns + 2 * POISON_COLUMNS) * o.m * sizeof(float)},
                                             {&o.reference, o.activation_columns() * POOL_ROWS * sizeof(float)},
@@ -296,6 +324,9 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     }
     if (o.experts) {
         upload(o.ids, batch->ids, id_bytes);
+    }
+    if (o.has_scale) {
+        upload(o.scale, &SCALE, sizeof(SCALE));
     }
     mt_fill_activations<<<o.activation_columns(), BLOCK, 0, o.stream>>>((float *)o.activations.data, o.k,
                                                                         batch->outliers);

@@ -3,6 +3,8 @@
 
 #include "common.cuh"
 
+#include <algorithm>
+
 // Device memory that only ever grows, so that moving between points seldom allocates.
 struct device_buffer {
     char * data = nullptr;
@@ -19,6 +21,9 @@ constexpr int POOL_ROWS = 256;
 // Columns of poison on each side of the output: one tile's worth.
 constexpr int POISON_COLUMNS = 128;
 
+// What the weights of a scaled operation are multiplied by.
+constexpr float SCALE = 0.5f;
+
 // More tensors than the graph of any operation has.
 constexpr int GRAPH_SIZE = 16;
 
@@ -29,20 +34,20 @@ struct operands {
     std::string samples;
 
     ggml_type type = GGML_TYPE_COUNT;
-    int64_t m = 0, k = 0, experts = 0;
+    int64_t m = 0, k = 0, experts = 0, heads = 0;
     bool gated = false;
     // A copy of the weights is one tensor, or if gated two: up, then gate.
     int64_t copies = 0;
     size_t tensor_bytes = 0;
 
     int64_t n = 0, used = 0, routings = 0;
-    bool shared = false, f32_precision = false, has_sum = false;
+    bool shared = false, f32_precision = false, has_sum = false, has_scale = false;
 
     // `products` holds the outputs of gate and up, where those do not fuse. For a sum, it holds what is added
-    // and then the product.
+    // and then the product. A product is scaled in place, unless the result is that.
     device_buffer products;
     device_buffer sample, sample_floats, pool, pool_floats;
-    device_buffer weights, activations, ids, output, reference, scratch, eviction;
+    device_buffer weights, activations, ids, scale, output, reference, scratch, eviction;
 
     ggml_context * tensors = nullptr;
     ggml_backend_buffer_type_t buffer_type = nullptr;
@@ -51,10 +56,10 @@ struct operands {
     ggml_tensor *up = nullptr, *gate = nullptr, *routed = nullptr;
 
     int64_t slots() const {
-        return experts ? used : 1;
+        return experts ? used : matrices();
     }
     int64_t matrices() const {
-        return experts ? experts : 1;
+        return std::max<int64_t>({experts, heads, 1});
     }
     int64_t tensors_per_copy() const {
         return gated ? 2 : 1;
@@ -72,7 +77,7 @@ struct operands {
         return shared ? n : output_columns();
     }
     size_t product_bytes() const {
-        return gated || has_sum ? 2 * output_columns() * m * sizeof(float) : 0;
+        return gated || has_sum || has_scale ? 2 * output_columns() * m * sizeof(float) : 0;
     }
     float * addend() const {
         return has_sum ? (float *)products.data : nullptr;

@@ -12,7 +12,7 @@ constexpr int PARTS = 1024;
 constexpr uint32_t POISON = 0xFFFFFFFF;
 
 static __global__ void mt_reference(const float * pool, const float * x, float * reference, const int64_t k,
-                                    const int64_t columns) {
+                                    const int64_t columns, const float scale) {
     __shared__ float rows[TILE][TILE + 1];
     __shared__ float cols[TILE][TILE + 1];
     const int64_t column = blockIdx.x * TILE + threadIdx.y;
@@ -28,7 +28,7 @@ static __global__ void mt_reference(const float * pool, const float * x, float *
         __syncthreads();
     }
     if (column < columns) {
-        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = sum;
+        reference[column * POOL_ROWS + blockIdx.y * TILE + threadIdx.x] = sum * scale;
     }
 }
 
@@ -37,7 +37,7 @@ void compute_reference() {
     const dim3 grid((o.activation_columns() + TILE - 1) / TILE, POOL_ROWS / TILE);
     mt_reference<<<grid, dim3(TILE, TILE), 0, o.stream>>>((const float *)o.pool_floats.data,
                                                           (const float *)o.activations.data, (float *)o.reference.data,
-                                                          o.k, o.activation_columns());
+                                                          o.k, o.activation_columns(), o.has_scale ? SCALE : 1.0f);
     CUDA_CHECK(cudaGetLastError());
 }
 
@@ -50,16 +50,17 @@ static __host__ __device__ void add(mt_comparison & total, const mt_comparison &
 }
 
 // A gate lies `rows_to_gate` after its up matrix; without a gate that is 0.
+// The rows of `heads` are interleaved, and each head has as many columns as any other; without a batch it is 1.
 // Values are tested by their bits, as fast math may assume that there are no NaNs.
 static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t * result, const float * reference,
                                           const int32_t * ids, const int64_t m, const int64_t columns,
                                           const int64_t columns_per_activation, const int64_t first_row,
-                                          const int64_t rows_to_gate, const float * addend) {
+                                          const int64_t rows_to_gate, const float * addend, const int64_t heads) {
     float squared_error = 0.0f, squared_reference = 0.0f, largest_error = 0.0f;
     uint32_t not_finite = 0, stray_writes = 0;
     for (int64_t column = int64_t(blockIdx.x) - POISON_COLUMNS; column < columns + POISON_COLUMNS; column += PARTS) {
         const bool is_outside = column < 0 || column >= columns;
-        const int64_t matrix_row = first_row + (ids && !is_outside ? ids[column] * m : 0);
+        const int64_t matrix_row = first_row + (ids && !is_outside ? ids[column] * m : column / (columns / heads));
         const int64_t expected_at = column / columns_per_activation * POOL_ROWS;
         for (int64_t i = threadIdx.x; i < m; i += BLOCK) {
             const uint32_t bits = result[column * m + i];
@@ -68,7 +69,7 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
             } else if ((bits >> 23 & 0xFF) == 0xFF) {
                 ++not_finite;
             } else {
-                float expected = reference[expected_at + pool_row(matrix_row + i)];
+                float expected = reference[expected_at + pool_row(matrix_row + i * heads)];
                 if (rows_to_gate) {
                     const float gate = reference[expected_at + pool_row(matrix_row + rows_to_gate + i)];
                     expected *= gate / (1.0f + expf(-gate));
@@ -113,7 +114,8 @@ void mt_compare(const int32_t rotation, mt_comparison * comparison) {
     const int64_t rows = o.matrices() * o.m;
     mt_compare_columns<<<PARTS, BLOCK, 0, o.stream>>>(
         device_parts, (const uint32_t *)o.result(), (const float *)o.reference.data, o.routing(rotation), o.m,
-        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(rotation) * rows, o.gated ? rows : 0, o.addend());
+        o.output_columns(), o.shared ? o.slots() : 1, o.up_tensor(rotation) * rows, o.gated ? rows : 0, o.addend(),
+        std::max<int64_t>(o.heads, 1));
     CUDA_CHECK(cudaGetLastError());
     CUDA_CHECK(cudaMemcpyAsync(parts, device_parts, sizeof(parts), cudaMemcpyDeviceToHost, o.stream));
     CUDA_CHECK(cudaStreamSynchronize(o.stream));

@@ -35,10 +35,9 @@ static void mt_launch_from_part(ggml_backend_cuda_context & ctx, const mmq_args 
 
 #include "mmq.cu"
 
-// Includes the type's file of template instances, and defines MT_FUSION_IS_EFFICIENT.
+// Includes the type's file of template instances.
 #include "table.inc"
 
-const mt_table * mt_table_entry() {
-    static const mt_table table = {(void *)ggml_cuda_mul_mat_q, (void *)MT_FUSION_IS_EFFICIENT};
-    return &table;
+void * mt_table_entry() {
+    return (void *)ggml_cuda_mul_mat_q;
 }

@@ -46,6 +46,7 @@ const GCN_TILING: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "force_tiling 
 const TILED_LAUNCH: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "if (force_tiling)");
 /// The first statement of `ggml-cuda.cu` below its includes.
 const BELOW_INCLUDES: Anchor = Anchor::in_file("ggml-cuda.cu", "static_assert(sizeof(half) == sizeof(ggml_fp16_t)");
+const BLAS: Anchor = Anchor::in_file("ggml-cuda.cu", "static void ggml_cuda_mul_mat_cublas(…) {");
 
 pub fn own_path(name: &str) -> String {
     cuda_path(&format!("mmq-tune/{name}"))
@@ -105,6 +106,7 @@ pub fn keep_types(source: &mut Edited, file: &str, template: &str, types: &[Quan
 pub fn for_harness<'a>(source: Edited<'a>, target: &Target) -> Result<Edited<'a>> {
     let mut source = for_modules(source, target)?;
     source.insert_before(BELOW_INCLUDES, "#include \"mmq-tune/hooks.cuh\"")?;
+    source.insert_inside(BLAS, "mt_seen.kernel = MT_BLAS;")?;
     if target.dialect.selector == Selector::Host {
         source.insert_after(PICKS_J, "mt_impose_row(J_best, nthreads_best);")?;
     }

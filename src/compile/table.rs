@@ -113,9 +113,8 @@ impl<'a> Builder<'a> {
     fn host(&self, ty: QuantType, source: Edited<'a>) -> Result<Unit<'a>> {
         let mut source = overlay::for_modules(source, self.target)?;
         source.insert_before(SWITCH_ON_J, "#define launch_mul_mat_q mt_launch_from_part")?;
-        let fusion_test = if self.target.dialect.has_fusion { "ggml_cuda_mmq_fusion_is_efficient" } else { "nullptr" };
         let instances = format!("template-instances/mmq-instance-{}.cu", ty.name().to_lowercase());
-        source.write("table.inc", format!("#include \"{instances}\"\n#define MT_FUSION_IS_EFFICIENT {fusion_test}\n"));
+        source.write("table.inc", format!("#include \"{instances}\"\n"));
         Ok(Unit::own("table.cu", source))
     }
 }

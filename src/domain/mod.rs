@@ -27,7 +27,7 @@ pub use point::{MAX_TOKENS, Point};
 pub use policy::{Policy, Strategy, TableScope};
 pub use routing::{Recorded, Routing};
 pub use row::{MAX_J, Row, Rows, Setting, StreamK, changed_widths, select};
-pub use rule::{Comparison, Condition, Narrowing, Quantity, Rule, Value};
+pub use rule::{Comparison, Condition, MAX_EXTRA_MEBIBYTES, Narrowing, Quantity, Rule, Value};
 pub use sample::{Audit, Batch, Check, Fault, Observation, Reading, Resources, Stage, is_default};
 pub use shape::{Activations, Experts, Family, MAX_EXPERTS, Op, Shape};
 pub use tuning::{Choice, RowSet, RowTable, Tuning, TypeTuning};

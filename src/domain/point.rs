@@ -59,6 +59,7 @@ impl Point {
         let Point { shape: Shape { ty, m, k, op }, n, .. } = self;
         let sizes = format!("m={m},n={n},k={k}");
         match op.experts() {
+            None if op.heads().is_some() => format!("type_a={ty},{sizes},bs=[{},1]", self.shape.matrices_per_token()),
             None if *op == Op::MulMatF32 => format!("type_a={ty},{sizes} (F32 precision)"),
             None => format!("type_a={ty},{sizes}"),
             Some(experts) => format!(

@@ -31,22 +31,38 @@ pub enum Quantity {
     Fallback,
     /// 1 or 0.
     F32Precision,
+    /// m·k times the mean tokens per expert, in units of 2^20, rounded down.
+    MebiProductsPerExpert,
+    /// What BLAS takes beyond MMQ's memory, in MiB, rounded up: 2 bytes for each weight, and 1 more for each activation.
+    BlasMebibytes,
+    /// The same where BLAS also writes its output in 16 bits first.
+    BlasMebibytesWithOutput,
 }
+
+/// No change may take more of the GPU's memory than stock does by more than this, for any operation.
+/// llama.cpp's `--fit` leaves twice as much, and aborts when an allocation fails.
+pub const MAX_EXTRA_MEBIBYTES: u32 = 512;
 
 impl Quantity {
     pub fn of(self, Point { shape, n, .. }: &Point, sms: u32) -> u32 {
+        let [m, k, tokens] = [shape.m, shape.k, *n].map(u64::from);
+        let capped = |value: u64| u32::try_from(value).unwrap_or(u32::MAX);
+        let tokens_per_expert = || n * shape.used() / shape.experts().max(1);
         match self {
             Quantity::N => *n,
             Quantity::M => shape.m,
             Quantity::K => shape.k,
-            Quantity::MebiWeights => ((u64::from(shape.m) * u64::from(shape.k)) >> 20) as u32,
-            Quantity::KibiActivations => ((u64::from(*n) * u64::from(shape.k)) >> 10) as u32,
+            Quantity::MebiWeights => capped((m * k) >> 20),
+            Quantity::KibiActivations => capped((tokens * k) >> 10),
             Quantity::RowsPerSm => shape.m / sms.max(1),
             Quantity::Rows => shape.m * shape.used().max(1),
             Quantity::Experts => shape.experts(),
-            Quantity::TokensPerExpert => n * shape.used() / shape.experts().max(1),
+            Quantity::TokensPerExpert => tokens_per_expert(),
             Quantity::Fallback => shape.fallback().into(),
             Quantity::F32Precision => (shape.op == Op::MulMatF32).into(),
+            Quantity::MebiProductsPerExpert => capped((m * k * u64::from(tokens_per_expert())) >> 20),
+            Quantity::BlasMebibytes => capped((k * (2 * m + tokens)).div_ceil(1 << 20)),
+            Quantity::BlasMebibytesWithOutput => capped((k * (2 * m + tokens) + 2 * m * tokens).div_ceil(1 << 20)),
         }
     }
 }
@@ -89,7 +105,9 @@ impl fmt::Display for Condition {
             Quantity::Experts => write!(f, "experts {sign} {bound}"),
             Quantity::TokensPerExpert => write!(f, "tokens per expert {sign} {bound}"),
             Quantity::Fallback => f.write_str("m is a multiple of 128"),
-            Quantity::F32Precision => f.write_str("default precision"),
+            Quantity::F32Precision => f.write_str("no F32 precision"),
+            Quantity::MebiProductsPerExpert => write!(f, "m·k·tokens per expert {sign} {bound} · 2²⁰"),
+            Quantity::BlasMebibytes | Quantity::BlasMebibytesWithOutput => write!(f, "extra memory {sign} {bound} MiB"),
         }
     }
 }

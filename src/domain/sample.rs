@@ -42,7 +42,7 @@ pub enum Stage {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fault {
-    /// The kernel cannot run the point, or is the one that stock runs.
+    /// The kernel cannot run the point, takes too much memory there, or is the one that stock runs.
     Unsupported,
     /// Wrong output, a crash or a hang.
     Failed(String),
@@ -99,12 +99,12 @@ impl Batch {
     }
 }
 
-/// A type's whole table, run through upstream's selector in one module.
+/// A type's operations, run through upstream's own dispatch with all patches applied.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Audit {
     #[serde(rename = "type")]
     pub ty: QuantType,
-    /// A hash of the changes to MMQ that it had.
+    /// A hash of the type's changes.
     pub tuning: String,
     pub launches: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]

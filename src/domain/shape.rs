@@ -48,6 +48,12 @@ pub enum Op {
     MulMatGlu,
     MulMatId(Experts),
     MulMatIdGlu(Experts),
+    /// A matrix for each of so many heads, with their rows interleaved, as attention's keys are without flash attention.
+    MulMatBatched(u32),
+    /// A MUL_MAT times the scale of its weights, which NVFP4 models have.
+    MulMatScaled,
+    /// The same for a gate and an up matrix.
+    MulMatGluScaled,
 }
 
 /// Operations that upstream dispatches by the same code.
@@ -65,14 +71,26 @@ impl Op {
             Op::MulMatGlu => "MUL_MAT_GLU",
             Op::MulMatId(_) => "MUL_MAT_ID",
             Op::MulMatIdGlu(_) => "MUL_MAT_ID_GLU",
+            Op::MulMatBatched(_) => "MUL_MAT_BATCHED",
+            Op::MulMatScaled => "MUL_MAT_SCALED",
+            Op::MulMatGluScaled => "MUL_MAT_GLU_SCALED",
         }
     }
 
     pub fn experts(self) -> Option<Experts> {
         match self {
             Op::MulMatId(experts) | Op::MulMatIdGlu(experts) => Some(experts),
-            Op::MulMat | Op::MulMatF32 | Op::MulMatAdd | Op::MulMatGlu => None,
+            _ => None,
         }
+    }
+
+    /// `None` unless it is batched.
+    pub fn heads(self) -> Option<u32> {
+        if let Op::MulMatBatched(heads) = self { Some(heads) } else { None }
+    }
+
+    pub fn is_scaled(self) -> bool {
+        matches!(self, Op::MulMatScaled | Op::MulMatGluScaled)
     }
 
     pub fn family(self) -> Family {
@@ -80,7 +98,7 @@ impl Op {
     }
 
     pub fn is_gated(self) -> bool {
-        matches!(self, Op::MulMatGlu | Op::MulMatIdGlu(_))
+        matches!(self, Op::MulMatGlu | Op::MulMatIdGlu(_) | Op::MulMatGluScaled)
     }
 
     /// The weight tensors that it reads.
@@ -91,7 +109,7 @@ impl Op {
     /// The matmul of one of its tensors.
     pub fn lone(self) -> Op {
         match self {
-            Op::MulMatAdd | Op::MulMatGlu => Op::MulMat,
+            Op::MulMatAdd | Op::MulMatGlu | Op::MulMatScaled | Op::MulMatGluScaled => Op::MulMat,
             Op::MulMatIdGlu(experts) => Op::MulMatId(experts),
             lone => lone,
         }
@@ -138,8 +156,13 @@ impl Shape {
         self.op.experts().map_or(0, |experts| experts.used)
     }
 
+    /// The matrices of one tensor that each token is multiplied with.
+    pub fn matrices_per_token(&self) -> u32 {
+        self.op.heads().unwrap_or(self.used().max(1))
+    }
+
     pub fn flops_per_token(&self) -> f64 {
-        2.0 * f64::from(self.m) * f64::from(self.k) * f64::from(self.used().max(1) * self.op.tensors())
+        2.0 * f64::from(self.m) * f64::from(self.k) * f64::from(self.matrices_per_token() * self.op.tensors())
     }
 
     /// Refuses sizes that no kernel can run.
@@ -155,11 +178,15 @@ impl Shape {
             let most = count.min(MAX_USED);
             ensure!((1..=most).contains(&used), "{used} of {count} experts are used; that must be from 1 to {most}");
         }
+        if let Some(heads) = self.op.heads() {
+            ensure!((2..=MAX_USED).contains(&heads), "there are {heads} heads; there must be from 2 to {MAX_USED}");
+        }
         Ok(())
     }
 }
 
 /// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `glu` if gated, `add` with a sum, or `f32` for that precision.
+/// `h8` makes it batched over 8 heads, and `scaled` comes last.
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}x{}", self.ty, self.m, self.k)?;
@@ -170,6 +197,9 @@ impl fmt::Display for Shape {
             Op::MulMatF32 => f.write_str(" f32"),
             Op::MulMatAdd => f.write_str(" add"),
             Op::MulMatGlu | Op::MulMatIdGlu(_) => f.write_str(" glu"),
+            Op::MulMatBatched(heads) => write!(f, " h{heads}"),
+            Op::MulMatScaled => f.write_str(" scaled"),
+            Op::MulMatGluScaled => f.write_str(" glu scaled"),
             Op::MulMat | Op::MulMatId(_) => Ok(()),
         }
     }
@@ -194,6 +224,9 @@ pub(super) fn from_words<'a>(mut words: impl Iterator<Item = &'a str>) -> Option
             (Op::MulMat | Op::MulMatId(_), "glu") => op.gated(),
             (Op::MulMat, "f32") => Op::MulMatF32,
             (Op::MulMat, "add") => Op::MulMatAdd,
+            (Op::MulMat, "scaled") => Op::MulMatScaled,
+            (Op::MulMatGlu, "scaled") => Op::MulMatGluScaled,
+            (Op::MulMat, _) if word.starts_with('h') => Op::MulMatBatched(word[1..].parse().ok()?),
             (Op::MulMat, _) => Op::MulMatId(parse_experts(word)?),
             _ => return None,
         };

@@ -172,9 +172,4 @@ impl TypeTuning {
         kept.rows.retain(|set, _| patches.contains(&set.table.patch()));
         kept
     }
-
-    /// The changes to MMQ's own files, which an audit builds and runs as a whole.
-    pub fn of_mmq(&self) -> TypeTuning {
-        self.only(&Patch::OF_MMQ)
-    }
 }

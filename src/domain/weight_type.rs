@@ -9,6 +9,9 @@ use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
 
+/// The quantized types that llama.cpp's cache of keys and values can have.
+const OF_CACHE: [&str; 6] = ["q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
+
 const MAX_BYTES: usize = 16;
 
 /// A weight type's name as ggml spells it: `q4_K`, `f16`.
@@ -41,6 +44,19 @@ impl QuantType {
 
     pub fn floats() -> [QuantType; 3] {
         FLOATS.map(|name| name.parse().expect("these are type names"))
+    }
+
+    pub fn of_cache() -> [QuantType; 6] {
+        OF_CACHE.map(|name| name.parse().expect("these are type names"))
+    }
+
+    pub fn is_of_cache(self) -> bool {
+        OF_CACHE.contains(&self.name())
+    }
+
+    /// Whether a model may give each matrix of this type a scale, which its product is multiplied by.
+    pub fn can_have_scale(self) -> bool {
+        self.name() == "nvfp4"
     }
 
     /// Float types have no MMQ rows; only the choice of kernel is tuned for them.

@@ -9,6 +9,7 @@ pub struct Weights {
     pub m: i64,
     pub k: i64,
     pub experts: i64,
+    pub heads: i64,
 }
 
 #[repr(C)]
@@ -19,6 +20,7 @@ pub struct Batch {
     pub outliers: i32,
     pub f32_precision: i32,
     pub has_sum: i32,
+    pub has_scale: i32,
     pub routings: i32,
     pub ids: *const i32,
 }
@@ -38,7 +40,7 @@ pub struct Choice {
     /// 0 leaves it to upstream.
     pub kernel: i32,
     pub fusion: Fusion,
-    pub table: *const c_void,
+    pub table: *mut c_void,
     pub row: *mut c_void,
     pub mmvq: *mut c_void,
     pub mmvq_warps: u32,
@@ -65,6 +67,7 @@ pub struct Launch {
     pub shared_bytes: u32,
     pub mmvq_warps: u32,
     pub mmvq_rows: u32,
+    pub dequantize_blocks: u32,
     pub scratch_bytes: u64,
 }
 

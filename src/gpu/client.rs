@@ -1,6 +1,6 @@
 //! The tuner's end of a worker: starts it, gives it tasks, and starts another when it dies, hangs or grows too large.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -64,6 +64,14 @@ impl Client {
     /// Ends the worker, so that the next task starts with fresh memory.
     pub fn restart(&mut self) {
         self.process = None;
+    }
+
+    /// Has the next task run on `harness`. A worker holds one, so another takes a new worker.
+    pub fn take_harness(&mut self, harness: &Path) {
+        if self.setup.harness != harness {
+            self.setup.harness = harness.to_owned();
+            self.restart();
+        }
     }
 
     fn start(&mut self) -> Result<Process> {

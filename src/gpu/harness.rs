@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_void};
 use std::path::{Path, PathBuf};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_LAZY, RTLD_LOCAL};
@@ -77,9 +77,9 @@ impl Harness {
     /// Loads the modules of a candidate.
     pub fn choice(&mut self, task: &Task, runnable: &Runnable) -> Result<Choice> {
         let mut choice = choice_of(runnable.candidate, task.point.family());
-        if let Some(path) = runnable.candidate.block().and(runnable.module.as_ref()) {
+        if let Some(path) = runnable.module.as_ref().filter(|_| runnable.candidate.row().is_none()) {
             let module = self.library(path, RTLD_LOCAL)?;
-            // SAFETY: the type is that of the function in the lever's `candidates.rs`.
+            // SAFETY: the type is that of the function in `compile/mmvq.rs`.
             choice.mmvq = unsafe { module.get::<unsafe extern "C" fn() -> *mut c_void>("mt_mmvq_entry")?() };
         }
         let Some(table) = &task.table else { return Ok(choice) };
@@ -88,7 +88,7 @@ impl Harness {
         }
         let table = self.library(table, RTLD_LOCAL)?;
         // SAFETY: the type is that of module.h.
-        choice.table = unsafe { table.get::<unsafe extern "C" fn() -> *const c_void>("mt_table_entry")?() };
+        choice.table = unsafe { table.get::<unsafe extern "C" fn() -> *mut c_void>("mt_table_entry")?() };
         if let Some((row, path)) = runnable.candidate.row().zip(runnable.module.as_ref()) {
             let module = self.library(path, RTLD_LOCAL)?;
             // SAFETY: the type is that of module.h.
@@ -109,6 +109,7 @@ impl Harness {
             m: shape.m.into(),
             k: shape.k.into(),
             experts: shape.experts().into(),
+            heads: shape.op.heads().unwrap_or(0).into(),
         };
         // SAFETY: these are plain numbers, within the limits of `Shape`.
         match unsafe { (self.set_weights)(&weights) } {
@@ -127,6 +128,7 @@ impl Harness {
             outliers: (*outliers).into(),
             f32_precision: (shape.op == Op::MulMatF32).into(),
             has_sum: (shape.op == Op::MulMatAdd).into(),
+            has_scale: shape.op.is_scaled().into(),
             routings: ids.len().checked_div((point.n * shape.used()) as usize).unwrap_or(0) as i32,
             ids: ids.as_ptr(),
         };
@@ -150,7 +152,7 @@ fn choice_of(candidate: Candidate, family: Family) -> Choice {
             Candidate::Fused(_) => Fusion::Fused,
             _ => Fusion::AsTheTableSays,
         },
-        table: null(),
+        table: null_mut(),
         row: null_mut(),
         mmvq: null_mut(),
         mmvq_warps: candidate.block().map_or(0, |block| block.warps),
@@ -168,7 +170,8 @@ impl Loaded<'_> {
         unsafe { (self.0.supports)(choice.kernel) }
     }
 
-    pub fn run(self, choice: Choice, rotation: u32) -> Launch {
+    /// `None` if a kernel ran that the harness does not know.
+    pub fn run(self, choice: Choice, rotation: u32) -> Option<Launch> {
         let mut raw = abi::Launch::default();
         unsafe { (self.0.run)(&choice, rotation as i32, &mut raw) };
         let setting = Setting {
@@ -177,8 +180,8 @@ impl Loaded<'_> {
             i: raw.i,
             stream_k: (raw.stream_k != 0).into(),
         };
-        let kernel = Kernel::from_repr(raw.kernel).unwrap_or(Kernel::Blas);
-        Launch {
+        let kernel = Kernel::from_repr(raw.kernel)?;
+        Some(Launch {
             kernel,
             fused: raw.fused != 0,
             bf16: raw.bf16 != 0,
@@ -187,8 +190,9 @@ impl Loaded<'_> {
             block: (kernel == Kernel::Mmvq && raw.mmvq_warps > 0)
                 .then_some(Block { warps: raw.mmvq_warps, rows: raw.mmvq_rows }),
             shared_bytes: raw.shared_bytes,
+            dequantize_blocks: raw.dequantize_blocks.max(1),
             scratch_bytes: raw.scratch_bytes,
-        }
+        })
     }
 
     pub fn evict(self) {
@@ -196,7 +200,7 @@ impl Loaded<'_> {
     }
 
     /// Runs on poisoned output, and compares the result with the reference.
-    pub fn check(self, choice: Choice, rotation: u32) -> (Launch, Comparison) {
+    pub fn check(self, choice: Choice, rotation: u32) -> (Option<Launch>, Comparison) {
         let mut comparison = Comparison::default();
         unsafe { (self.0.poison)() };
         let launch = self.run(choice, rotation);

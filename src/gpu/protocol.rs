@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Visibility;
-use crate::domain::{Block, Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
+use crate::domain::{Blas, BlasType, Block, Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
 use crate::upstream::Vendor;
 
 /// The first line to a worker.
@@ -44,7 +44,7 @@ pub struct Setup {
 pub struct Runnable {
     /// MMQ as a bare kernel runs the task's table.
     pub candidate: Candidate,
-    /// The module of its row or block, if it has one.
+    /// The module of its row if it has one, and else any that runs MMVQ in place of the harness.
     pub module: Option<PathBuf>,
 }
 
@@ -90,12 +90,22 @@ pub struct Launch {
     pub shared_bytes: u32,
     /// MMVQ's.
     pub block: Option<Block>,
+    /// As `dequantize.patch` has chosen, or else 1.
+    pub dequantize_blocks: u32,
     pub scratch_bytes: u64,
 }
 
 impl Launch {
     pub fn pick(&self) -> Pick {
         Pick { kernel: self.kernel, fused: self.fused, block: self.block }
+    }
+
+    /// What ran, as far as the harness can tell.
+    pub fn candidate(&self) -> Candidate {
+        let compute = if self.bf16 { BlasType::Bf16 } else { BlasType::Stock };
+        let blas = Candidate::Blas(Blas { compute, dequantize_blocks: self.dequantize_blocks });
+        let other = if self.kernel == Kernel::Blas { blas } else { Candidate::Kernel(self.kernel) };
+        self.mmq_kernel().or(self.block.map(Candidate::Mmvq)).unwrap_or(other)
     }
 
     /// The compiled kernel that ran, if it was MMQ.
@@ -109,6 +119,8 @@ pub enum CandidateResult {
     /// The kernel cannot run this point, or is the one that the baseline runs.
     Unsupported,
     Wrong(String),
+    /// Upstream's code took none of the kernels that the harness knows.
+    UnknownKernel,
     Passed {
         launch: Launch,
         nmse: f64,

@@ -149,7 +149,7 @@ fn obeyed(candidate: Candidate, launch: Launch) -> bool {
 fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> CandidateResult {
     let mut result = CandidateResult::Unsupported;
     for rotation in 0..checks {
-        let (launch, comparison) = loaded.check(choice, rotation);
+        let (Some(launch), comparison) = loaded.check(choice, rotation) else { return CandidateResult::UnknownKernel };
         match judge(comparison, task) {
             Ok(nmse) => result = CandidateResult::Passed { launch, nmse, ns: Vec::new() },
             Err(reason) => return CandidateResult::Wrong(reason),
@@ -160,7 +160,8 @@ fn check(loaded: Loaded, choice: Choice, task: &Task, checks: u32) -> CandidateR
 
 fn judge(comparison: Comparison, task: &Task) -> Result<f64, String> {
     let Comparison { squared_error, squared_reference, largest_error, not_finite, stray_writes } = comparison;
-    let values = u64::from(task.point.shape.m) * u64::from(task.point.n) * u64::from(task.point.shape.used().max(1));
+    let Point { shape, n, .. } = task.point;
+    let values = u64::from(shape.m) * u64::from(n) * u64::from(shape.matrices_per_token());
     let nmse = squared_error / squared_reference;
     let largest_allowed = LARGEST_ERROR * (task.max_nmse * squared_reference / values as f64).sqrt();
     if stray_writes > 0 {

@@ -24,9 +24,8 @@ impl Space<'_> {
         for change in changes {
             match *change {
                 Change::Rule { choice, ref rule } => {
-                    if part.rules.iter().any(|form| form.choice == choice && form.allows(rule)) {
-                        tuning.rules.insert(choice, rule.clone());
-                    }
+                    let form = part.rules.iter().find(|form| form.choice == choice);
+                    tuning.rules.extend(form.and_then(|form| form.narrowed(rule)).map(|rule| (choice, rule)));
                 }
                 Change::Row { table, row } if part.rows == Some(table) => {
                     let rows = RowSpace::new(*self, ty, RowSet { table, fallback: row.fallback });
@@ -46,8 +45,9 @@ impl Space<'_> {
 }
 
 impl RuleForm {
-    /// Whether a fit could have come to `rule`. One that was edited by hand may not be writable as C++.
-    fn allows(&self, rule: &Rule) -> bool {
+    /// `rule` with any required condition that it lacks. `None` if no fit could have come to it: one that was edited
+    /// by hand may not be writable as C++.
+    fn narrowed(&self, rule: &Rule) -> Option<Rule> {
         let mut rebuilt = self.widest(rule.value);
         for bound in &self.bounds {
             let value = rule.bound(bound.quantity, bound.comparison).filter(|value| bound.values.contains(value));
@@ -55,7 +55,7 @@ impl RuleForm {
                 rebuilt = rebuilt.with_bound(bound.quantity, bound.comparison, value);
             }
         }
-        self.values.contains(&rule.value) && rebuilt == *rule
+        (self.values.contains(&rule.value) && rebuilt.lies_within(rule)).then_some(rebuilt)
     }
 }
 

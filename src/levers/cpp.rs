@@ -6,6 +6,7 @@ use super::Patcher;
 use super::patcher::Pooled;
 use crate::domain::{Choice, Comparison, Condition, Quantity, Rule, Value, Width};
 use crate::upstream::edit::indented;
+use crate::upstream::{Arch, Vendor};
 
 /// Upstream's lines are seldom longer than this, less their indent.
 const LINE_LENGTH: usize = 140;
@@ -48,6 +49,9 @@ impl Names {
             Quantity::TokensPerExpert => format!("{n}*{used}/{experts} {sign} {bound}"),
             Quantity::Fallback => format!("{m} % 128 == 0"),
             Quantity::F32Precision => format!("{precision} != GGML_PREC_F32"),
+            Quantity::MebiProductsPerExpert => format!("{m}*{k}*({n}*{used}/{experts})/(1024*1024) {sign} {bound}"),
+            Quantity::BlasMebibytes => format!("{k}*(2*{m} + {n}) {sign} {bound}*1024*1024"),
+            Quantity::BlasMebibytesWithOutput => format!("{k}*(2*{m} + {n}) + 2*{m}*{n} {sign} {bound}*1024*1024"),
         }
     }
 }
@@ -68,19 +72,29 @@ impl Site<'_> {
     pub fn cases(&self, patcher: &Patcher, choice: Choice) -> String {
         match &patcher.rules(choice)[..] {
             [] => String::new(),
-            [only] => self.case(patcher, only, Some(&self.guard)),
+            [only] => self.case(patcher, only, self.guard_and(&only.rule.when)),
             several => {
-                let cases = several.iter().map(|pooled| self.case(patcher, pooled, None)).join("\n");
-                format!("if ({}) {{\n{}}}", self.guard, indented(&cases, "    "))
+                let is_common =
+                    |condition: &Condition| several.iter().all(|pooled| pooled.rule.when.contains(condition));
+                let own_tests = |rule: &Rule| self.tests(rule.when.iter().copied().filter(|one| !is_common(one)));
+                let cases = several.iter().map(|pooled| self.case(patcher, pooled, own_tests(pooled.rule))).join("\n");
+                let common = several[0].rule.when.iter().copied().filter(is_common).collect_vec();
+                let guard = self.guard_and(&common).iter().map(|test| format!("{test} &&")).collect_vec();
+                format!("if ({}) {{\n{}}}", wrapped(&guard), indented(&cases, "    "))
             }
         }
     }
 
-    fn case(&self, patcher: &Patcher, Pooled { rule, types }: &Pooled, guard: Option<&str>) -> String {
-        let mut tests: Vec<String> = guard.into_iter().map(str::to_owned).collect();
-        tests.extend(
-            rule.when.iter().filter(|_| self.names.sees_operation()).map(|condition| self.names.test(*condition)),
-        );
+    fn tests(&self, conditions: impl Iterator<Item = Condition>) -> Vec<String> {
+        conditions.filter(|_| self.names.sees_operation()).map(|condition| self.names.test(condition)).collect()
+    }
+
+    fn guard_and(&self, conditions: &[Condition]) -> Vec<String> {
+        [vec![self.guard.clone()], self.tests(conditions.iter().copied())].concat()
+    }
+
+    /// `tests` go before those of the type.
+    fn case(&self, patcher: &Patcher, Pooled { rule, types }: &Pooled, mut tests: Vec<String>) -> String {
         let mut alternatives = types.iter().map(|ty| format!("{} == {}", self.names.ty, ty.enumerator())).collect_vec();
         let others = patcher.target.types.keys().filter(|ty| !types.contains(ty)).collect_vec();
         if self.only_mmq_types && 2 * others.len() < types.len() {
@@ -96,12 +110,11 @@ impl Site<'_> {
             let close = if needs_brackets && index + 1 == alternatives.len() { ")" } else { "" };
             pieces.push(format!("{open}{alternative}{close} ||"));
         }
-        let test = wrapped(&pieces);
-        format!("if ({}) {{\n    {}\n}}", test.trim_end_matches(['&', '|', ' ']), (self.statement)(rule))
+        format!("if ({}) {{\n    {}\n}}", wrapped(&pieces), (self.statement)(rule))
     }
 }
 
-/// The pieces joined by spaces, on as few lines as they fit.
+/// The pieces joined by spaces, on as few lines as they fit, and without the last one's operator.
 fn wrapped(pieces: &[String]) -> String {
     let mut lines: Vec<String> = Vec::new();
     for piece in pieces {
@@ -110,8 +123,12 @@ fn wrapped(pieces: &[String]) -> String {
             _ => lines.push(piece.clone()),
         }
     }
-    lines.join("\n        ")
+    lines.join("\n        ").trim_end_matches(['&', '|', ' ']).to_owned()
 }
+
+/// Holds where `src0` and `src1` are those of a dense matmul as a sweep measures it. Attention's are batched views,
+/// and so is a single expert.
+pub const ONE_WHOLE_MATRIX: &str = "ggml_is_matrix(src1) && !src0->view_src";
 
 /// The statement of a rule for a width, in a function that has `n` and the lambda `of_mean`.
 pub fn return_width(rule: &Rule, n: &str) -> String {
@@ -121,6 +138,15 @@ pub fn return_width(rule: &Rule, n: &str) -> String {
             format!("return std::min<int64_t>(of_mean({percent}), {most});")
         }
         _ => format!("return {n};"),
+    }
+}
+
+/// `lines`, for the builds whose host code knows what the device runs. Without nvcc's list of architectures it takes
+/// the device's own for granted, and would launch other rows than were compiled.
+pub fn where_compiled_code_is_known(arch: Arch, lines: &str) -> String {
+    match arch.vendor() {
+        Vendor::Nvidia => format!("#ifdef __CUDA_ARCH_LIST__\n{lines}\n#endif // __CUDA_ARCH_LIST__"),
+        Vendor::Amd => lines.to_owned(),
     }
 }
 

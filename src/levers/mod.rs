@@ -1,5 +1,6 @@
 //! The things that we tune. Each has a folder with its candidates, the forms of its rule, its anchors and its patch.
 
+mod audited;
 mod changes;
 mod cpp;
 mod dense;
@@ -11,6 +12,8 @@ mod moe;
 mod own_table;
 mod part;
 mod patcher;
+mod predicate;
+mod reach;
 mod route;
 mod rows;
 mod space;
@@ -19,9 +22,11 @@ mod table;
 use anyhow::Result;
 
 use crate::domain::{LeverName, Patch, Point, Policy, TypeTuning};
+use crate::upstream::callers::Callers;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Tree};
 
+pub use audited::Audited;
 pub use cpp::fill;
 pub use part::{Bound, Part, RuleForm};
 pub use patcher::Patcher;
@@ -61,6 +66,9 @@ trait Lever: Sync {
     /// Every place in upstream's code that `name` relies on.
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>>;
 
+    /// The functions whose callers bring the operations that `name` reaches.
+    fn callers(&self, name: LeverName) -> Vec<Callers>;
+
     /// What there is to decide, given the levers that the policy allows.
     fn parts(&self, space: &Space) -> Vec<Part>;
 
@@ -77,6 +85,11 @@ trait Lever: Sync {
         Ok(())
     }
 
+    /// Edits an audit's copy of the tree, which has any patches applied, so that it tells what `name` has it launch.
+    fn observe(&self, _name: LeverName, _source: &mut Edited) -> Result<()> {
+        Ok(())
+    }
+
     /// Makes the edits of its patch.
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()>;
 }
@@ -85,7 +98,7 @@ fn lever_of(patch: Patch) -> &'static dyn Lever {
     ALL.into_iter().find(|lever| lever.patch() == patch).expect("every patch has its lever in ALL")
 }
 
-/// A lever that was asked for, and whose anchors the tree no longer has.
+/// A lever that was asked for, and whose anchors or callers are not what they were.
 #[derive(Clone, Debug, PartialEq)]
 pub struct LeftOut {
     pub lever: LeverName,
@@ -106,7 +119,8 @@ pub fn usable(tree: &Tree, target: &Target, asked: &Policy) -> (Policy, Vec<Left
         let lever = lever_of(name.patch());
         let find_anchors =
             || lever.anchors(name, target).into_iter().try_for_each(|anchor| source.find(anchor).map(drop));
-        match lever.check(name, target).and_then(|()| find_anchors()) {
+        let count_callers = || lever.callers(name).iter().try_for_each(|callers| callers.check(tree));
+        match lever.check(name, target).and_then(|()| find_anchors()).and_then(|()| count_callers()) {
             Ok(()) => levers.push(name),
             Err(error) => left_out.push(LeftOut { lever: name, reason: format!("{error:#}") }),
         }

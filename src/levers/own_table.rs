@@ -8,9 +8,9 @@ use itertools::Itertools;
 
 use super::{Patcher, cpp};
 use crate::domain::RowTable;
+use crate::upstream::Anchor;
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, Table, file_name};
-use crate::upstream::{Anchor, Arch, Vendor};
 
 /// Where a table's lines go. Two tables have different places, so that their patches apply in any order.
 pub struct Places {
@@ -26,14 +26,6 @@ pub struct Places {
 impl Places {
     pub fn anchors(&self) -> [Anchor<'static>; 4] {
         [self.header, self.table, self.host_lookup, self.device_lookup]
-    }
-}
-
-/// A test of `cc` that holds where the kernels of such a table have been compiled for the GPU at hand.
-pub fn gpu_test(arch: Arch) -> String {
-    match arch.vendor() {
-        Vendor::Nvidia => format!("{} && ggml_cuda_highest_compiled_arch(cc) == cc", arch.host_test()),
-        Vendor::Amd => arch.host_test(),
     }
 }
 

@@ -34,29 +34,29 @@ pub struct Bound {
     pub comparison: Comparison,
     /// Round numbers, from the one that holds at the fewest points to the one that holds at the most.
     pub values: &'static [u32],
-    /// The rule is a threshold on this quantity, and so always has this condition.
-    pub is_threshold: bool,
+    /// Every rule has this condition: it is the rule's threshold, or a limit past which the rule does harm.
+    pub is_required: bool,
 }
 
 impl Bound {
     pub const fn at_least(quantity: Quantity, values: &'static [u32]) -> Bound {
-        Bound { quantity, comparison: Comparison::AtLeast, values, is_threshold: false }
+        Bound { quantity, comparison: Comparison::AtLeast, values, is_required: false }
     }
 
     pub const fn at_most(quantity: Quantity, values: &'static [u32]) -> Bound {
         Bound { comparison: Comparison::AtMost, ..Bound::at_least(quantity, values) }
     }
 
-    pub const fn threshold(self) -> Bound {
-        Bound { is_threshold: true, ..self }
+    pub const fn required(self) -> Bound {
+        Bound { is_required: true, ..self }
     }
 }
 
 impl RuleForm {
     /// The rule with `value` that holds at the most points.
     pub fn widest(&self, value: Value) -> Rule {
-        let thresholds = self.bounds.iter().filter(|bound| bound.is_threshold);
-        thresholds.fold(Rule::always(value), |rule, bound| {
+        let required = self.bounds.iter().filter(|bound| bound.is_required);
+        required.fold(Rule::always(value), |rule, bound| {
             rule.with_bound(bound.quantity, bound.comparison, bound.values.last().copied())
         })
     }

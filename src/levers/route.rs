@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::ALL;
+use super::{ALL, reach};
 use crate::domain::{
     Blas, Block, Candidate, Family, Kernel, Pick, Point, QuantType, Row, RowSet, RowTable, Rows, TypeTuning,
 };
@@ -44,7 +44,8 @@ pub fn launch(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) 
         block: None,
     };
     if !tuning.rules.is_empty() {
-        ALL.iter().for_each(|lever| lever.steer(tuning, point, target, &mut route));
+        let reaching = ALL.iter().filter(|lever| reach::reaches_kind(lever.patch(), point, stock));
+        reaching.for_each(|lever| lever.steer(tuning, point, target, &mut route));
     }
     let selector = Selector { target, tuning, point };
     // Experts fuse in MMQ before `mmq-few` is asked; dense matrices ask it first.

@@ -1,6 +1,6 @@
 //! All that the search may ask of the levers, for one GPU and one tree.
 
-use super::{ALL, Part, route};
+use super::{ALL, Part, reach, route};
 use crate::domain::{Candidate, Family, Kernel, LeverName, MAX_SMALL_N, Pick, Point, Policy, QuantType, TypeTuning};
 use crate::upstream::Target;
 
@@ -30,7 +30,7 @@ impl Space<'_> {
     /// In the order in which they are decided.
     pub fn parts(&self) -> Vec<Part> {
         let last = ALL.iter().flat_map(|lever| lever.last_parts(self));
-        ALL.iter().flat_map(|lever| lever.parts(self)).chain(last).collect()
+        ALL.iter().flat_map(|lever| lever.parts(self)).chain(last).map(closed_in_kind).collect()
     }
 
     /// What runs at `point` under `tuning`, where the unchanged tree picks `stock`.
@@ -73,4 +73,11 @@ impl Space<'_> {
             _ => self.pick_with(point, kernel),
         }
     }
+}
+
+/// `part` without the kinds of operation that its patch leaves to stock.
+fn closed_in_kind(part: Part) -> Part {
+    let Part { patch, reaches, .. } = part;
+    let reaches = move |point: &Point, stock: Pick| reach::reaches_kind(patch, point, stock) && reaches(point, stock);
+    Part { reaches: Box::new(reaches), ..part }
 }

@@ -1,14 +1,23 @@
-//! Runs a type's whole MMQ through upstream's own selector, and holds what it launches against our model of it.
+//! Runs a type's operations with all patches applied, and holds what they launch against our model of upstream's dispatch.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use itertools::iproduct;
 
-use crate::domain::{Activations, Experts, Kernel, Op, Pick, Point, QuantType, Routing, Shape, TypeTuning};
+use super::audit_build::AuditBuild;
+use crate::domain::{
+    Activations, BlasType, Candidate, Experts, Kernel, Op, Patch, Pick, Point, QuantType, Routing, Shape, TypeTuning,
+};
 use crate::gpu::client::Answer;
-use crate::gpu::protocol::{CandidateResult, Launch};
+use crate::gpu::protocol::{CandidateResult, Launch, Runnable};
 use crate::levers::Space;
+use crate::upstream::Target;
+
+pub const UNKNOWN_KERNEL: &str = "launched a kernel that mmq-tune does not know";
+
+/// `dequantize.patch` counts the weights in blocks of this many.
+const WEIGHTS_PER_BLOCK: u64 = 256;
 
 /// Rows that are legal one by one can abort together, depending on which fallback variant is launched first.
 const FALLBACK_ORDERS: [[bool; 3]; 2] = [[false, true, false], [true, false, true]];
@@ -38,63 +47,121 @@ fn shapes(space: &Space, ty: QuantType, fallback: bool) -> Vec<Shape> {
     shapes
 }
 
-/// What is wrong, if `launch` is MMQ with another kernel or size than `tuning` should launch at `point`.
-pub fn unexpected(space: &Space, tuning: &TypeTuning, point: &Point, stock: Pick, launch: Launch) -> Option<String> {
-    let (launched, bytes) = (launch.mmq_kernel()?, launch.shared_bytes);
-    let expected = space.launch(tuning, point, stock).compiled();
-    // Our model says that another kernel than MMQ takes this point, which an audit does not let it.
-    expected.kernel().is_none_or(|kernel| kernel == Kernel::Mmq).then_some(())?;
-    let expected_bytes = expected.row().map_or(0, |row| space.target.shared_bytes(point.shape.ty, row.j, row.setting));
-    ((expected, expected_bytes) != (launched, bytes)).then(|| {
+/// What is wrong, if `launch` is not the `expected` one. `stock` is what the unchanged tree picks at `point`.
+pub fn unexpected(target: &Target, expected: Candidate, point: &Point, stock: Pick, launch: Launch) -> Option<String> {
+    let expected_bytes = expected.row().map_or(0, |row| target.shared_bytes(point.shape.ty, row.j, row.setting));
+    let has_form = match expected {
+        Candidate::Row(_) | Candidate::Fused(_) => {
+            launch.mmq_kernel() == Some(expected.compiled()) && launch.shared_bytes == expected_bytes
+        }
+        Candidate::Mmvq(block) => launch.block == Some(block),
+        Candidate::Kernel(Kernel::Mmvq) => stock.block.is_none() || launch.block == stock.block,
+        // One matmul for each expert need not convert anything.
+        Candidate::Blas(_) if launch.synchronizes => true,
+        Candidate::Blas(blas) => {
+            let weights = u64::from(point.shape.m) * u64::from(point.shape.k);
+            let blocks = (weights * u64::from(point.shape.matrices_per_token())).div_ceil(WEIGHTS_PER_BLOCK);
+            let may_keep_stock = !blocks.is_multiple_of(blas.dequantize_blocks.into());
+            let has_blocks =
+                launch.dequantize_blocks == blas.dequantize_blocks || (may_keep_stock && launch.dequantize_blocks == 1);
+            has_blocks && (launch.bf16 || blas.compute == BlasType::Stock)
+        }
+        Candidate::Kernel(_) | Candidate::Stock | Candidate::Twin => true,
+    };
+    let bytes =
+        |bytes: u32| if expected_bytes > 0 && bytes > 0 { format!(" with {bytes} bytes") } else { String::new() };
+    (!has_form || expected.kernel() != Some(launch.kernel)).then(|| {
         format!(
-            "launched {} with {bytes} bytes at {point}, where mmq-tune expects {} with {expected_bytes} bytes",
-            launched.describe(),
-            expected.describe()
+            "launched {}{} at {point}, where mmq-tune expects {}{}",
+            launch.candidate().describe(),
+            bytes(launch.shared_bytes),
+            expected.describe(),
+            bytes(expected_bytes)
         )
     })
 }
 
-/// The number of launches that were right, or the first fault.
-pub fn run(
-    space: &Space,
-    ty: QuantType,
-    tuning: &TypeTuning,
-    module: &Path,
-    run_one: &mut dyn FnMut(Point, PathBuf) -> Result<Answer>,
-) -> Result<Result<u32, String>> {
-    let mut launches = 0;
-    let orders = if space.target.dialect.pairs_share_limit { &FALLBACK_ORDERS[..] } else { &FALLBACK_ORDERS[1..] };
-    for order in orders {
-        // A copy is loaded anew, with no kernel's limit of shared memory set yet.
-        let copy = tempfile::Builder::new()
-            .prefix("mmq-tune-")
-            .suffix(".so")
-            .tempfile_in(module.parent().unwrap_or(Path::new(".")))?;
-        std::fs::copy(module, copy.path())?;
-        let shapes = order.iter().flat_map(|fallback| shapes(space, ty, *fallback));
-        for point in iproduct!(shapes, token_counts().collect::<Vec<u32>>())
-            .map(|(shape, n)| shape.at(n).with_routing(Routing::Sparse))
-        {
-            let fault = match run_one(point, copy.path().to_owned())? {
-                Answer::Done(outcome) => match outcome.results.into_iter().next() {
-                    Some(CandidateResult::Passed { launch, .. }) => {
-                        unexpected(space, tuning, &point, space.pick_with(&point, Kernel::Mmq), launch)
-                    }
-                    Some(CandidateResult::Wrong(reason)) => Some(format!("{reason} at {point}")),
-                    // Upstream does not run this operation on MMQ on this GPU.
-                    _ => continue,
-                },
-                Answer::Died { reason, .. } => Some(format!("{reason} at {point}")),
-                Answer::OutOfMemory { .. } if launches > 0 => continue,
-                Answer::OutOfMemory { .. } => {
-                    bail!("too little GPU memory for even a small matmul; free some, or raise --max-memory")
-                }
-            };
-            if let Some(fault) = fault {
-                return Ok(Err(fault));
-            }
-            launches += 1;
-        }
+/// Runs one candidate at a point, beside a module of MMQ or the float kernels.
+type Run<'a> = &'a mut dyn FnMut(Point, Option<PathBuf>, Runnable) -> Result<Answer>;
+
+/// The first fault, if there is one.
+type Finding = Result<Option<String>>;
+
+pub struct Auditor<'a> {
+    pub space: Space<'a>,
+    pub ty: QuantType,
+    pub tuning: &'a TypeTuning,
+    pub build: &'a AuditBuild,
+    pub run: Run<'a>,
+    /// Those that were right so far.
+    pub launches: u32,
+}
+
+impl Auditor<'_> {
+    /// The number of launches that were right, or the first fault. Each of `points` has what stock picks there.
+    pub fn audit(mut self, points: &[(Point, Pick)]) -> Result<Result<u32, String>> {
+        let fault = match self.every_row()? {
+            None => self.whole_dispatch(points)?,
+            fault => fault,
+        };
+        Ok(fault.map_or(Ok(self.launches), Err))
     }
-    Ok(Ok(launches))
+
+    /// Has MMQ take every operation, so that a row is seen even where another patch gives its work to another kernel.
+    fn every_row(&mut self) -> Finding {
+        let Some(module) = self.build.table.as_ref().filter(|_| !self.ty.is_float()) else { return Ok(None) };
+        let (space, of_mmq) = (self.space, self.tuning.only(&Patch::OF_MMQ));
+        let orders = if space.target.dialect.pairs_share_limit { &FALLBACK_ORDERS[..] } else { &FALLBACK_ORDERS[1..] };
+        for order in orders {
+            // A copy is loaded anew, with no kernel's limit of shared memory set yet.
+            let copy = tempfile::Builder::new()
+                .prefix("mmq-tune-")
+                .suffix(".so")
+                .tempfile_in(module.parent().unwrap_or(Path::new(".")))?;
+            std::fs::copy(module, copy.path())?;
+            let shapes = order.iter().flat_map(|fallback| shapes(&space, self.ty, *fallback)).collect::<Vec<Shape>>();
+            for (shape, n) in iproduct!(shapes, token_counts().collect::<Vec<u32>>()) {
+                let point = shape.at(n).with_routing(Routing::Sparse);
+                let stock = space.pick_with(&point, Kernel::Mmq);
+                let mmq = Runnable { candidate: Candidate::Kernel(Kernel::Mmq), module: None };
+                let answer = (self.run)(point, Some(copy.path().to_owned()), mmq)?;
+                if let Some(fault) = self.judge(answer, space.launch(&of_mmq, &point, stock), &point, stock)? {
+                    return Ok(Some(fault));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Leaves every choice to the patched tree.
+    fn whole_dispatch(&mut self, points: &[(Point, Pick)]) -> Finding {
+        for &(point, stock) in points {
+            let as_the_tree_says = Runnable { candidate: Candidate::Stock, module: self.build.mmvq.clone() };
+            let answer = (self.run)(point, self.build.table.clone(), as_the_tree_says)?;
+            if let Some(fault) = self.judge(answer, self.space.launch(self.tuning, &point, stock), &point, stock)? {
+                return Ok(Some(fault));
+            }
+        }
+        Ok(None)
+    }
+
+    fn judge(&mut self, answer: Answer, expected: Candidate, point: &Point, stock: Pick) -> Finding {
+        Ok(match answer {
+            Answer::Done(outcome) => match outcome.results.into_iter().next() {
+                Some(CandidateResult::Passed { launch, .. }) => {
+                    self.launches += 1;
+                    unexpected(self.space.target, expected, point, stock, launch)
+                }
+                Some(CandidateResult::Wrong(reason)) => Some(format!("{reason} at {point}")),
+                Some(CandidateResult::UnknownKernel) => Some(format!("{UNKNOWN_KERNEL} at {point}")),
+                // Upstream does not run this operation on MMQ on this GPU.
+                Some(CandidateResult::Unsupported) | None => None,
+            },
+            Answer::Died { reason, .. } => Some(format!("{reason} at {point}")),
+            Answer::OutOfMemory { .. } if self.launches > 0 => None,
+            Answer::OutOfMemory { .. } => {
+                bail!("too little GPU memory for even a small matmul; free some, or raise --max-memory")
+            }
+        })
+    }
 }

@@ -7,18 +7,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
-use super::audit;
+use super::audit::{self, Auditor};
 use super::plan::Work;
 use super::running::{Gpu, Sweep, Urgency};
-use crate::compile::{BuiltRow, Rejected, TunedTable};
+use crate::compile::{BuiltRow, Rejected};
 use crate::domain::{
-    Audit, Batch, Candidate, Check, Fault, Kernel, Observation, Patch, Point, QuantType, Stage, Tuning, TypeTuning,
+    Audit, Batch, Candidate, Check, Fault, MAX_EXTRA_MEBIBYTES, Observation, Point, QuantType, Stage, TypeTuning,
 };
 use crate::gpu::client::{Answer, Client};
 use crate::gpu::protocol::{CandidateResult, Outcome, Runnable, Task, Timing};
 use crate::journal::Record;
-use crate::levers::Patcher;
-use crate::tune::{Bench, Request, audit_key};
+use crate::tune::{AuditRequest, Bench, Request, audit_key};
 
 /// The limits of upstream's test-backend-ops; the second is for FP4 activations.
 const MAX_NMSE: f64 = 5e-4;
@@ -187,17 +186,30 @@ impl<'a> Live<'a> {
             Some(CandidateResult::Wrong(reason)) => {
                 return Ok(Observation::Skipped { point, reason: format!("stock {reason}") });
             }
+            Some(CandidateResult::UnknownKernel) => bail!(
+                "stock {} at {point}; try a newer mmq-tune or an older tree, or leave {} out of --types",
+                audit::UNKNOWN_KERNEL,
+                self.ty
+            ),
             _ => bail!("the worker did not run stock at {point}"),
         };
-        if let Some(fault) = audit::unexpected(&self.sweep.space, &TypeTuning::STOCK, &point, stock.pick(), stock) {
+        let expected = self.sweep.space.launch(&TypeTuning::STOCK, &point, stock.pick());
+        if let Some(fault) = audit::unexpected(self.sweep.space.target, expected, &point, stock.pick(), stock) {
             bail!("stock {fault}; mmq-tune cannot tune a tree that it does not understand");
         }
         let Outcome { results, direct, unsettled, reading } = outcome;
         let mut batch = Batch { direct, unsettled, reading, ..Batch::new(point, request.stage, stock.pick()) };
+        let most_bytes = stock.scratch_bytes + (u64::from(MAX_EXTRA_MEBIBYTES) << 20);
         for (&candidate, result) in [Candidate::Stock].iter().chain(candidates).zip(results) {
             match result {
                 CandidateResult::Unsupported => _ = batch.faults.insert(candidate, Fault::Unsupported),
                 CandidateResult::Wrong(reason) => _ = batch.faults.insert(candidate, Fault::Failed(reason)),
+                CandidateResult::UnknownKernel => {
+                    batch.faults.insert(candidate, Fault::Failed(audit::UNKNOWN_KERNEL.into()));
+                }
+                CandidateResult::Passed { launch, .. } if launch.scratch_bytes > most_bytes => {
+                    batch.faults.insert(candidate, Fault::Unsupported);
+                }
                 CandidateResult::Passed { launch, nmse, ns } => {
                     let launched = launch.mmq_kernel();
                     ensure!(
@@ -225,19 +237,6 @@ impl<'a> Live<'a> {
             .try_for_each(|observation| self.sweep.journal.append(&Record::Observed(observation.clone())))?;
         Ok(observations)
     }
-
-    /// The module of MMQ as `tuning` leaves it.
-    fn tuned_table(&self, tuning: &TypeTuning) -> Result<PathBuf> {
-        let Sweep { tree, space, builder, .. } = *self.sweep;
-        let tuning = Tuning::from([(self.ty, tuning.clone())]);
-        let patcher = Patcher { tree, target: space.target, tuning: &tuning, scope: space.policy.scope };
-        let table = TunedTable {
-            whole: patcher.edited(&Patch::OF_MMQ)?,
-            shared: patcher.edited_for_shared_rows()?,
-            rebuilt_rows: patcher.rows_to_rebuild(self.ty),
-        };
-        builder.tuned_table(self.ty, table)
-    }
 }
 
 impl Bench for Live<'_> {
@@ -261,7 +260,7 @@ impl Bench for Live<'_> {
         self.load(requests.iter().flat_map(|request| &request.candidates).copied())?;
         let mut requests = requests.to_vec();
         let mut observations = self.refuse_unbuilt_blocks(&mut requests)?;
-        let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency)?;
+        let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency, &self.sweep.harness()?);
         let start = Instant::now();
         for request in &requests {
             observations.extend(self.keep(self.run(&mut client, request, &request.candidates)?)?);
@@ -273,16 +272,19 @@ impl Bench for Live<'_> {
         Ok(observations)
     }
 
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
+    fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
         self.sweep.stop.check()?;
-        let outcome = match self.tuned_table(tuning).map_err(|error| error.downcast::<Rejected>()) {
-            Ok(module) => {
-                let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency)?;
-                let (start, mmq) =
-                    (Instant::now(), Runnable { candidate: Candidate::Kernel(Kernel::Mmq), module: None });
-                let mut run =
-                    |point: Point, module: PathBuf| client.run(&self.task(point, Some(module), vec![mmq.clone()])?);
-                let outcome = audit::run(&self.sweep.space, self.ty, &tuning.of_mmq(), &module, &mut run)?;
+        let tuning = request.tuning_of(self.ty);
+        let built = self.sweep.build_for_audit(self.ty, &request.tuning);
+        let outcome = match built.map_err(|error| error.downcast::<Rejected>()) {
+            Ok(build) => {
+                let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency, &build.harness);
+                let start = Instant::now();
+                let run = &mut |point: Point, table: Option<PathBuf>, runnable: Runnable| {
+                    client.run(&self.task(point, table, vec![runnable])?)
+                };
+                let auditor = Auditor { space: self.sweep.space, ty: self.ty, tuning, build: &build, run, launches: 0 };
+                let outcome = auditor.audit(&request.points)?;
                 self.gpu_time += start.elapsed();
                 outcome
             }

@@ -83,6 +83,7 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
         reserved: Default::default(),
         harness: Shared::default(),
         float_kernels: Shared::default(),
+        building_patched: Default::default(),
         mmvq_blocks: job.own_types().into_iter().map(|ty| (ty, Shared::default())).collect(),
     };
     announce(&sweep, &devices, &earlier);

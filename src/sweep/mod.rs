@@ -1,6 +1,7 @@
 //! Runs a sweep: joins the search to a compiler, a GPU and a journal, or to a recording.
 
 mod audit;
+mod audit_build;
 mod carried;
 pub mod conclude;
 pub mod cost;

@@ -7,10 +7,10 @@ use itertools::Itertools;
 
 use super::recording::{self, Replay};
 use super::{Options, conclude, plan};
-use crate::domain::{Batch, Candidate, Observation, QuantType, TypeTuning};
+use crate::domain::{Batch, Candidate, Observation, QuantType};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
-use crate::tune::{self, Bench, Evidence, Problem, Request, Search};
+use crate::tune::{self, AuditRequest, Bench, Evidence, Problem, Request, Search};
 use crate::upstream::{Arch, Sources, Target, Tree};
 
 /// Keeps what a bench hands out, for the replay's own journal.
@@ -35,8 +35,8 @@ impl Bench for Copying<'_> {
         self.bench.measure(requests).map(|observations| self.copy(observations))
     }
 
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
-        self.bench.audit(tuning).map(|observations| self.copy(observations))
+    fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
+        self.bench.audit(request).map(|observations| self.copy(observations))
     }
 }
 

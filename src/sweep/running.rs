@@ -43,6 +43,8 @@ pub struct Sweep<'a> {
     pub reserved: OnceLock<Vec<File>>,
     pub harness: Shared<PathBuf>,
     pub float_kernels: Shared<PathBuf>,
+    /// Held while an audit builds what all types share, which the others then find in the cache.
+    pub building_patched: Mutex<()>,
     pub mmvq_blocks: BTreeMap<QuantType, Shared<Compiled>>,
 }
 
@@ -99,14 +101,14 @@ impl Sweep<'_> {
         })
     }
 
-    /// The worker of a GPU, for one type at a time.
+    /// The worker of a GPU, with `harness` loaded, for one type at a time.
     pub fn client<'g>(
         &self,
         gpu: &'g Gpu,
         ty: QuantType,
         urgency: Urgency,
-    ) -> Result<(Turn<'g, Rank>, MutexGuard<'g, Client>)> {
-        let harness = self.harness()?;
+        harness: &Path,
+    ) -> (Turn<'g, Rank>, MutexGuard<'g, Client>) {
         self.reserved.get_or_init(|| {
             let devices = self.gpus.iter().map(|gpu| &gpu.device);
             crate::gpu::lock::reserve(devices, |line| self.progress.say(line), || self.stop.check().is_ok())
@@ -114,12 +116,14 @@ impl Sweep<'_> {
         let client = gpu.client.get_or_init(|| {
             let library_dirs = self.compiler.library_dirs().into_iter().map(PathBuf::from).collect();
             Mutex::new(Client::new(
-                self.setup(&gpu.device, harness),
+                self.setup(&gpu.device, harness.to_owned()),
                 library_dirs,
                 self.options.timeout.unwrap_or(DEFAULT_TIMEOUT),
             ))
         });
-        Ok((gpu.turns.take((urgency, self.builder.rank(ty))), lock(client)))
+        let (turn, mut client) = (gpu.turns.take((urgency, self.builder.rank(ty))), lock(client));
+        client.take_harness(harness);
+        (turn, client)
     }
 
     fn setup(&self, device: &Device, harness: PathBuf) -> Setup {

@@ -5,11 +5,12 @@ use std::collections::BTreeSet;
 use itertools::Itertools;
 use rayon::prelude::*;
 
+use super::Evidence;
 use super::fit::{Fitted, Fitter};
 use super::judge::{Case, Judge, Mode, Need, Refusal};
 use super::pool::pool;
 use super::proof::prove;
-use crate::domain::{Patch, TypeTuning};
+use crate::domain::TypeTuning;
 use crate::levers::Part;
 
 /// For one type.
@@ -24,8 +25,8 @@ pub struct Decision {
 pub(super) struct Draft {
     pub decision: Decision,
     pub needs: BTreeSet<Need>,
-    /// Its finished MMQ has failed an audit.
-    keeps_stock_mmq: bool,
+    /// It has failed an audit.
+    keeps_stock: bool,
 }
 
 impl Draft {
@@ -35,8 +36,26 @@ impl Draft {
 }
 
 /// The best tuning that the confirmation samples prove, for each of `types`. A type has a case for each card, and
-/// loses on none of them.
+/// loses on none of them. A type that has failed an audit keeps stock, until its present tuning has passed one.
 pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {
+    decide_beside_audits(types, |evidence, tuning| match evidence.audit(tuning) {
+        Some(audit) => audit.fault.clone(),
+        None => evidence.any_audit_fault().cloned(),
+    })
+}
+
+/// The same while audits can still be made, so that a tuning which has had none gets its turn.
+pub(super) fn propose(types: &[Vec<Case>]) -> Vec<Decision> {
+    decide_beside_audits(types, |evidence, tuning| evidence.audit(tuning)?.fault.clone())
+}
+
+type AuditFault = fn(&Evidence, &TypeTuning) -> Option<String>;
+
+/// Decides again without each type that has a fault, since the others' rules were pooled with its own.
+fn decide_beside_audits(types: &[Vec<Case>], fault_of: AuditFault) -> Vec<Decision> {
+    let audit_fault = |cards: &[Case], tuning: &TypeTuning| {
+        cards.iter().find_map(|case| fault_of(case.evidence, tuning)).filter(|_| *tuning != TypeTuning::STOCK)
+    };
     let mut faults: Vec<Option<String>> = vec![None; types.len()];
     loop {
         let drafts = run(types, &faults);
@@ -54,16 +73,11 @@ pub fn decide(types: &[Vec<Case>]) -> Vec<Decision> {
     }
 }
 
-fn audit_fault(cards: &[Case], tuning: &TypeTuning) -> Option<String> {
-    let fault = cards.iter().find_map(|case| case.evidence.audit(tuning)?.fault.clone());
-    fault.filter(|_| tuning.of_mmq() != TypeTuning::STOCK)
-}
-
 fn finish(cards: &[Case], Draft { mut decision, .. }: Draft, audit_fault: Option<String>) -> Decision {
     let (case, evidence) = (cards[0], cards[0].evidence);
     let of_audit = audit_fault.map(|fault| Refusal {
-        change: "every change to MMQ".into(),
-        reason: format!("the finished table {fault}"),
+        change: "every change".into(),
+        reason: format!("the patched tree {fault}"),
         point: None,
     });
     let unusable =
@@ -82,7 +96,7 @@ fn run(types: &[Vec<Case>], audit_faults: &[Option<String>]) -> Vec<Draft> {
     let (exploring, strict) = (judges(Mode::Exploring), judges(Mode::Final));
     let is_one_card = types.iter().all(|cards| cards.len() == 1);
     let mut drafts =
-        audit_faults.iter().map(|fault| Draft { keeps_stock_mmq: fault.is_some(), ..Draft::default() }).collect_vec();
+        audit_faults.iter().map(|fault| Draft { keeps_stock: fault.is_some(), ..Draft::default() }).collect_vec();
     for part in types.iter().take(1).flat_map(|cards| cards[0].space.parts()) {
         if is_one_card {
             let mut explored = drafts.clone();
@@ -103,7 +117,7 @@ pub(super) fn decide_part(part: &Part, judges: &[Vec<Judge>], drafts: &mut [Draf
         .iter()
         .zip(drafts)
         .filter(|(cards, _)| part.types.contains(&cards[0].case.problem.ty))
-        .filter(|(_, draft)| !(draft.keeps_stock_mmq && Patch::OF_MMQ.contains(&part.patch)))
+        .filter(|(_, draft)| !draft.keeps_stock)
         .unzip();
     let fitters: Vec<Fitter> = judges
         .par_iter()

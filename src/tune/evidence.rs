@@ -1,6 +1,6 @@
 //! All that a journal says about one type, arranged for look-up.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
 use super::audit_key;
@@ -134,7 +134,7 @@ pub struct Evidence {
     /// What BLAS has computed in when it was right on activations with outliers.
     pub bore_outliers: BTreeSet<BlasType>,
     pub points: BTreeMap<Point, AtPoint>,
-    audits: HashMap<String, Audit>,
+    audits: BTreeMap<String, Audit>,
     screening_noise: OnceLock<f64>,
 }
 
@@ -242,9 +242,14 @@ impl Evidence {
         }
     }
 
-    /// The latest audit of MMQ as `tuning` leaves it.
+    /// The latest audit of `tuning`.
     pub fn audit(&self, tuning: &TypeTuning) -> Option<&Audit> {
         self.audits.get(&audit_key(tuning))
+    }
+
+    /// The fault of an audit of any tuning.
+    pub fn any_audit_fault(&self) -> Option<&String> {
+        self.audits.values().find_map(|audit| audit.fault.as_ref())
     }
 
     /// The standard deviation of one screening sample, from the gaps between a trial's first two.

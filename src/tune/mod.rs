@@ -15,9 +15,10 @@ pub mod results;
 mod search;
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::digest::digest;
-use crate::domain::{Candidate, Observation, Point, Stage, TypeTuning};
+use crate::domain::{Candidate, Observation, Pick, Point, QuantType, Row, Stage, Tuning, TypeTuning};
 
 pub use decide::{Decision, decide};
 pub use evidence::Evidence;
@@ -33,6 +34,15 @@ pub struct Request {
     pub candidates: Vec<Candidate>,
 }
 
+/// What an audit runs for one type.
+#[derive(Default)]
+pub struct AuditRequest {
+    /// Of all types, since they share their patches.
+    pub tuning: Tuning,
+    /// Points that go through all of upstream's dispatch, each with what stock picks there.
+    pub points: Vec<(Point, Pick)>,
+}
+
 /// A source of samples for one type: a GPU, a recording, or a test's model.
 pub trait Bench: Send {
     /// Compiles the kernels of these candidates.
@@ -41,12 +51,22 @@ pub trait Bench: Send {
     fn scouting_is_over(&mut self) {}
     /// Every candidate of every request ends up with samples or a fault, or its point is skipped.
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>>;
-    /// Runs the type's whole MMQ, as `tuning` leaves it, through upstream's own selector.
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>>;
+    /// Runs the type's operations with all patches applied, and holds what they launch against our model.
+    fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>>;
 }
 
-/// Names a tuning's changes to MMQ, so that a journal can say what an audit ran.
-pub fn audit_key(tuning: &TypeTuning) -> String {
-    let TypeTuning { rules, rows } = tuning.of_mmq();
-    digest([format!("{rules:?} {rows:?}")])
+impl AuditRequest {
+    pub fn tuning_of(&self, ty: QuantType) -> &TypeTuning {
+        static STOCK: TypeTuning = TypeTuning::STOCK;
+        self.tuning.get(&ty).unwrap_or(&STOCK)
+    }
+}
+
+/// Names one type's changes, so that a journal can say what an audit ran.
+pub fn audit_key(TypeTuning { rules, rows }: &TypeTuning) -> String {
+    let rows = rows.iter().map(|(set, rows)| {
+        let each = rows.iter().map(|(&j, &setting)| Row { fallback: set.fallback, j, setting });
+        (set.table, set.fallback, each.collect_vec())
+    });
+    digest(serde_json::to_vec(&(rules.iter().collect_vec(), rows.collect_vec())))
 }

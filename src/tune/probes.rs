@@ -58,7 +58,7 @@ pub fn of_swaps(case: &Case, before: &TypeTuning, after: &TypeTuning) -> Vec<Nee
 pub fn of_thresholds(case: &Case, part: &Part, tuning: &TypeTuning) -> Vec<Need> {
     let mut needs = Vec::new();
     for form in &part.rules {
-        let thresholds = form.bounds.iter().filter(|bound| bound.is_threshold && bound.quantity == Quantity::N);
+        let thresholds = form.bounds.iter().filter(|bound| bound.is_required && bound.quantity == Quantity::N);
         for n in thresholds.filter_map(|bound| tuning.rules.get(&form.choice)?.bound(bound.quantity, bound.comparison))
         {
             let at_edge = case.problem.shapes.iter().map(|shape| shape.at(n));

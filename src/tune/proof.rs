@@ -130,25 +130,28 @@ fn describe(outlook: Outlook) -> String {
     }
 }
 
-/// Where `before` is not confirmed, as for f16 beside bf16, screening has had the last word.
+/// A point at which either side lacks confirmation counts as gaining nothing. So screening never proves a change.
 fn confirmed_gain(fitter: &Fitter, before: &TypeTuning, after: &TypeTuning) -> Verdict {
     let differs = |entry: &&Entry| entry.weight > 0.0 && entry.candidate(before) != entry.candidate(after);
-    let (mut terms, mut more) = (Vec::new(), Vec::new());
+    let (mut terms, mut missing_after, mut missing_before, mut more) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for entry in fitter.board.entries.iter().filter(differs) {
-        let (old, new) = (entry.need(entry.candidate(before)), entry.need(entry.candidate(after)));
-        if matches!(entry.outlook(new.candidate), Outlook::OnlyScreened(_)) {
-            continue;
-        }
-        let Some((before, after)) = entry.judge.confirmed(old).zip(entry.judge.confirmed(new)) else {
-            return Verdict::Enough;
-        };
+        let (judge, old, new) = (entry.judge, entry.need(entry.candidate(before)), entry.need(entry.candidate(after)));
+        let is_missing = |need: &Need| judge.confirmed(*need).is_none() && judge.may_sample(*need);
+        missing_after.extend(Some(new).filter(is_missing));
+        missing_before.extend(Some(old).filter(is_missing));
+        more.extend(judge.may_sample(new).then_some(new));
+        let (before, after) = judge.confirmed(old).zip(judge.confirmed(new)).unwrap_or_default();
         terms.push(Term { time: entry.weight, before, after });
-        more.extend(entry.judge.may_sample(new).then_some(new));
     }
     let (gain, least) = (stats::combined(&terms), fitter.judges[0].min_gain());
     let error = gain.standard_error();
-    if gain.gain >= least && gain.gain - GAIN_ERRORS * error > least / 2.0 {
+    if !missing_after.is_empty() {
+        // Those samples may overturn the change, and what it replaces then needs none.
+        Verdict::Open(missing_after)
+    } else if gain.gain >= least && gain.gain - GAIN_ERRORS * error > least / 2.0 {
         Verdict::Enough
+    } else if !missing_before.is_empty() {
+        Verdict::Open(missing_before)
     } else if gain.gain + error >= least && !more.is_empty() {
         Verdict::Open(more)
     } else {

@@ -202,8 +202,15 @@ impl Arch {
         listed.chain((!ALL.contains(&self)).then_some(self))
     }
 
-    /// A C++ test of `cc` that holds on this generation alone.
+    /// A C++ test of `cc` that holds on this generation alone, and only while it runs code that was compiled for it.
     pub fn host_test(self) -> String {
+        match self.vendor {
+            Vendor::Nvidia => format!("{} && ggml_cuda_highest_compiled_arch(cc) == cc", self.generation_test()),
+            Vendor::Amd => self.generation_test(),
+        }
+    }
+
+    fn generation_test(self) -> String {
         match self.generation {
             "hopper" => "cc == GGML_CUDA_CC_HOPPER".into(),
             "rdna2" => "GGML_CUDA_CC_IS_RDNA2(cc)".into(),
@@ -218,6 +225,7 @@ impl Arch {
     }
 
     /// A C++ test of `cc` that holds where the device runs code built under [`Arch::device_test`].
+    /// It must stand under the macro of [`Arch::build_test`], without which CUDA's host code only guesses.
     pub fn compiled_test(self) -> String {
         match self.vendor {
             Vendor::Amd => self.host_test(),
@@ -234,7 +242,7 @@ impl Arch {
         match (self.vendor, self.generation) {
             (Vendor::Nvidia, _) => {
                 let test = self.any_sibling(|arch| format!("__CUDA_ARCH__ == {}", arch.c_number()));
-                format!("!defined(GGML_USE_HIP) && !defined(GGML_USE_MUSA) && {test}")
+                format!("defined(__CUDA_ARCH_LIST__) && {test}")
             }
             (_, "rdna3") => "defined(RDNA3) && !defined(RDNA3_5)".into(),
             (_, "rdna3-5") => "defined(RDNA3_5)".into(),

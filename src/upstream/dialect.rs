@@ -56,6 +56,8 @@ pub struct Dialect {
     pub has_precision: bool,
     /// And one for a variant that multiplies a gate and an up matrix in one launch.
     pub has_fusion: bool,
+    /// MMQ applies the scale of NVFP4 weights in their launch.
+    pub fuses_scales: bool,
     /// The tree is ggml 1.0 or later. If it shows no fusion, upstream has renamed something, which the user is told.
     pub should_fuse: bool,
     /// On CUDA, `mmq-few` takes small batches, unless the weights' rows are short.
@@ -84,6 +86,7 @@ impl Dialect {
             pairs_share_limit: source.has(FALLBACK_LIMIT),
             has_precision: header.contains("prec_src1"),
             has_fusion: header.contains("bool has_fusion>"),
+            fuses_scales: header.contains("x_scale"),
             should_fuse: tree.version().first().is_some_and(|[_, major]| *major != "0"),
             has_few: tree.cuda_file("mmq-few.cu").is_ok(),
             caps_stream_k_blocks: source.has(CAPPED_STREAM_K_BLOCKS),

@@ -4,6 +4,7 @@ mod anchor;
 pub mod arch;
 mod arch_name;
 pub mod bundled;
+pub mod callers;
 pub mod checkout;
 mod cpp;
 pub mod dialect;

@@ -29,6 +29,10 @@ pub const MMVQ_BLOCKS_SOURCE: &str = "mmq-tune/mmvq-blocks.cu";
 const NO_FUSION: Anchor =
     Anchor::in_function("ggml-cuda.cu", "ggml_cuda_should_fuse_mul_mat_vec_q", "if (cc <…) { return false; }");
 
+/// The test by which MMVQ fuses for several tokens of experts too. ggml 0.19 fuses for one token alone.
+const FUSES_EXPERTS: Anchor =
+    Anchor::in_function("ggml-cuda.cu", "ggml_cuda_should_fuse_mul_mat_vec_q", "get_mmvq_mmid_max_batch(");
+
 /// What the predicates call, and our evaluator cannot run. They are asked only about types for which these are right.
 const KNOWN_ANSWERS: &str = "
     bool ggml_is_quantized(ggml_type type) { return true; }
@@ -98,11 +102,6 @@ impl Thresholds {
     pub fn kernel_without_few(&self, point: &Point) -> Kernel {
         if point.n <= self.mmvq_max_n.of(point.family()) { Kernel::Mmvq } else { Kernel::Mmq }
     }
-
-    /// Whether `mmq-few` takes the experts from wherever MMVQ ends, as it does on most GPUs.
-    pub fn few_follows_mmvq(&self) -> bool {
-        self.few.is_some_and(|few| few.min_n.moe == self.mmvq_max_n.moe + 1)
-    }
 }
 
 /// The enumerators that `template` is instantiated with in `code`.
@@ -124,6 +123,8 @@ pub struct SmallBatches {
     pub thresholds: BTreeMap<QuantType, Thresholds>,
     /// MMVQ does a gate or a sum in the launch of their matmul.
     pub mmvq_fuses: bool,
+    /// It does so for several tokens of experts too.
+    pub mmvq_fuses_experts: bool,
     /// Why the tree's code could not be run. That costs only the levers that need it.
     fault: Option<String>,
 }
@@ -159,6 +160,7 @@ impl SmallBatches {
         let fuses = cpp::blank_comments(&Edited::new(tree).quote(NO_FUSION)?) + "return true;";
         let fuses = program.run(&fuses, &[("cc", arch.cc())]).context("cannot understand where MMVQ fuses")?;
         self.mmvq_fuses = fuses.int()? != 0;
+        self.mmvq_fuses_experts = self.mmvq_fuses && Edited::new(tree).has(FUSES_EXPERTS);
         Ok(())
     }
 }

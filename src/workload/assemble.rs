@@ -85,17 +85,17 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
         workload.recorded = Some(recorded);
     }
     if request.with_grid {
-        add_grid(&mut workload);
+        add_grid(&mut workload, target);
     }
     Ok(workload)
 }
 
 /// The k of the grid's shapes suit every type.
-fn add_grid(workload: &mut Workload) {
+fn add_grid(workload: &mut Workload, target: &Target) {
     let points = [Role::Tuned, Role::Guard].into_iter().flat_map(|role| workload.points(role).into_keys());
     let by_type = points.into_group_map_by(|point| point.shape.ty);
     for ty in &workload.types {
-        workload.models.extend(grid::models(*ty, by_type.get(ty).map_or(&[], Vec::as_slice)));
+        workload.models.extend(grid::models(*ty, by_type.get(ty).map_or(&[], Vec::as_slice), target.dialect));
     }
 }
 

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::domain::{Counted, Family, MAX_SMALL_N, MmvqKernel, Model, Op, Point, QuantType, Role, Shape};
+use crate::upstream::dialect::Dialect;
 
 #[derive(Deserialize)]
 struct Grid {
@@ -34,7 +35,7 @@ struct Kind {
 
 /// The grid in type `ty`, as models. It has only the kinds of operation that are among `points`, and small
 /// batches or larger ones only if they are.
-pub fn models(ty: QuantType, points: &[Point]) -> Vec<Model> {
+pub fn models(ty: QuantType, points: &[Point], dialect: Dialect) -> Vec<Model> {
     let has_batch = |n: &u32| points.iter().any(|point| point.is_small_batch() == (*n <= MAX_SMALL_N));
     let ops = points.iter().map(|point| point.shape.op);
     let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated(), has_sum: op == Op::MulMatAdd };
@@ -53,6 +54,7 @@ pub fn models(ty: QuantType, points: &[Point]) -> Vec<Model> {
                 .map(|text| format!("{ty} {text}").parse::<Shape>().expect("the grid's shapes are valid"));
             let ops = shapes
                 .filter(|shape| kinds.contains(&kind(shape.op)))
+                .filter(|shape| !shape.op.is_scaled() || (ty.can_have_scale() && dialect.fuses_scales))
                 .map(|shape| Counted::new(shape, 1))
                 .collect_vec();
             let flops = ops.iter().map(Counted::flops_per_token).sum();

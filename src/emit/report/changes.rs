@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use crate::domain::{
-    Block, Candidate, Check, Choice, Kernel, MmvqKernel, Patch, RowSet, RowTable, Rows, Rule, Setting, StreamK, Value,
-    changed_widths,
+    Block, Candidate, Check, Choice, Kernel, MAX_EXTRA_MEBIBYTES, MmvqKernel, Patch, RowSet, RowTable, Rows, Rule,
+    Setting, StreamK, Value, changed_widths,
 };
 use crate::emit::findings::mean_speedup;
 use crate::emit::{Findings, TypeFindings};
@@ -179,19 +179,23 @@ fn blas_costs(of_type: &TypeFindings) -> Option<String> {
     }
     let nmse = checks.iter().map(|check| check.blas.nmse).reduce(f32::max)?;
     let stock_nmse = checks.iter().map(|check| check.stock.nmse).reduce(f32::max)?;
-    let memory = checks.iter().map(|check| check.blas.scratch_bytes.saturating_sub(check.stock.scratch_bytes)).max()?;
+    let peak = checks.iter().max_by_key(|check| check.blas.scratch_bytes.saturating_sub(check.stock.scratch_bytes))?;
+    let mebibytes = |check: Check| format!("{} MiB", check.scratch_bytes.div_ceil(1 << 20));
     Some(row([
         of_type.problem.ty.to_string(),
         format!("{nmse:.1e}"),
         format!("{stock_nmse:.1e}"),
-        format!("{} MiB", memory.div_ceil(1 << 20)),
+        mebibytes(peak.blas),
+        mebibytes(peak.stock),
     ]))
 }
 
 fn blas(findings: &Findings) -> Option<String> {
-    let intro = "BLAS dequantizes the whole matrix, and in f16 also accumulates in f16. Its error and stock's are the largest on \
-                 activations with outliers of 4096 times the rest. Its extra memory is that of the largest matrix measured, and \
-                 grows by 2 bytes per weight for a larger one, such as an output matrix when all logits are asked for.";
+    let intro = format!(
+        "BLAS converts the whole matrix to bf16, and accumulates in 32 bits. Its error and stock's are the largest on \
+         activations with outliers of 4096 times the rest. The memory is the peak of one operation, where the two differ \
+         most. An operation that would take over {MAX_EXTRA_MEBIBYTES} MiB more than stock stays with MMQ."
+    );
     let lines = findings.types.iter().filter_map(blas_costs).collect();
-    section("What BLAS costs", intro, &["Type", "NMSE", "Stock's NMSE", "Extra memory"], 1, lines)
+    section("What BLAS costs", &intro, &["Type", "NMSE", "Stock's NMSE", "Memory", "Stock's memory"], 1, lines)
 }

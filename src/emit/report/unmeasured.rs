@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::domain::{Family, Patch, Point, RowTable, TableScope, TypeTuning};
+use crate::domain::{Family, Patch, Point, QuantType, RowTable, TableScope, TypeTuning};
 use crate::emit::{Findings, TypeFindings};
 use crate::markdown::{escape, within};
 use crate::upstream::Vendor;
@@ -27,7 +27,7 @@ fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String
             let example =
                 if target.arch.generation() == "hopper" { ", as sm_100 and sm_110 do in a portable build" } else { "" };
             lines.push(format!(
-                "Later GPUs that run code compiled for {}{example}. They inherit the rows of `table.patch`.",
+                "Later GPUs that run code compiled for {}{example}. They inherit `table.patch`, and nothing else.",
                 target.arch
             ));
         }
@@ -47,6 +47,18 @@ fn fused_launches(findings: &Findings) -> Option<String> {
         "**The speed of fused launches of {types}.** This tree multiplies a gate and an up matrix in one launch where their \
          tiles fill the GPU. The run has no such pair, so the gains on such matrices may not reach a model."
     ))
+}
+
+/// Real models have kinds of operation that the figures do not stand for.
+fn left_to_stock(findings: &Findings) -> Vec<String> {
+    let is_scaled = |ty: &QuantType| ty.can_have_scale() && findings.tuning[ty] != TypeTuning::STOCK;
+    let scaled = findings.tuning.keys().copied().filter(is_scaled).map(|ty| {
+        format!("**{ty} weights with a scale, as converted models have.** The figures are of weights without one. Where a kernel applies the scale, only `table.patch` reaches it.")
+    });
+    let shared_expert = findings.patches.contains_key(&Patch::Mmvq).then(|| {
+        "MMVQ's launch of a shared expert beside the others, which keeps stock. Models with one gain less in generation than their matmuls do here.".to_owned()
+    });
+    scaled.chain(shared_expert).collect()
 }
 
 /// A journal that was searched for other rules may have only screened a point that today's rules change.
@@ -99,14 +111,14 @@ fn other_users_of_rows(findings: &Findings, family: Family) -> Option<String> {
     })
 }
 
-fn unaudited_tables(findings: &Findings) -> Option<String> {
+fn unaudited_types(findings: &Findings) -> Option<String> {
     let unaudited = findings.types.iter().filter(|TypeFindings { decision, evidence, .. }| {
-        decision.tuning.of_mmq() != TypeTuning::STOCK && evidence.audit(&decision.tuning).is_none()
+        decision.tuning != TypeTuning::STOCK && evidence.audit(&decision.tuning).is_none()
     });
     let types = unaudited.map(|of_type| of_type.problem.ty).join(", ");
     (!types.is_empty()).then(|| {
         format!(
-            "The finished table as one module, for {types}: the run checked each row, but not this choice of them together."
+            "An audit of all patches together, for {types}: the run checked each change, but not this choice of them."
         )
     })
 }
@@ -133,12 +145,13 @@ pub fn not_measured(findings: &Findings) -> String {
     lines.extend(findings.job.shard.map(|shard| format!("The other shards: this is {shard}.")));
     lines.extend(other_gpus(findings));
     lines.extend(fused_launches(findings));
+    lines.extend(left_to_stock(findings));
     lines.extend(only_screened(findings));
     lines.extend(unfinished_types(findings));
     lines.extend(other_types(findings));
     lines.extend(other_users_of_rows(findings, Family::Moe));
     lines.extend(other_users_of_rows(findings, Family::Dense));
-    lines.extend(unaudited_tables(findings));
+    lines.extend(unaudited_types(findings));
     lines.extend(skipped_points(findings));
     lines.extend(findings.job.workload.notes.iter().map(|note| format!("{}.", escape(note))));
     let items = lines.into_iter().map(|line| format!("- {line}\n"));

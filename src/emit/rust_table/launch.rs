@@ -25,6 +25,7 @@ pub fn render(tree: &Tree, target: &Target) -> String {
             ("WARP_SIZE", &target.arch.warp_size().to_string()),
             ("IS_NVIDIA", &(target.arch.vendor() == Vendor::Nvidia).to_string()),
             ("MMVQ_FUSES", &target.small_batches.mmvq_fuses.to_string()),
+            ("MMVQ_FUSES_EXPERTS", &target.small_batches.mmvq_fuses_experts.to_string()),
             ("FEW_MAX_N", &FEW_MAX_N.to_string()),
             ("TILE_ORDER", &format!("{:?}", mmq_grid.order)),
             ("LISTS_EXPERT_TILES", &mmq_grid.lists_expert_tiles.to_string()),

@@ -26,6 +26,7 @@ pub fn render(patcher: &Patcher, header: &Header) -> String {
             ("LEAST_COLUMNS", &Narrowing::LEAST_COLUMNS.to_string()),
             ("STREAM_K", &fills_occupancy.to_string()),
             ("FUSED_TYPES", &quoted(&target.fused)),
+            ("CACHE_TYPES", &quoted(&QuantType::of_cache())),
             ("RULES", &rules.iter().map(rules::Ranged::line).collect::<String>()),
             ("MOE_RULES", &rules.iter().flat_map(|rule| rule.moe_rules(patcher.tuning)).collect::<String>()),
             ("DISPATCH_RULES", &rules.iter().flat_map(rules::Ranged::dispatch_rules).collect::<String>()),

@@ -52,7 +52,7 @@ fn implied(choice: Choice) -> Vec<Condition> {
         _ if tokens == Some(Tokens::OfExperts) => Some(Family::Moe),
         _ if matches!(tokens, Some(Tokens::Exactly(2..))) => Some(Family::Dense),
         Choice::MoeWidth | Choice::FuseMoe => Some(Family::Moe),
-        Choice::DenseWidth | Choice::FuseDense | Choice::FewStart => Some(Family::Dense),
+        Choice::DenseWidth | Choice::FuseDense | Choice::FewStart | Choice::BlasType => Some(Family::Dense),
         _ => crossover.map(|crossover| crossover.family),
     };
     let mut conditions = Vec::from_iter(family.map(|family| match family {

@@ -4,8 +4,9 @@ use anyhow::Result;
 use itertools::iproduct;
 
 use super::cpp::{self, Names, Site};
-use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space};
+use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space, reach};
 use crate::domain::{Choice, Family, Kernel, LeverName, Narrowing, Patch, Point, Quantity, Rule, TypeTuning, Value};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::dialect::{FIRST_WIDTH, HOST, Selector};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
@@ -36,6 +37,10 @@ impl Lever for Dense {
         vec![RULE_PLACE, if target.dialect.selector == Selector::Host { FIRST_WIDTH } else { WIDTH_ARGUMENT }]
     }
 
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::MMQ]
+    }
+
     fn parts(&self, space: &Space) -> Vec<Part> {
         let values = iproduct!(MOST_SPLITS, WORK_PER_SM)
             .map(|(most_splits, work_per_sm)| Value::Narrow(Narrowing { work_per_sm, most_splits }));
@@ -60,16 +65,16 @@ impl Lever for Dense {
     }
 
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        let dialect = patcher.target.dialect;
-        if dialect.selector == Selector::Host {
-            // The fused kernel does not split k, so narrower tiles do not serve it as they serve stream-k.
-            let others = if dialect.has_fusion { "ids || gate" } else { "ids" };
-            source.replace(FIRST_WIDTH, &format!("int64_t ncols_opt = {others} ? ne11 : {WIDTH};"))?;
+        // The fused kernel does not split k, so narrower tiles do not serve it as they serve stream-k.
+        let usual = reach::is_usual_launch(patcher.target);
+        if patcher.target.dialect.selector == Selector::Host {
+            source.replace(FIRST_WIDTH, &format!("int64_t ncols_opt = {usual}!ids ? {WIDTH} : ne11;"))?;
         } else {
-            source.replace(WIDTH_ARGUMENT, &format!("ne1, {WIDTH}}};"))?;
+            let width = usual.strip_suffix(" && ").map_or(WIDTH.into(), |test| format!("{test} ? {WIDTH} : ne1"));
+            source.replace(WIDTH_ARGUMENT, &format!("ne1, {width}}};"))?;
         }
-        let site =
-            Site { guard: patcher.target.arch.host_test(), names: NAMES, only_mmq_types: true, statement: &statement };
+        let guard = format!("{} && {}", patcher.target.arch.host_test(), cpp::ONE_WHOLE_MATRIX);
+        let site = Site { guard, names: NAMES, only_mmq_types: true, statement: &statement };
         let template = cpp::fill(include_str!("width.cu.in"), &[("LEAST", &Narrowing::LEAST_COLUMNS.to_string())]);
         let function = cpp::function(&template, &site.cases(patcher, Choice::DenseWidth));
         source.insert_before(RULE_PLACE, &(function + "\n"))

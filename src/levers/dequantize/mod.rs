@@ -9,7 +9,8 @@ use itertools::Itertools;
 
 use super::cpp::{self, Names, Site};
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
-use crate::domain::{Choice, Kernel, LeverName, Patch, Point, QuantType, Rule, TypeTuning, Value};
+use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Point, QuantType, Rule, TypeTuning, Value};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
@@ -31,6 +32,8 @@ const BLOCK_INDEX: Anchor = Anchor::in_function("convert.cu", "dequantize_block_
 const CONVERSION: Anchor =
     Anchor::in_function("convert.cu", "dequantize_block_@", "dequantize_@(vx, i, yy + i*QK_K, threadIdx.x);");
 const LAUNCH: Anchor = Anchor::in_function("convert.cu", "dequantize_row_@_cuda", "dequantize_block_@<<<nb, …, 0,");
+/// Where the patch has settled on its number of blocks.
+const ANSWER: Anchor = Anchor::in_file("convert.cu", "return nb % count == 0 ? count : 1;");
 
 pub struct Dequantize;
 
@@ -40,6 +43,11 @@ fn types(target: &Target) -> impl Iterator<Item = &QuantType> {
 
 fn can_gather(ty: QuantType) -> bool {
     !NOT_GATHERING.contains(&ty.name())
+}
+
+/// Flash attention converts a cache of such a type to f16 with the same kernel, which no sweep measures.
+fn only_to_bf16(ty: QuantType) -> bool {
+    ty.is_of_cache()
 }
 
 /// A type whose kernel is edited.
@@ -57,6 +65,10 @@ impl Lever for Dequantize {
         let of_types = types(target).flat_map(|ty| [BLOCK_INDEX.about(ty.name()), LAUNCH.about(ty.name())]);
         let conversions = types(target).filter(|ty| can_gather(**ty)).map(|ty| CONVERSION.about(ty.name()));
         of_types.chain(conversions).chain([RULE_PLACE]).collect()
+    }
+
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        callers::CONVERSIONS.into()
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {
@@ -79,6 +91,7 @@ impl Lever for Dequantize {
 
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
         if route.kernel == Kernel::Blas
+            && (route.blas.compute == BlasType::Bf16 || !only_to_bf16(point.shape.ty))
             && let Some(Value::Blocks(blocks)) = tuning.value(Choice::Dequantize, point, target.limits.sms)
         {
             route.blas.dequantize_blocks = blocks;
@@ -89,6 +102,13 @@ impl Lever for Dequantize {
         source.prepend("convert.cu", "#include \"mmq-tune/module.h\"")?;
         let cases = "GGML_UNUSED_VARS(type, cc);\nif (nb > 0) {\n    return if_dividing(mt_dequantize_blocks());\n}";
         edit_kernels(cases, &types(target).map(|&ty| Edit { ty, gathers: can_gather(ty) }).collect_vec(), source)
+    }
+
+    fn observe(&self, _: LeverName, source: &mut Edited) -> Result<()> {
+        if source.has(ANSWER) {
+            source.replace(ANSWER, "return mt_note_dequantize_blocks(nb % count == 0 ? count : 1);")?;
+        }
+        source.prepend("convert.cu", "#include \"mmq-tune/module.h\"")
     }
 
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
@@ -125,10 +145,11 @@ fn edit_kernels(cases: &str, edits: &[Edit], source: &mut Edited) -> Result<()> 
             source.replace(CONVERSION.about(ty.name()), &gathered)?;
             shared_bytes = format!("ny == {GATHERING} ? ny*QK_K*sizeof(dst_t) : 0");
         }
-        source.insert_before(
-            launch,
-            &format!("const int ny = dequantize_blocks_per_cuda_block({}, nb);", ty.enumerator()),
-        )?;
+        let mut blocks = format!("dequantize_blocks_per_cuda_block({}, nb)", ty.enumerator());
+        if only_to_bf16(ty) {
+            blocks = format!("std::is_same_v<dst_t, nv_bfloat16> ? {blocks} : 1");
+        }
+        source.insert_before(launch, &format!("const int ny = {blocks};"))?;
         let stock = source.quote(launch)?;
         let threads = stock.split(',').nth(1).unwrap_or_default().trim();
         source.replace(launch, &format!("dequantize_block_{ty}<<<nb/ny, dim3({threads}, ny), {shared_bytes},"))?;

@@ -6,6 +6,7 @@ use super::crossovers::FEW_TOKENS;
 use super::{crossovers_of, few_tokens_part, patch};
 use crate::domain::{Choice, Family, Kernel, LeverName, MAX_SMALL_N, Patch, Point, TypeTuning, Value};
 use crate::levers::{Lever, Part, Patcher, RuleForm, Space};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::Thresholds;
 use crate::upstream::{Anchor, Target, Vendor};
@@ -27,6 +28,10 @@ impl Lever for Few {
 
     fn anchors<'a>(&self, _: LeverName, _: &'a Target) -> Vec<Anchor<'a>> {
         patch::few_anchors()
+    }
+
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::SHOULD_USE_FEW]
     }
 
     /// It is the last lever, so the kernels on both sides are tuned by now.

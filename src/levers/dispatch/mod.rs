@@ -3,17 +3,20 @@
 mod crossovers;
 mod few;
 mod patch;
+mod predicates;
 
 use anyhow::Result;
 
 use super::route::unfused_kernel;
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
-use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Pick, Point, QuantType, TypeTuning, Value};
+use crate::domain::{BlasType, Choice, Family, Kernel, LeverName, Op, Patch, Pick, Point, TypeTuning, Value};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
 pub use crossovers::{CROSSOVERS, Crossover};
 pub use few::Few;
+pub(super) use predicates::PREDICATES;
 
 pub struct Dispatch;
 
@@ -30,33 +33,27 @@ impl Lever for Dispatch {
         if name == LeverName::BlasType { patch::blas_type_anchors() } else { patch::crossover_anchors(target) }
     }
 
-    /// Where BLAS takes over depends on what it computes in, so those two are one part.
+    fn callers(&self, name: LeverName) -> Vec<Callers> {
+        let of_thresholds =
+            PREDICATES.iter().map(|predicate| predicate.callers).filter(|_| name == LeverName::Dispatch);
+        of_thresholds.chain([callers::BLAS]).collect()
+    }
+
+    /// What BLAS computes in comes first, since its thresholds depend on that.
     fn parts(&self, space: &Space) -> Vec<Part> {
-        let has_bf16 = space.allows(LeverName::BlasType) && space.target.has_bf16;
-        let blas_type = || RuleForm { choice: Choice::BlasType, values: vec![Value::Yes], bounds: Vec::new() };
-        if !space.allows(LeverName::Dispatch) {
-            let alone = Part {
-                patch: Patch::Dispatch,
-                types: space.mmq_types(),
-                rules: vec![blas_type()],
-                rows: None,
-                reaches: Box::new(|_, stock| stock.kernel == Kernel::Blas),
-                extra_n: &[],
-                most_rules: Some(1),
-            };
-            return Vec::from_iter(has_bf16.then_some(alone));
-        }
-        let mut parts = Vec::new();
-        for crossover in CROSSOVERS.iter().filter(|crossover| !crossover.is_for_few_tokens()) {
-            let mut part = part_of(crossover, space);
-            if has_bf16 && crossover.choice == Choice::MmqToBlas {
-                part.rules.push(blas_type());
-                part.reaches =
-                    Box::new(|point, stock| stock.kernel == Kernel::Blas || crossover.moves(point, stock.kernel));
-            }
-            parts.push(part);
-        }
-        parts
+        let blas_type = Part {
+            patch: Patch::Dispatch,
+            types: space.mmq_types(),
+            rules: vec![RuleForm { choice: Choice::BlasType, values: vec![Value::Yes], bounds: Vec::new() }],
+            rows: None,
+            reaches: Box::new(|point, stock| stock.kernel == Kernel::Blas && point.family() == Family::Dense),
+            extra_n: &[],
+            most_rules: Some(1),
+        };
+        let blas_type = (space.allows(LeverName::BlasType) && space.target.has_bf16).then_some(blas_type);
+        let crossovers = CROSSOVERS.iter().filter(|crossover| !crossover.is_for_few_tokens());
+        let thresholds = crossovers.filter(|_| space.allows(LeverName::Dispatch));
+        blas_type.into_iter().chain(thresholds.map(|crossover| part_of(crossover, space))).collect()
     }
 
     fn last_parts(&self, space: &Space) -> Vec<Part> {
@@ -67,19 +64,19 @@ impl Lever for Dispatch {
 
     /// The rules of [`Few`] go in between its own, so it applies those too.
     fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
-        route.kernel = few::kernel(tuning, point, target).unwrap_or(route.kernel);
+        let stock = route.kernel;
+        route.kernel = few::kernel(tuning, point, target).unwrap_or(stock);
         for crossover in &CROSSOVERS {
-            if crossover.moves(point, route.kernel)
+            if crossover.moves(point, route.kernel, target.small_batches.mmvq_fuses_experts)
                 && tuning.value(crossover.choice, point, target.limits.sms).is_some()
             {
-                route.kernel = crossover.destination(point, target);
+                route.kernel = crossover.to;
             }
         }
         // A matmul that asks for F32 precision gets that, whatever the rule says.
-        if route.kernel == Kernel::Blas
-            && point.shape.op != crate::domain::Op::MulMatF32
-            && tuning.rules.contains_key(&Choice::BlasType)
-        {
+        let can_take_rule = point.family() == Family::Dense && point.shape.op != Op::MulMatF32;
+        let has_rule = can_take_rule && tuning.rules.contains_key(&Choice::BlasType);
+        if route.kernel == Kernel::Blas && (stock == Kernel::Mmq || has_rule) {
             route.blas.compute = BlasType::Bf16;
         }
     }
@@ -94,12 +91,13 @@ fn crossovers_of(patch: Patch) -> impl Iterator<Item = &'static Crossover> {
 }
 
 fn part_of(crossover: &'static Crossover, space: &Space) -> Part {
+    let (bounds, fuses) = (crossover.bounds(space.target), space.target.small_batches.mmvq_fuses_experts);
     Part {
         patch: crossover.choice.patch(),
-        types: if crossover.is_for_floats() { QuantType::floats().into() } else { space.mmq_types() },
-        rules: vec![RuleForm { choice: crossover.choice, values: vec![Value::Yes], bounds: crossover.bounds.into() }],
+        types: crossover.types(space.target),
+        rules: vec![RuleForm { choice: crossover.choice, values: vec![Value::Yes], bounds }],
         rows: None,
-        reaches: Box::new(|point, stock| crossover.moves(point, stock.kernel)),
+        reaches: Box::new(move |point, stock| crossover.moves(point, stock.kernel, fuses)),
         extra_n: crossover.extra_n,
         most_rules: Some(crossover.most_rules),
     }
@@ -108,11 +106,12 @@ fn part_of(crossover: &'static Crossover, space: &Space) -> Part {
 /// An earlier rule may have handed a point to the kernel that this one takes it from, so it reaches those points too.
 fn few_tokens_part(crossover: &'static Crossover, space: &Space) -> Part {
     let by_type = space.target.small_batches.thresholds.clone();
+    let fuses = space.target.small_batches.mmvq_fuses_experts;
     let reaches = move |point: &Point, stock: Pick| {
         let thresholds = by_type.get(&point.shape.ty);
         let without_few = thresholds.filter(|own| few::decides(own, point)).map(|own| own.kernel_without_few(point));
         let mut kernels = without_few.into_iter().chain([unfused_kernel(&by_type, point, stock)]);
-        kernels.any(|kernel| crossover.moves(point, kernel))
+        kernels.any(|kernel| crossover.moves(point, kernel, fuses))
     };
     let mut part = Part { reaches: Box::new(reaches), ..part_of(crossover, space) };
     let thresholds = &space.target.small_batches.thresholds;

@@ -9,6 +9,7 @@ use itertools::iproduct;
 
 use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space, moe};
 use crate::domain::{Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Vendor};
 
@@ -40,8 +41,12 @@ impl Lever for Fused {
         tree_fuses && target.arch.vendor() == Vendor::Nvidia && target.matrix_cores
     }
 
-    fn anchors<'a>(&self, _: LeverName, _: &'a Target) -> Vec<Anchor<'a>> {
-        patch::anchors()
+    fn anchors<'a>(&self, _: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
+        patch::anchors(target)
+    }
+
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::MMQ, callers::FUSION_IS_EFFICIENT]
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {

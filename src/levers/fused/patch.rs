@@ -3,16 +3,25 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::domain::{Choice, RowTable};
+use crate::domain::{Choice, Family, RowTable};
 use crate::levers::Patcher;
 use crate::levers::cpp::{self, Names, Site};
 use crate::levers::own_table::{self, Places};
-use crate::upstream::Anchor;
+use crate::levers::predicate::{Call, Predicate};
+use crate::upstream::callers::{FUSION_IS_EFFICIENT, SHOULD_FUSE_MMQ};
 use crate::upstream::dialect::HOST;
 use crate::upstream::edit::Edited;
+use crate::upstream::{Anchor, Target};
 
 const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
-const IS_EFFICIENT: &str = "ggml_cuda_mmq_fusion_is_efficient";
+const IS_EFFICIENT: &str = FUSION_IS_EFFICIENT.function;
+/// Its one call serves both families.
+const FUSES: Predicate = Predicate {
+    callers: FUSION_IS_EFFICIENT,
+    header: "mmq.cuh",
+    source: "mmq.cu",
+    measured: &[Call { pattern: "@(…device)", ..Call::new(SHOULD_FUSE_MMQ, Family::Dense) }],
+};
 const PLACES: Places = Places {
     header: Anchor::in_file("mmq.cu", "#include \"mmid.cuh\""),
     table: Anchor::in_file("mmq.cuh", "#include \"mmq-config-rdna2.cuh\""),
@@ -29,20 +38,19 @@ const DENSE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_a
 const MOE_ARGUMENTS: Anchor = DENSE_ARGUMENTS.nth(2, 2);
 
 const NAMES: Names = Names {
-    m: "nrows_x",
+    ty: "src0->type",
+    m: "src0->ne[1]",
     n: "ncols",
-    experts: "nchannels",
+    experts: "src0->ne[2]",
     sms: "ggml_cuda_info().devices[device].nsm",
     ..Names::TYPE_ALONE
 };
 const ALWAYS_FUSE: &str = "\
-if (ggml_cuda_mmq_get_fused_ncols(type, nrows_x, ncols, nchannels, /*nused =*/ 1, device) > 0) {
+if (op && ggml_cuda_mmq_get_fused_ncols(op->src[0], op->src[1], op->src[2], device) > 0) {
     return true;
 }";
 const TAKE_ROW: &str = "\
-const int64_t ncols_fused = !gate ? 0 : ids ?
-    ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne12, ne02,      ids->ne[0], id) :
-    ggml_cuda_mmq_get_fused_ncols(src0->type, ne01, ne11, ne12*ne13, ne12*ne13,  id);
+const int64_t ncols_fused = gate && !fusion->x_scale ? ggml_cuda_mmq_get_fused_ncols(src0, src1, ids, id) : 0;
 const ggml_cuda_mmq_config config_fused = ggml_cuda_mmq_get_fused_config(src0->type, fallback, ncols_fused);
 if (config_fused.type != GGML_TYPE_COUNT) {
     J_best        = config_fused.J;
@@ -53,21 +61,24 @@ const LAUNCH: &str = "if (config_fused.type != GGML_TYPE_COUNT) {
     return;
 }";
 
-pub fn anchors() -> Vec<Anchor<'static>> {
+pub fn anchors(target: &Target) -> Vec<Anchor<'static>> {
     let own = [FUSED_KERNEL, RULE_PLACE, BEFORE_TEST, STOCK_TEST, AFTER_J, DENSE_ARGUMENTS, MOE_ARGUMENTS];
-    own.into_iter().chain(PLACES.anchors()).collect()
+    own.into_iter().chain(PLACES.anchors()).chain(FUSES.anchors(target)).collect()
 }
 
 pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
-    let cases = [(Choice::FuseDense, "nchannels == 1"), (Choice::FuseMoe, "nchannels > 1")].map(|(choice, family)| {
-        let guard = format!("{} && {family}", own_table::gpu_test(patcher.target.arch));
+    let dense = format!("!ids && {}", cpp::ONE_WHOLE_MATRIX);
+    let cases = [(Choice::FuseDense, &*dense), (Choice::FuseMoe, "ids")].map(|(choice, kind)| {
+        let guard = format!("{} && {kind}", patcher.target.arch.host_test());
         let site =
             Site { guard, names: NAMES, only_mmq_types: false, statement: &|rule| cpp::return_width(rule, NAMES.n) };
         site.cases(patcher, choice)
     });
     let cases = cases.iter().filter(|cases| !cases.is_empty()).join("\n");
+    let cases = cpp::where_compiled_code_is_known(patcher.target.arch, &cases);
     source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
     source.insert_after(BEFORE_TEST, ALWAYS_FUSE)?;
+    FUSES.pass_operation(&[Family::Dense], &str::to_owned, patcher.target, source)?;
     source.insert_after(AFTER_J, TAKE_ROW)?;
     source.insert_after(DENSE_ARGUMENTS, LAUNCH)?;
     source.insert_after(MOE_ARGUMENTS, LAUNCH)?;

@@ -5,18 +5,12 @@
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
-use super::patch::{self, BLOCK, FILE, MOE_BLOCK};
+use super::patch::{self, BLOCK, FILE, MOE_BLOCK, TUNED_BLOCK};
 use super::table;
 use crate::domain::{Block, MmvqKernel, Rule, Tokens, Value};
 use crate::upstream::Target;
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::MMVQ_BLOCKS_SOURCE;
-
-const ENTRY: &str = "
-extern \"C\" void * mt_mmvq_entry() {
-    return (void *)ggml_cuda_mul_mat_vec_q;
-}
-";
 
 /// With several tokens, each further row costs a register per token, so large blocks are not tried there.
 pub fn blocks(tokens: Tokens) -> Vec<Block> {
@@ -28,17 +22,22 @@ pub fn blocks(tokens: Tokens) -> Vec<Block> {
     iproduct!(warps, rows).map(|(&warps, &rows)| Block { warps, rows }).collect()
 }
 
-/// Has upstream's MMVQ tell the harness its block, and adds the candidates' source.
-pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
+/// Has MMVQ tell the harness its block: upstream's, and then any that `mmvq.patch` takes in its place.
+pub fn note_blocks(source: &mut Edited) -> Result<()> {
     source.insert_before(BLOCK, "mt_note_block(nwarps, rpb);")?;
     source.insert_before(MOE_BLOCK, "mt_note_block(1, rows_per_block);")?;
-    source.prepend(FILE, "#include \"mmq-tune/module.h\"")?;
+    if source.has(TUNED_BLOCK) {
+        source.insert_before(TUNED_BLOCK, "mt_note_block(config.nwarps, config.nrows);")?;
+    }
+    source.prepend(FILE, "#include \"mmq-tune/module.h\"")
+}
 
+/// Adds the candidates' source.
+pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
+    note_blocks(source)?;
     let mut patched = source.clone();
     patch::edit(target, &mut patched)?;
-    // The harness has a function of this name too.
-    patched.prepend(FILE, "#define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q_with_blocks")?;
-    source.write(MMVQ_BLOCKS_SOURCE, patched.text(FILE)?.to_owned() + ENTRY);
+    source.write(MMVQ_BLOCKS_SOURCE, patched.text(FILE)?.to_owned());
 
     let rows_of = |kernel: MmvqKernel| {
         let rules = blocks(kernel.tokens).into_iter().map(|block| Rule::always(Value::Block(block)));

@@ -13,6 +13,7 @@ use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space};
 use crate::domain::{
     Block, Choice, Kernel, LeverName, MAX_SMALL_N, MmvqKernel, Patch, Point, Quantity, Tokens, TypeTuning, Value,
 };
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
@@ -21,7 +22,7 @@ const ENOUGH_ROWS: Bound = Bound::at_least(Quantity::Rows, &[65536, 16384, 8192,
 const MIN_K: Bound = Bound::at_least(Quantity::K, &[8192, 4096, 3072, 2048, 1536, 1024]);
 const MAX_K: Bound = Bound::at_most(Quantity::K, &[1024, 2048, 3072, 4096, 6144, 8192, 16384]);
 /// A short row is done in one pass of the block, which leaves many of a wide block's threads idle.
-const SHORT_ROWS: Bound = Bound::at_most(Quantity::K, &[512, 768, 1024, 1536, 2048, 3072, 4096]).threshold();
+const SHORT_ROWS: Bound = Bound::at_most(Quantity::K, &[512, 768, 1024, 1536, 2048, 3072, 4096]).required();
 
 /// From 1 on. Each is a kernel of its own, and so is measured whichever n the user names.
 static EVERY_N: [u32; MAX_SMALL_N as usize] = [1, 2, 3, 4, 5, 6, 7, 8];
@@ -46,6 +47,10 @@ impl Lever for Mmvq {
         patch::anchors()
     }
 
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::MMVQ, callers::MMVQ_ON_A_SLICE]
+    }
+
     fn parts(&self, space: &Space) -> Vec<Part> {
         MmvqKernel::all().filter(|_| space.allows(LeverName::Mmvq)).map(|kernel| part(space, kernel)).collect()
     }
@@ -64,6 +69,10 @@ impl Lever for Mmvq {
 
     fn instrument(&self, _: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
         candidates::instrument(target, source)
+    }
+
+    fn observe(&self, _: LeverName, source: &mut Edited) -> Result<()> {
+        candidates::note_blocks(source)
     }
 
     fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {

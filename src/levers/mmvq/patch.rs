@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::table;
-use crate::levers::{cpp, own_table};
+use crate::levers::cpp;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
@@ -40,11 +40,16 @@ const MOE_CALL: Anchor = Anchor::in_function(
     MOE_LAUNCH,
     "ggml_cuda_kernel_launch(mul_mat_vec_q_moe<type, rows_per_block, @>, launch_params,",
 );
+/// What a fused launch may do, on the trees that can, and no sweep measures: a scale, and a shared expert beside the others.
+const UNUSUAL_FUSIONS: [&str; 2] = ["x_scale", "shared_up"];
 const FUSIONS: [&str; 2] = ["true", "false"];
 
 /// Where upstream has settled on its block, as `nwarps` and `rpb`, or for experts as `rows_per_block`.
 pub const BLOCK: Anchor = Anchor::in_function(FILE, "calc_launch_params", "const dim3 block_dims(warp_size, nwarps");
 pub const MOE_BLOCK: Anchor = Anchor::in_function(FILE, MOE_LAUNCH, "const dim3 block_dims(warp_size, ncols_dst)");
+/// Where the patch has settled on its own.
+pub const TUNED_BLOCK: Anchor =
+    Anchor::in_function(FILE, "mmvq_launch", "params.block_nums.x = nrows_x / config.nrows;");
 
 pub fn anchors() -> Vec<Anchor<'static>> {
     let of_kernels = [TEMPLATE, BOUNDS, WARPS, ROWS, FIRST_LINE, MOE_TEMPLATE, MOE_FIRST_LINE];
@@ -76,12 +81,15 @@ fn let_kernels_take_a_block(target: &Target, source: &mut Edited) -> Result<()> 
 
 fn launch_through_the_table(target: &Target, source: &mut Edited) -> Result<()> {
     let (vendor_test, is_wanted) = target.arch.build_test();
+    let kernels = source.text(FILE)?;
+    let unusual_fusions = UNUSUAL_FUSIONS.into_iter().filter(|field| kernels.contains(&format!("fusion.{field}")));
     let fields = [
         ("FILE", &*table::file_name(target)),
         ("FUNCTION", &table::function_name(target)),
         ("VENDOR", vendor_test),
         ("WANTED", &is_wanted),
-        ("GPU", &own_table::gpu_test(target.arch)),
+        ("GPU", &target.arch.host_test()),
+        ("UNUSUAL_FUSIONS", &unusual_fusions.map(|field| format!(" && !fusion.{field}")).collect::<String>()),
     ];
     let launcher = cpp::fill(include_str!("launch.cu.in"), &fields);
     source.insert_before(HOST_CODE, launcher.strip_suffix('\n').unwrap_or_default())?;

@@ -8,6 +8,7 @@ use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space
 use crate::domain::{
     Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width, select,
 };
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
@@ -34,6 +35,10 @@ impl Lever for Moe {
         let mut anchors = patch::width_anchors(target.dialect);
         anchors.extend(patch::row_anchors().into_iter().filter(|_| name == LeverName::MoeRows));
         anchors
+    }
+
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::MMQ]
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {

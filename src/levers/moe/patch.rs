@@ -3,9 +3,9 @@
 use anyhow::Result;
 
 use crate::domain::{Choice, RowTable};
-use crate::levers::Patcher;
 use crate::levers::cpp::{self, Names, Site};
 use crate::levers::own_table::{self, Places};
+use crate::levers::{Patcher, reach};
 use crate::upstream::Anchor;
 use crate::upstream::dialect::{Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
@@ -70,21 +70,20 @@ pub fn row_anchors() -> Vec<Anchor<'static>> {
 pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     let (dialect, has_rows) = (patcher.target.dialect, !patcher.rows(RowTable::Moe).is_empty());
     let site = Site {
-        guard: own_table::gpu_test(patcher.target.arch),
+        guard: patcher.target.arch.host_test(),
         names: NAMES,
         only_mmq_types: true,
         statement: &|rule| cpp::return_width(rule, NAMES.n),
     };
-    source.insert_after(
-        RULE_PLACE,
-        &cpp::function(include_str!("width.cu.in"), &site.cases(patcher, Choice::MoeWidth)),
-    )?;
+    let cases = cpp::where_compiled_code_is_known(patcher.target.arch, &site.cases(patcher, Choice::MoeWidth));
+    source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
 
     let width = "ggml_cuda_mmq_get_moe_ncols(src0, ids, cc)";
-    let mut lookup = match dialect.selector {
-        Selector::Host if dialect.has_fusion => format!("const int64_t ncols_moe = ids && !gate ? {width} : 0;\n"),
-        Selector::Host => format!("const int64_t ncols_moe = ids ? {width} : 0;\n"),
-        Selector::Width | Selector::Tokens => format!("const int64_t ncols_moe = {width};\n"),
+    let has_ids = if dialect.selector == Selector::Host { "ids && " } else { "" };
+    let tests = format!("{has_ids}{}", reach::is_usual_launch(patcher.target));
+    let mut lookup = match tests.strip_suffix(" && ") {
+        Some(test) => format!("const int64_t ncols_moe = {test} ? {width} : 0;\n"),
+        None => format!("const int64_t ncols_moe = {width};\n"),
     };
     if has_rows {
         lookup +=

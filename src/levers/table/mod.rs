@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::{Lever, Part, Patcher, Reach, RowSpace, Space};
 use crate::domain::{Kernel, LeverName, Patch, Point, RowTable, TableScope, select};
+use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Vendor};
 
@@ -32,6 +33,10 @@ impl Lever for Table {
 
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
         if name == LeverName::StreamK { vec![patch::stream_k_blocks(target)] } else { patch::anchors(target) }
+    }
+
+    fn callers(&self, _: LeverName) -> Vec<Callers> {
+        vec![callers::MMQ]
     }
 
     fn parts(&self, space: &Space) -> Vec<Part> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::domain::{RowSet, RowTable, StreamK, TableScope, changed_widths};
-use crate::levers::Patcher;
+use crate::levers::{Patcher, cpp};
 use crate::upstream::dialect::{CAPPED_STREAM_K_BLOCKS, FALLBACK_LIMIT, LAUNCH, Selector};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, Table, file_name};
@@ -93,7 +93,8 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
         source.replace(PLAIN_LIMIT, "(mul_mat_q<type, J, fallback")?;
     }
     if patcher.rows(RowTable::Shared).iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled) {
-        multiply_blocks(target, source, &format!("({} ? config.occupancy : 1)", target.arch.host_test()))?;
+        // The blocks go with the rows, which a later GPU takes too when it runs this one's code.
+        multiply_blocks(target, source, &format!("({} ? config.occupancy : 1)", target.arch.compiled_test()))?;
     }
     Ok(())
 }
@@ -103,7 +104,8 @@ fn put_in_front(target: &Target, table: &Table, source: &mut Edited) -> Result<(
     let [host, device] = lookups(target);
     let (lookup, device_test) = (format!("return {}(type, J, fallback);", table.function), target.arch.device_test());
     source.insert_after(INCLUDE.about(&target.tables[0].name), &format!("#include \"{}\"", file_name(&table.name)))?;
-    source.insert_before(host, &format!("if ({}) {{\n    {lookup}\n}}", target.arch.compiled_test()))?;
+    let case = format!("if ({}) {{\n    {lookup}\n}}", target.arch.compiled_test());
+    source.insert_before(host, &cpp::where_compiled_code_is_known(target.arch, &case))?;
     source.insert_before(device, &format!("#if {device_test}\n{lookup}\n#else"))?;
     source.insert_after(device, &format!("#endif // {device_test}"))
 }

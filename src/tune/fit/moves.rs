@@ -20,7 +20,7 @@ const OWN_ROW_PRICE: f64 = 0.002;
 const SHARED_ROW_PRICE: f64 = 0.0001;
 /// Of two thresholds that gain the same, this makes the more cautious win.
 const STEP_PRICE: f64 = 1e-7;
-/// Beside its threshold.
+/// Beside those that are required.
 const MOST_CONDITIONS: usize = 3;
 
 /// One thing in a tuning that can be set in several ways.
@@ -202,8 +202,8 @@ pub fn with_rule(tuning: &TypeTuning, choice: Choice, rule: Option<Rule>) -> Typ
 impl RuleMoves<'_> {
     /// `None` if a threshold has no value that may be used.
     fn widest(&self, value: Value) -> Option<Rule> {
-        let mut thresholds = self.limits.iter().filter(|limit| limit.bound.is_threshold);
-        thresholds.try_fold(Rule::always(value), |rule, Limit { bound, values }| {
+        let mut required = self.limits.iter().filter(|limit| limit.bound.is_required);
+        required.try_fold(Rule::always(value), |rule, Limit { bound, values }| {
             Some(rule.with_bound(bound.quantity, bound.comparison, Some(*values.last()?)))
         })
     }
@@ -220,7 +220,7 @@ impl RuleMoves<'_> {
         let limit =
             self.limits.iter().find(|limit| (limit.bound.quantity, limit.bound.comparison) == (quantity, comparison));
         let (Some(rule), Some(limit)) = (tuning.rules.get(&self.form.choice), limit) else { return Vec::new() };
-        let bounds = limit.values.iter().copied().map(Some).chain((!limit.bound.is_threshold).then_some(None));
+        let bounds = limit.values.iter().copied().map(Some).chain((!limit.bound.is_required).then_some(None));
         bounds
             .map(|bound| rule.clone().with_bound(quantity, comparison, bound))
             .filter(|rule| self.conditions(rule) <= MOST_CONDITIONS && !rule.names_one_value(quantity))
@@ -229,7 +229,7 @@ impl RuleMoves<'_> {
     }
 
     fn conditions(&self, rule: &Rule) -> usize {
-        rule.when.len() - self.limits.iter().filter(|limit| limit.bound.is_threshold).count()
+        rule.when.len() - self.limits.iter().filter(|limit| limit.bound.is_required).count()
     }
 
     fn price(&self, tuning: &TypeTuning) -> f64 {
@@ -338,7 +338,7 @@ fn usable_values(form: &RuleForm, bound: &Bound, base: &TypeTuning, board: &Scor
                 || widest.iter().all(|tuning| launch(tuning) == launch(base))
         })
     };
-    let is_threshold_of_n = bound.is_threshold && bound.quantity == Quantity::N;
+    let is_threshold_of_n = bound.is_required && bound.quantity == Quantity::N;
     bound.values.iter().copied().filter(|value| !is_threshold_of_n || is_measured(value)).collect()
 }
 

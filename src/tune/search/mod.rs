@@ -1,6 +1,7 @@
 //! The search of one type: what to build and measure next. It asks only for what the evidence lacks, and so resumes.
 
 mod ask;
+mod audit;
 mod follow;
 mod race;
 mod scout;
@@ -12,7 +13,7 @@ use itertools::Itertools;
 
 use super::decide::{Draft, decide_part};
 use super::judge::{Case, Judge, Mode, Need};
-use super::{Bench, Evidence, Problem};
+use super::{AuditRequest, Bench, Evidence, Problem};
 use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, Stage, Strategy, TypeTuning};
 use crate::levers::{Part, RowSpace, Space};
 use screen::Shortlist;
@@ -106,7 +107,7 @@ impl Search<'_> {
         {
             return Ok(());
         }
-        self.evidence.add(&self.bench.audit(&TypeTuning::STOCK)?);
+        self.evidence.add(&self.bench.audit(&AuditRequest::default())?);
         match self.evidence.audit(&TypeTuning::STOCK).and_then(|audit| audit.fault.as_ref()) {
             Some(fault) => bail!(
                 "the unchanged {} table {fault}; mmq-tune cannot tune a tree that it does not understand",

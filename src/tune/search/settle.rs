@@ -3,17 +3,17 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::{CONFIRM_ROUNDS, Search};
+use super::{CONFIRM_ROUNDS, Search, audit};
 use crate::domain::TypeTuning;
 use crate::levers::Part;
-use crate::tune::decide::{Draft, decide, decide_part};
-use crate::tune::judge::{Case, Judge, Mode};
+use crate::tune::decide::{Draft, decide_part};
+use crate::tune::judge::{Judge, Mode};
 use crate::turns;
 
 /// Samples for a later part can overturn an earlier one, which is rare.
 const MOST_PASSES: usize = 4;
 
-/// Confirms what pooling the types' rules changes for each, and audits every finished table.
+/// Confirms what pooling the types' rules changes for each, and audits the patches.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
     let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
     for _ in 0..MOST_PASSES {
@@ -25,8 +25,7 @@ pub fn settle(searches: &mut [Search]) -> Result<()> {
             break;
         }
     }
-    let tunings = decide(&cases(searches)).into_iter().map(|decision| decision.tuning).collect_vec();
-    turns::each(searches.iter_mut().zip(&tunings), |(search, tuning)| search.audit(tuning)).into_iter().collect()
+    audit::audit_all(searches)
 }
 
 /// Adds `part` to `tunings`. Says whether that took more samples.
@@ -46,17 +45,4 @@ fn confirm_pooled(searches: &mut [Search], part: &Part, tunings: &mut Vec<TypeTu
         sampled.into_iter().collect::<Result<()>>()?;
     }
     Ok(has_measured)
-}
-
-fn cases<'a>(searches: &'a [Search]) -> Vec<Vec<Case<'a>>> {
-    searches.iter().map(|search| vec![search.case()]).collect()
-}
-
-impl Search<'_> {
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<()> {
-        if tuning.of_mmq() != TypeTuning::STOCK && self.evidence.audit(tuning).is_none() {
-            self.evidence.add(&self.bench.audit(tuning)?);
-        }
-        Ok(())
-    }
 }

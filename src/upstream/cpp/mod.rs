@@ -219,6 +219,8 @@ fn default_build(text: &str) -> Result<String> {
     for line in text.lines() {
         let words = tokens(line);
         match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+            // nvcc defines it.
+            ["#", "ifdef", "__CUDA_ARCH_LIST__"] => branches.push(true),
             ["#", "if", "0"] | ["#", "ifdef", _] | ["#", "if", "defined", "(", _, ")"] => branches.push(false),
             ["#", "if", "1"] | ["#", "ifndef", _] | ["#", "if", "!", "defined", "(", _, ")"] => branches.push(true),
             ["#", "else"] => {

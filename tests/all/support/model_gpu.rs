@@ -10,7 +10,7 @@ use mmq_tune::domain::{
 use mmq_tune::journal::Job;
 use mmq_tune::levers::{self, Space};
 use mmq_tune::sweep::{Options, plan};
-use mmq_tune::tune::{self, Bench, Decision, Evidence, Problem, Request, Search};
+use mmq_tune::tune::{self, AuditRequest, Bench, Decision, Evidence, Problem, Request, Search};
 use mmq_tune::upstream::{Target, Tree};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
@@ -144,8 +144,9 @@ impl Bench for ModelBench<'_> {
         Ok(requests.iter().map(|request| self.batch(request)).collect())
     }
 
-    fn audit(&mut self, tuning: &TypeTuning) -> Result<Vec<Observation>> {
-        let fault = self.gpu.audit_fault.filter(|_| tuning.of_mmq() != TypeTuning::STOCK).map(str::to_owned);
+    fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
+        let tuning = request.tuning_of(self.ty);
+        let fault = self.gpu.audit_fault.filter(|_| *tuning != TypeTuning::STOCK).map(str::to_owned);
         let audit = Audit { ty: self.ty, tuning: tune::audit_key(tuning), launches: 1, fault };
         Ok(vec![self.logged(Observation::Audit(audit))])
     }

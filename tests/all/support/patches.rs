@@ -16,7 +16,8 @@ pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
             for form in &part.rules {
                 let variant = part.most_rules.map_or(index, |most| index % most);
                 let mut rule = form.widest(form.values[variant % form.values.len()]);
-                for bound in form.bounds.iter().take(3 + usize::from(form.bounds.iter().any(|one| one.is_threshold))) {
+                let optional = form.bounds.iter().filter(|bound| !bound.is_required).take(3);
+                for bound in form.bounds.iter().filter(|bound| bound.is_required).chain(optional) {
                     let value = bound.values[variant % bound.values.len()];
                     rule = rule.with_bound(bound.quantity, bound.comparison, Some(value));
                 }
