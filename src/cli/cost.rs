@@ -7,9 +7,10 @@ use anyhow::{Result, ensure};
 use clap::value_parser;
 
 use super::{columns, say};
-use crate::emit::costs;
+use crate::emit::{REPORT, costs};
 use crate::journal::Record;
 use crate::journal::cost::PatchCost;
+use crate::sweep::stored::Opened;
 use crate::sweep::{conclude, cost};
 
 #[derive(clap::Args)]
@@ -25,22 +26,14 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { run: folder, llama_cpp, jobs }: Arguments) -> Result<ExitCode> {
-    let conclude::Opened { journal, mut run, patches, policy } = conclude::open(&folder)?;
-    let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &patches)?;
-    let targets = conclude::targets(&run, &tree)?;
-    let findings = conclude::findings(&run, &tree, &targets, &policy)?;
-    ensure!(findings.patches == patches, conclude::other_patches(&folder));
+    let mut opened = Opened::new(&folder)?;
+    let Opened { run, patches, .. } = &opened;
     ensure!(!patches.is_empty(), "{} has no patch, so nothing costs anything", folder.display());
-    let measured = cost::measure(&findings, crate::arguments::jobs(jobs))?;
-
-    journal.keep(Some(&run))?;
-    for cost in &measured {
-        journal.append(&Record::Cost(cost.clone()))?;
-        run.costs.push(cost.clone());
-    }
-    conclude::write(&run, &tree, &policy, &folder)?;
+    let tree = conclude::measured_tree(run, llama_cpp.as_deref(), None, patches)?;
+    let measured = cost::measure(patches, &tree, run.header.card.arch, crate::arguments::jobs(jobs))?;
+    opened.add(measured.iter().cloned().map(Record::Cost), &tree)?;
     let line = |cost: &PatchCost| [vec![cost.patch.file_name()], costs::cells(cost).to_vec()].concat();
     say(columns(&[&["Patch"], &costs::COLUMNS[..]].concat(), measured.iter().map(line)))?;
-    say(format!("Wrote {}", folder.join("report.md").display()))?;
+    say(format!("Wrote {}", folder.join(REPORT).display()))?;
     Ok(ExitCode::SUCCESS)
 }

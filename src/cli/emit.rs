@@ -10,8 +10,8 @@ use crate::arguments::{List, flatten, words};
 use crate::domain::{Policy, QuantType};
 use crate::emit;
 use crate::journal::{Journal, Run, file};
-use crate::sweep::conclude;
 use crate::sweep::policy::PolicyOptions;
+use crate::sweep::{conclude, stored};
 use crate::upstream::Tree;
 use crate::workload::type_names::{self, Types};
 
@@ -47,17 +47,17 @@ pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) 
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &emit::read_patches(own_folder)?)?;
     let policy = Policy { types: chosen_types(&run, &tree, &flatten(&types))?, ..policy.over(&run.job()?.policy) };
     let summary = if is_in_place {
-        conclude::write(&run, &tree, &policy, out)?.summary
+        conclude::write(&run, &tree, &policy, out, || stored::earlier(Some(&run), &tree, out))?.summary
     } else {
         let (journal, held) = lock_for(&run, &tree, out)?;
         let has_nothing_more =
-            |held: Run| held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one));
+            |held: &Run| held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one));
         ensure!(
-            held.is_none_or(has_nothing_more),
+            held.as_ref().is_none_or(has_nothing_more),
             "{} holds another run; choose another folder with --out",
             out.display()
         );
-        write_with_journal(&run, &tree, &policy, out, &journal)?
+        write_with_journal(&run, &tree, &policy, out, &journal, held.as_ref())?
     };
     super::say(summary)?;
     Ok(ExitCode::SUCCESS)
@@ -93,17 +93,19 @@ pub(super) fn lock_for(run: &Run, tree: &Tree, out: &Path) -> Result<(Journal, O
     Journal::lock(out)
 }
 
-/// Makes `out` the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
+/// Makes `out`, which has `held`, the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
 pub(super) fn write_with_journal(
     run: &Run,
     tree: &Tree,
     policy: &Policy,
     out: &Path,
     journal: &Journal,
+    held: Option<&Run>,
 ) -> Result<String> {
     let targets = conclude::targets(run, tree)?;
     let findings = conclude::findings(run, tree, &targets, policy)?;
     let outputs = emit::Outputs::new(&findings, out)?;
+    outputs.keep_earlier(&findings, || stored::earlier(held, tree, out))?;
     journal.replace(run)?;
     Ok(emit::summary(&findings, out, &outputs.write()?))
 }

@@ -37,17 +37,17 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &Default::default())?;
     let policy = policy.over(&run.job()?.policy);
     let (journal, earlier) = lock_for(&run, &tree, &out)?;
-    if let Some(earlier) = earlier {
+    if let Some(earlier) = &earlier {
         ensure!(
             earlier.header.replay || earlier.is_within(&run),
             "{} holds samples that these runs lack; choose another folder with --out",
             out.display()
         );
-        let kept = earlier.verifications.into_iter().filter(|kept| !run.verifications.contains(kept)).collect_vec();
+        let kept = earlier.verifications.iter().filter(|kept| !run.verifications.contains(kept)).cloned().collect_vec();
         run.verifications.splice(..0, kept);
-        let kept = earlier.costs.into_iter().filter(|kept| !run.costs.contains(kept)).collect_vec();
+        let kept = earlier.costs.iter().filter(|kept| !run.costs.contains(kept)).cloned().collect_vec();
         run.costs.splice(..0, kept);
     }
-    super::say(write_with_journal(&run, &tree, &policy, &out, &journal)?)?;
+    super::say(write_with_journal(&run, &tree, &policy, &out, &journal, earlier.as_ref())?)?;
     Ok(ExitCode::SUCCESS)
 }

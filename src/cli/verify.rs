@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use super::{columns, say};
-use crate::emit::tokens;
+use crate::emit::{REPORT, tokens};
 use crate::verify::{Options, verify};
 
 pub fn run(options: Options) -> Result<ExitCode> {
@@ -27,6 +27,6 @@ pub fn run(options: Options) -> Result<ExitCode> {
             sound = false;
         }
     }
-    say(format!("Wrote {}", options.run.join("report.md").display()))?;
+    say(format!("Wrote {}", options.run.join(REPORT).display()))?;
     Ok(if sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -52,7 +52,7 @@ pub struct KernelKey {
 pub type KernelResources = BTreeMap<KernelKey, Resources>;
 
 /// Variables through which the user's environment gives a compiler more flags, or another host compiler.
-const FLAG_VARIABLES: [&str; 8] = [
+pub const FLAG_VARIABLES: [&str; 8] = [
     "NVCC_PREPEND_FLAGS",
     "NVCC_APPEND_FLAGS",
     "NVCC_CCBIN",

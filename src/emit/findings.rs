@@ -130,11 +130,7 @@ impl<'a> Findings<'a> {
 
     /// The latest verification of each model, card and set of these patches.
     pub fn verified(&self) -> Vec<&'a Verification> {
-        let current = self.run.verifications.iter().filter(|verification| verification.is_of(&self.patches));
-        let mut latest =
-            current.rev().unique_by(|one| (&one.model, &one.settings, &one.card, &one.patches)).collect_vec();
-        latest.reverse();
-        latest
+        self.patch_set().verified()
     }
 
     /// The types that the run was to tune, and has not.

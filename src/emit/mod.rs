@@ -1,11 +1,14 @@
 //! The outputs of a run, one file each.
 
+pub mod amend;
 mod carried;
 pub mod costs;
 mod csv;
+mod earlier;
 mod findings;
 mod generation;
 mod ownership;
+mod patch_set;
 mod plots;
 mod report;
 pub mod rust_table;
@@ -25,13 +28,15 @@ use crate::files;
 use crate::levers::tuned_table;
 use ownership::Found;
 
+pub use earlier::Earlier;
 pub use findings::{Findings, TypeFindings};
 pub use ownership::check_folder;
+pub use patch_set::PatchSet;
 pub use summary::summary;
 
 /// The policy that a folder's outputs were decided under, which `emit` can set apart from the journal's.
 const POLICY: &str = "policy.json";
-const REPORT: &str = "report.md";
+pub const REPORT: &str = "report.md";
 const RUST_TABLE: &str = "mmq_config.rs";
 
 /// Our largest patches have some tens of KiB.
@@ -79,9 +84,19 @@ impl Outputs {
         files.insert(0, (POLICY.into(), decided + "\n"));
 
         let found = Found::in_folder(folder)?;
-        let in_the_way = files.iter().filter_map(|(name, _)| found.users.get(name)).cloned().collect();
-        ownership::refuse(folder, &in_the_way)?;
+        found.check_room(folder, files.iter().map(|(name, _)| name))?;
         Ok(Outputs { folder: folder.to_owned(), files, found })
+    }
+
+    /// Tells the user how these outputs differ from the folder's, and first copies those aside if anything would be
+    /// lost. `earlier` is asked for only if a patch changes.
+    pub fn keep_earlier(&self, findings: &Findings, earlier: impl FnOnce() -> Result<Option<Earlier>>) -> Result<()> {
+        let mut patches = read_patches(&self.folder).unwrap_or_default();
+        patches.retain(|patch, _| self.found.ours.contains(&patch.file_name()));
+        if patches.is_empty() || patches == findings.patches {
+            return Ok(());
+        }
+        earlier()?.map_or(Ok(()), |earlier| earlier.give_way(&patches, findings, self))
     }
 
     /// Writes them, removes those of an earlier decision, and returns the names.
@@ -108,11 +123,6 @@ impl Outputs {
         }
         Ok(names)
     }
-}
-
-/// Writes every output into `folder`, and returns the names.
-pub fn write(findings: &Findings, folder: &Path) -> Result<Vec<String>> {
-    Outputs::new(findings, folder)?.write()
 }
 
 /// The patch files of an output folder.

@@ -5,6 +5,7 @@ use std::io::{Read, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 
@@ -14,9 +15,9 @@ use crate::turns::lock;
 
 pub const FILE_NAME: &str = "run.jsonl";
 /// A journal that its owner has compressed, to commit it. We only read it: new records go to a plain copy.
-const COMPRESSED_NAME: &str = "run.jsonl.zst";
+pub const COMPRESSED_NAME: &str = "run.jsonl.zst";
 
-/// The file that holds the journal of `folder`, or would hold it.
+/// The file that holds a journal in `folder`, or would hold one. Where there are two, [`newest`] chooses.
 pub fn in_folder(folder: &Path) -> PathBuf {
     let (plain, compressed) = (folder.join(FILE_NAME), folder.join(COMPRESSED_NAME));
     let has_plain = plain.metadata().is_ok_and(|file| file.len() > 0);
@@ -28,8 +29,36 @@ pub fn has_journal(folder: &Path) -> bool {
     in_folder(folder).metadata().is_ok_and(|file| file.len() > 0)
 }
 
+/// The run of a folder that has a compressed journal.
+pub(super) struct Newest {
+    pub run: Run,
+    is_compressed: bool,
+}
+
+/// `None` if the folder has no compressed journal. Of two journals, the one that went on from the other counts.
+pub(super) fn newest(folder: &Path, read_plain: impl FnOnce() -> Result<Run>) -> Result<Option<Newest>> {
+    let path = folder.join(COMPRESSED_NAME);
+    if !path.exists() {
+        return Ok(None);
+    }
+    let compressed = Run::open_file(&path)?;
+    if in_folder(folder) == path {
+        return Ok(Some(Newest { run: compressed, is_compressed: true }));
+    }
+    let plain = read_plain()?;
+    if compressed.is_continued_by(&plain) {
+        return Ok(Some(Newest { run: plain, is_compressed: false }));
+    }
+    ensure!(
+        plain.is_continued_by(&compressed),
+        "{} has two different runs, in {FILE_NAME} and {COMPRESSED_NAME}; move away the one that its patches are not from",
+        folder.display()
+    );
+    Ok(Some(Newest { run: compressed, is_compressed: true }))
+}
+
 /// The text of a journal, which ends in an error once it is longer than a journal can be.
-pub(super) struct Text {
+pub struct Text {
     input: std::io::Take<Box<dyn Read>>,
     max_bytes: u64,
 }
@@ -41,7 +70,7 @@ impl Text {
     const ANY_COMPRESSION_UP_TO: u64 = 16 << 20;
 
     /// `file` is open at `path`, whose name says if it is compressed.
-    pub(super) fn of(path: &Path, file: File) -> Result<Text> {
+    pub fn of(path: &Path, file: File) -> Result<Text> {
         let stored = file.metadata()?.len();
         ensure!(stored <= Text::MAX_BYTES, Text::too_long(Text::MAX_BYTES));
         let (input, max_bytes): (Box<dyn Read>, u64) = if path.extension().is_some_and(|end| end == "zst") {
@@ -72,8 +101,11 @@ impl Read for Text {
 
 /// A journal open for appending. It locks its folder against other commands that write there.
 pub struct Journal {
+    folder: PathBuf,
     path: PathBuf,
     file: Mutex<File>,
+    /// The folder's run is in the compressed journal alone, so far.
+    is_behind: AtomicBool,
 }
 
 impl Journal {
@@ -93,29 +125,57 @@ impl Journal {
             "another mmq-tune is writing to {}; wait for it, or choose another folder with --out",
             folder.display()
         );
-        Ok(Journal { path, file: Mutex::new(file) })
+        Ok(Journal { folder: folder.to_owned(), path, file: Mutex::new(file), is_behind: false.into() })
     }
 
     /// Opens or creates the folder's journal, and returns what it holds. Nothing is written yet.
     pub fn lock(folder: &Path) -> Result<(Journal, Option<Run>)> {
         let journal = Journal::take(folder, open_to_append(folder)?)?;
         let path = &journal.path;
-        let run = if in_folder(folder) == *path {
-            let file = lock(&journal.file).try_clone()?;
-            Text::of(path, file)
-                .and_then(Run::read)
-                .with_context(|| format!("cannot resume from {}", path.display()))?
-        } else {
-            Some(Run::open(folder)?)
-        };
+        if let Some(Newest { run, is_compressed }) = newest(folder, || Run::open_file(path))? {
+            journal.is_behind.store(is_compressed, Ordering::Relaxed);
+            return Ok((journal, Some(run)));
+        }
+        let file = lock(&journal.file).try_clone()?;
+        let run = Text::of(path, file).and_then(Run::read);
+        let run = run.with_context(|| format!("cannot resume from {}", path.display()))?;
         Ok((journal, run))
+    }
+
+    /// Copies the folder's run to `run-N.jsonl`, before it is replaced. A compressed journal gives way by itself.
+    pub fn copy_aside(&self) -> Result<()> {
+        if self.is_behind.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let aside = self.free_name("jsonl")?;
+        files::write_atomically(&aside, File::open(&self.path)?)?;
+        crate::note(&format!("the earlier journal is now {}", aside.display()));
+        Ok(())
+    }
+
+    /// Renames a compressed journal that `next`, the folder's run from now on, does not go on from.
+    fn move_other_run_aside(&self, next: Option<&Run>) -> Result<()> {
+        let path = self.folder.join(COMPRESSED_NAME);
+        let is_continued = |next: &Run| Run::open_file(&path).is_ok_and(|run| run.is_continued_by(next));
+        if path.exists() && !next.is_some_and(is_continued) {
+            let aside = self.free_name("jsonl.zst")?;
+            std::fs::rename(&path, &aside).with_context(|| format!("cannot write {}", aside.display()))?;
+            crate::note(&format!("the earlier {COMPRESSED_NAME} is now {}", aside.display()));
+        }
+        Ok(())
+    }
+
+    fn free_name(&self, ending: &str) -> Result<PathBuf> {
+        let mut names = (1..).map(|number: u32| self.folder.join(format!("run-{number}.{ending}")));
+        names.find(|path| path.symlink_metadata().is_err()).context("no name is free")
     }
 
     /// Cuts the file back to `kept`, which [`Journal::lock`] returned, or to nothing.
     pub fn keep(&self, kept: Option<&Run>) -> Result<()> {
-        let is_empty = lock(&self.file).metadata()?.len() == 0;
-        if let Some(compressed) = kept.filter(|_| is_empty) {
-            return self.replace(compressed);
+        match kept {
+            Some(run) if self.is_behind.load(Ordering::Relaxed) => return self.replace(run),
+            Some(_) => {}
+            None => self.move_other_run_aside(None)?,
         }
         let mut file = lock(&self.file);
         let (length, mut last) = (kept.map_or(0, |run| run.length), [b'\n']);
@@ -130,8 +190,10 @@ impl Journal {
         let file = File::options().read(true).append(true).open(staged.path())?;
         // A file system that has no locks did not lock the old file either.
         _ = file.try_lock();
+        self.move_other_run_aside(Some(run))?;
         staged.persist(&self.path).with_context(|| format!("cannot write {}", self.path.display()))?;
         *lock(&self.file) = file;
+        self.is_behind.store(false, Ordering::Relaxed);
         Ok(())
     }
 

@@ -21,7 +21,7 @@ impl Named {
 
     /// What all shards of one sweep have in common.
     fn whole_job(&self) -> Result<Job> {
-        Ok(Job { shard: None, arguments: Vec::new(), tree: None, commit: None, ..self.run.job()?.clone() })
+        Ok(Job { shard: None, arguments: Vec::new(), tree: None, commit: None, ..self.run.last_job()?.clone() })
     }
 }
 
@@ -97,12 +97,12 @@ fn join_shards(mut runs: Vec<Named>) -> Result<Named> {
         runs[0].run.header.card.name
     );
 
-    let (name, mut job) = (runs[0].name.clone(), runs[0].run.job()?.clone());
+    let (name, mut job) = (runs[0].name.clone(), runs[0].run.last_job()?.clone());
     (job.shard, job.arguments) = (None, without_flags(&job.arguments, &["--shard", "--out"]));
     let mut joined = Run::new(runs[0].run.header.clone());
     joined.jobs.push(job);
     for Named { name, mut run } in runs {
-        let job = run.job()?.clone();
+        let job = run.last_job()?.clone();
         for ty in job.own_types() {
             ensure!(run.is_done(&job, ty), "{name} has not finished {ty}; run its sweep again to resume it");
             joined.by_type.extend(run.by_type.remove_entry(&ty));

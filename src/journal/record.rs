@@ -63,7 +63,7 @@ impl Header {
     }
 }
 
-/// What a sweep was asked for. A journal may have several; the last one counts.
+/// What a sweep was asked for. A journal may have several, and [`super::Run::job`] says which counts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     /// The arguments that ask for it again.

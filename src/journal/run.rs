@@ -18,6 +18,8 @@ use crate::upstream::{Sources, Tree};
 /// A job with the most points that a sweep takes is shorter than this.
 const MAX_LINE_BYTES: u64 = 64 << 20;
 
+const NO_JOB: &str = "the journal has no job; run the sweep again";
+
 #[derive(Clone, Debug)]
 pub struct Run {
     pub header: Header,
@@ -42,10 +44,20 @@ pub struct Run {
 impl Run {
     /// Reads the journal of an output folder, or a journal file, which may be compressed with zstd.
     pub fn open(path: &Path) -> Result<Run> {
-        let path = if path.is_dir() { file::in_folder(path) } else { path.to_owned() };
-        let file = File::open(&path)
+        if path.is_dir() {
+            let plain = path.join(FILE_NAME);
+            return match file::newest(path, || Run::open_file(&plain))? {
+                Some(newest) => Ok(newest.run),
+                None => Run::open_file(&plain),
+            };
+        }
+        Run::open_file(path)
+    }
+
+    pub(super) fn open_file(path: &Path) -> Result<Run> {
+        let file = File::open(path)
             .with_context(|| format!("cannot open {}; pass the output folder of a sweep", path.display()))?;
-        let run = file::Text::of(&path, file).and_then(Run::read);
+        let run = file::Text::of(path, file).and_then(Run::read);
         run.and_then(|run| run.context("it is empty; run the sweep again"))
             .with_context(|| format!("cannot read {}", path.display()))
     }
@@ -138,10 +150,26 @@ impl Run {
     /// Whether `other` has all the samples of this run.
     pub fn is_within(&self, other: &Run) -> bool {
         let has = |own: &Run, other: &Run| {
-            own.header == other.header
+            own.header.difference(&other.header).is_none()
+                && own.header.replay == other.header.replay
                 && own.by_type.iter().all(|(ty, records)| other.records(*ty).starts_with(records))
         };
         self.cards().all(|own| other.cards().any(|other| has(own, other)))
+    }
+
+    /// Whether `other` has all that this run has, as it does if it went on from this one.
+    pub(super) fn is_continued_by(&self, other: &Run) -> bool {
+        // A real sweep takes the place of a null test.
+        let is_replaced = self.is_null_test() && !other.is_null_test();
+        let has_the_sweep = self.is_within(other) && self.jobs.iter().all(|job| other.jobs.contains(job));
+        (has_the_sweep || (is_replaced && self.header.difference(&other.header).is_none()))
+            && self.verifications.iter().all(|one| other.verifications.contains(one))
+            && self.costs.iter().all(|one| other.costs.contains(one))
+    }
+
+    /// Its journal, as [`file::COMPRESSED_NAME`] holds one.
+    pub fn compressed(&self) -> Result<Vec<u8>> {
+        Ok(zstd::encode_all(self.to_text()?.as_bytes(), zstd::DEFAULT_COMPRESSION_LEVEL)?)
     }
 
     /// Writes it as the journal of `folder`, whole or not at all.
@@ -163,8 +191,27 @@ impl Run {
         Ok(text)
     }
 
+    /// The job that the outputs are for. A later job counts only once it can take an earlier one's place, so that
+    /// a finished run stays finished while a sweep adds to it.
     pub fn job(&self) -> Result<&Job> {
-        self.jobs.last().context("the journal has no job; run the sweep again")
+        let counting =
+            self.jobs.iter().reduce(|earlier, later| if self.replaces(later, earlier) { later } else { earlier });
+        counting.context(NO_JOB)
+    }
+
+    /// What the latest sweep was asked for, however far it came.
+    pub fn last_job(&self) -> Result<&Job> {
+        self.jobs.last().context(NO_JOB)
+    }
+
+    fn replaces(&self, later: &Job, earlier: &Job) -> bool {
+        let done = |job: &Job| job.own_types().into_iter().filter(|ty| self.is_done(job, *ty)).collect::<Vec<_>>();
+        let (done_later, done_earlier) = (done(later), done(earlier));
+        if done_later.is_empty() {
+            return done_earlier.is_empty();
+        }
+        let mut pending = later.own_types().into_iter().filter(|ty| !done_later.contains(ty));
+        !pending.any(|ty| done_earlier.contains(&ty))
     }
 
     /// The measured files that this run's GPU reads in `tree`.

@@ -28,6 +28,15 @@ pub struct Verification {
     pub card: String,
     /// [`crate::upstream::Sources::fingerprint`] of the stock side.
     pub sources: String,
+    /// A hash of the stock side's whole tree, the files outside ggml included.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tree: Option<String>,
+    /// A hash of all that was run: both builds, the card and the environment. Without it, nothing is reused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub build_stamp: Option<String>,
+    /// A hash of what was asked of those builds: the settings, the tests and the tolerance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub test_stamp: Option<String>,
     /// The hash of each patch that the patched side had.
     pub patches: BTreeMap<Patch, String>,
     /// The timings are llama-bench's, and not our driver's.

@@ -8,8 +8,8 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
-use crate::emit::{self, Findings, TypeFindings};
-use crate::journal::{Job, Journal, Run, file};
+use crate::emit::{self, Earlier, Findings, Outputs, TypeFindings};
+use crate::journal::{Job, Run};
 use crate::levers::{self, Patcher, Space};
 use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
@@ -22,35 +22,6 @@ pub struct Written {
     pub summary: String,
     /// Ctrl-C ended the sweep before all types were done.
     pub interrupted: bool,
-}
-
-/// An output folder, locked so that a command can add to its journal.
-pub struct Opened {
-    pub journal: Journal,
-    pub run: Run,
-    /// The folder's files.
-    pub patches: BTreeMap<Patch, String>,
-    /// What they were decided under.
-    pub policy: Policy,
-}
-
-pub fn open(folder: &Path) -> Result<Opened> {
-    let patches = emit::read_patches(folder)?;
-    let empty = || format!("{} holds no run; pass the output folder of a sweep", folder.display());
-    // Locking would create a journal where there is none.
-    ensure!(file::in_folder(folder).exists(), empty());
-    let (journal, run) = Journal::lock(folder)?;
-    let run = run.with_context(empty)?;
-    let policy = emit::read_policy(folder)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)?;
-    Ok(Opened { journal, run, patches, policy })
-}
-
-/// The error for a folder whose patch files were edited, or written by another release.
-pub fn other_patches(folder: &Path) -> String {
-    format!(
-        "the patches in {0} are not those that its journal gives; `mmq-tune emit {0}` writes them again",
-        folder.display()
-    )
 }
 
 /// The tree that the user names, or else the one that the journal does, as it is now.
@@ -179,21 +150,29 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: 
     Ok(Findings { others: all, ..first })
 }
 
-pub fn write(run: &Run, tree: &Tree, policy: &Policy, out: &Path) -> Result<Written> {
+/// Decides, and replaces the outputs in `out`. `earlier` gives the run that those were written from.
+pub fn write(
+    run: &Run,
+    tree: &Tree,
+    policy: &Policy,
+    out: &Path,
+    earlier: impl FnOnce() -> Result<Option<Earlier>>,
+) -> Result<Written> {
     let targets = targets(run, tree)?;
     let findings = findings(run, tree, &targets, policy)?;
-    let files = emit::write(&findings, out)?;
-    Ok(Written { summary: emit::summary(&findings, out, &files), interrupted: false })
+    let outputs = Outputs::new(&findings, out)?;
+    outputs.keep_earlier(&findings, earlier)?;
+    Ok(Written { summary: emit::summary(&findings, out, &outputs.write()?), interrupted: false })
 }
 
 /// Ends a sweep that has written its journal to `out`.
-pub fn finish(run: &Run, tree: &Tree, out: &Path) -> Result<Written> {
+pub fn finish(run: &Run, tree: &Tree, out: &Path, earlier: Option<Earlier>) -> Result<Written> {
     let job = run.job()?;
     match job.shard.filter(|_| job.own_types().is_empty()) {
         Some(shard) => {
             let summary = format!("Shard {shard} has no type: there are only {}.", job.workload.types.len());
             Ok(Written { summary, interrupted: false })
         }
-        None => write(run, tree, &job.policy, out),
+        None => write(run, tree, &job.policy, out, || Ok(earlier)),
     }
 }

@@ -8,10 +8,13 @@ use itertools::Itertools;
 use crate::compile::{self, CostMeter};
 use crate::digest::digest;
 use crate::domain::{BuildCost, Patch};
-use crate::emit::Findings;
 use crate::journal::cost::PatchCost;
+use crate::patterns::regex;
 use crate::turns::{self, Turns};
+use crate::upstream::checkout::Checkout;
 use crate::upstream::edit::Edited;
+use crate::upstream::tree::cuda_path;
+use crate::upstream::{Arch, Tree};
 
 /// A source file within the folder of GPU kernels, with one patch applied or none.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,17 +23,16 @@ struct Compilation {
     patch: Option<Patch>,
 }
 
-/// Compiles each patch alone, and the same files in stock.
-pub fn measure(findings: &Findings, jobs: usize) -> Result<Vec<PatchCost>> {
-    let arch = findings.target.arch;
+/// Compiles each patch alone, and the same files in stock. `tree` has none of the patches.
+pub fn measure(patches: &BTreeMap<Patch, String>, tree: &Tree, arch: Arch, jobs: usize) -> Result<Vec<PatchCost>> {
     let compiler = compile::find_compiler(arch.vendor())?;
     compiler.supports(arch)?;
 
-    let mut sources = BTreeMap::from([(None, Edited::new(findings.tree))]);
+    let mut sources = BTreeMap::from([(None, Edited::new(tree))]);
     let mut by_patch: BTreeMap<Patch, Vec<Compilation>> = BTreeMap::new();
-    for &patch in findings.patches.keys() {
-        let source = findings.patcher().edited(&[patch])?;
-        by_patch.insert(patch, compilations(findings, patch, &source));
+    for (&patch, text) in patches {
+        let source = with_patch(tree, patch, text)?;
+        by_patch.insert(patch, compilations(patch, text, &source));
         sources.insert(Some(patch), source);
     }
 
@@ -47,7 +49,7 @@ pub fn measure(findings: &Findings, jobs: usize) -> Result<Vec<PatchCost>> {
         let side = |side: Option<Patch>| all.iter().filter(|one| one.patch == side).map(|one| costs[one]).sum();
         PatchCost {
             patch,
-            hash: digest([&findings.patches[&patch]]),
+            hash: digest([&patches[&patch]]),
             compiler: compiler.version().to_owned(),
             stock: side(None),
             patched: side(Some(patch)),
@@ -56,15 +58,25 @@ pub fn measure(findings: &Findings, jobs: usize) -> Result<Vec<PatchCost>> {
     Ok(by_patch.iter().map(cost_of).collect())
 }
 
+fn with_patch<'a>(tree: &'a Tree, patch: Patch, text: &str) -> Result<Edited<'a>> {
+    let (mut source, kernel_folder) = (Edited::new(tree), format!("{}{}", tree.prefix, cuda_path("")));
+    for (path, text) in Checkout::changes_of(tree, patch, text)? {
+        source.write(path.trim_start_matches(&kernel_folder), text.unwrap_or_default());
+    }
+    Ok(source)
+}
+
 /// The source files that the patch edits or adds. Where it changes a type's rows in the shared table, that type's MMQ too.
-fn compilations(findings: &Findings, patch: Patch, source: &Edited) -> Vec<Compilation> {
+fn compilations(patch: Patch, text: &str, source: &Edited) -> Vec<Compilation> {
     let edited = source.changed.keys().filter(|name| name.ends_with(".cu")).cloned();
-    let with_rows =
-        findings.tuning.iter().filter(|(_, tuned)| patch == Patch::Table && tuned.patches().contains(&patch));
-    let instances = with_rows.map(|(ty, _)| format!("template-instances/mmq-instance-{ty}.cu").to_lowercase());
+    let changed_lines = text.lines().filter(|line| patch == Patch::Table && line.starts_with(['+', '-']));
+    let type_name = regex(r"GGML_TYPE_(\w+)");
+    let types = changed_lines.flat_map(|line| type_name.captures_iter(line)).map(|found| found[1].to_lowercase());
+    let instances = types.unique().map(|ty| format!("template-instances/mmq-instance-{ty}.cu"));
+    let instances = instances.filter(|name| source.tree.cuda_file(name).is_ok());
     let mut all = Vec::new();
     for name in edited.chain(instances) {
-        if findings.tree.cuda_file(&name).is_ok() {
+        if source.tree.cuda_file(&name).is_ok() {
             all.push(Compilation { name: name.clone(), patch: None });
         }
         all.push(Compilation { name, patch: Some(patch) });

@@ -1,8 +1,8 @@
 //! A sweep on real GPUs.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
 use super::plan::{self, Work};
@@ -10,11 +10,12 @@ use super::progress::Progress;
 use super::running::{Gpu, Shared, Sweep};
 use super::searches::{EvidenceByType, search_all, settle_all};
 use super::stop::Stop;
-use super::{Options, conclude};
+use super::{Options, conclude, stored};
 use crate::cache::Root;
 use crate::children;
 use crate::compile::{self, Builder, Compiler};
 use crate::domain::QuantType;
+use crate::emit::Earlier;
 use crate::gpu::{Device, devices};
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
@@ -59,7 +60,9 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
     let space = Space { target: &target, policy: &policy };
 
     let out = options.out_dir(arch);
-    let (journal, mut earlier) = open_journal(&out, header, &job, options.fresh)?;
+    let (journal, held) = Journal::lock(&out)?;
+    let replaced = stored::earlier(held.as_ref(), &tree, &out)?;
+    let mut earlier = resume(&journal, held, &out, header, &job, options.fresh)?;
     if earlier.jobs.last() != Some(&job) {
         journal.append(&Record::Job(job.clone()))?;
         earlier.push(Record::Job(job.clone()));
@@ -90,7 +93,7 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
     // A stop makes whatever is running fail, which is no fault.
     settle_all(&sweep, searched).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
     drop(sweep);
-    Ok(conclude::Written { interrupted: stop.interrupted(), ..write_outputs(&job, &tree, &out)? })
+    Ok(conclude::Written { interrupted: stop.interrupted(), ..write_outputs(&job, &tree, &out, replaced)? })
 }
 
 /// This comes before the search for a GPU, so that a mistake shows on any machine.
@@ -133,16 +136,25 @@ fn announce(sweep: &Sweep, devices: &[Device], earlier: &Run) {
     let done = types.iter().filter(|ty| earlier.is_done(sweep.job, **ty)).count();
     let (devices, compiler) = (devices.iter().join("; "), sweep.compiler.version());
     sweep.progress.say(&format!("{devices}, {compiler}; {done} of {} types are in the journal", types.len()));
+    if earlier.job().is_ok_and(|counting| counting != sweep.job) {
+        sweep.progress.say("the journal's run was asked for other points or levers; its samples are reused, and it stays usable meanwhile");
+    }
 }
 
-fn write_outputs(job: &Job, tree: &Tree, out: &Path) -> Result<conclude::Written> {
+fn write_outputs(job: &Job, tree: &Tree, out: &Path, replaced: Option<Earlier>) -> Result<conclude::Written> {
     let (run, types) = (Run::open(out)?, job.own_types());
+    ensure!(
+        types.is_empty() || run.job()? == run.last_job()?,
+        "stopped before the types that {} had finished were done for this sweep too, so its outputs stay as they were; \
+         the same command resumes",
+        out.display()
+    );
     ensure!(
         types.is_empty() || types.iter().any(|ty| run.is_done(job, *ty)),
         "stopped before any type was done; the same command resumes from {}",
         out.join(file::FILE_NAME).display()
     );
-    conclude::finish(&run, tree, out)
+    conclude::finish(&run, tree, out, replaced)
 }
 
 /// A sweep that resumes stays with the commit that it began on, wherever the branch that it names is now.
@@ -151,25 +163,19 @@ pub fn tree_to_measure(options: &Options) -> Result<Tree> {
     let begun_on = |named: Repository| {
         let of_device = || devices::choose(None, &options.devices(), compile::build_hip_probe).ok()?[0].arch().ok();
         let earlier = Run::open(&options.out_dir(options.arch.or_else(of_device)?)).ok()?;
-        earlier.job().ok()?.commit.clone().filter(|commit| commit.repository == named)
+        earlier.last_job().ok()?.commit.clone().filter(|commit| commit.repository == named)
     };
     let Some(commit) = named.and_then(begun_on) else { return options.tree() };
     crate::note(&format!("staying with {commit}; --fresh takes the newest"));
     Tree::at_commit(&commit, options.cache.as_deref())
 }
 
-/// The folder's journal, ready for more records of `header`'s kind, and what it holds already.
-fn open_journal(out: &Path, header: Header, job: &Job, fresh: bool) -> Result<(Journal, Run)> {
-    let (journal, earlier) = Journal::lock(out)?;
+/// Makes the journal of `out`, which has `held`, ready for more records of `header`'s kind. Returns what stays in it.
+fn resume(journal: &Journal, held: Option<Run>, out: &Path, header: Header, job: &Job, fresh: bool) -> Result<Run> {
     // A replay's journal is only a copy, and one without records has nothing to lose.
-    let mut earlier = earlier.filter(|run| !run.header.replay && !run.by_type.is_empty());
-    // A compressed journal is not written to, and so needs no copy.
-    if earlier.take_if(|_| fresh).is_some() && file::in_folder(out) == out.join(file::FILE_NAME) {
-        let mut names = (1..).map(|number: u32| out.join(format!("run-{number}.jsonl")));
-        let aside: PathBuf = names.find(|path| !path.exists()).context("no name is free")?;
-        std::fs::copy(out.join(file::FILE_NAME), &aside)
-            .with_context(|| format!("cannot write {}", aside.display()))?;
-        crate::note(&format!("the earlier journal is now {}", aside.display()));
+    let mut earlier = held.filter(|run| !run.header.replay && !run.by_type.is_empty());
+    if earlier.take_if(|_| fresh).is_some() {
+        journal.copy_aside()?;
     }
     let difference = |run: &Run| match run.header.difference(&header) {
         None if !run.others.is_empty() => Some("of several cards".into()),
@@ -193,5 +199,5 @@ fn open_journal(out: &Path, header: Header, job: &Job, fresh: bool) -> Result<(J
     if earlier.is_none() {
         journal.append(&Record::Header(header.clone()))?;
     }
-    Ok((journal, earlier.unwrap_or_else(|| Run::new(header))))
+    Ok(earlier.unwrap_or_else(|| Run::new(header)))
 }

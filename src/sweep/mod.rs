@@ -16,5 +16,6 @@ pub mod replayed;
 mod running;
 mod searches;
 pub mod stop;
+pub mod stored;
 
 pub use options::Options;

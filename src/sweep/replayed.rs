@@ -120,10 +120,11 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
 
     let (journal, earlier) = Journal::lock(&out)?;
     ensure!(
-        earlier.is_none_or(|run| run.header.replay),
+        earlier.as_ref().is_none_or(|run| run.header.replay),
         "{} holds a measured run, which a replay never overwrites; choose another folder with --out",
         out.display()
     );
+    let earlier = super::stored::earlier(earlier.as_ref(), &tree, &out)?;
     journal.keep(None)?;
     let sources = Sources {
         kernel_files: tree.sources().read_by(target.arch, &tree).kernel_files,
@@ -137,5 +138,5 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
         .chain(observations.into_iter().map(Record::Observed))
         .chain(done)
         .try_for_each(|record| journal.append(&record))?;
-    conclude::finish(&Run::open(&out)?, &tree, &out)
+    conclude::finish(&Run::open(&out)?, &tree, &out, earlier)
 }

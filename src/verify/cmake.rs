@@ -13,7 +13,7 @@ use itertools::Itertools;
 
 use super::sources::Sources;
 use crate::children;
-use crate::compile::Compiler;
+use crate::compile::{Compiler, FLAG_VARIABLES};
 use crate::digest::digest;
 use crate::upstream::Arch;
 
@@ -31,6 +31,9 @@ const FLAGS: [&str; 9] = [
     "-DLLAMA_CURL=OFF",
     "-DLLAMA_OPENSSL=OFF",
 ];
+
+const CMAKE_VARIABLES: [&str; 9] =
+    ["CC", "CXX", "CUDAHOSTCXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "HIPFLAGS", "LDFLAGS", "CMAKE_TOOLCHAIN_FILE"];
 
 pub const DRIVER: &str = "mmq-tune-driver";
 pub const LLAMA_BENCH: &str = "llama-bench";
@@ -56,13 +59,20 @@ pub fn check_tools() -> Result<()> {
     Ok(())
 }
 
+/// The build options that the environment gives, as `NAME=value`. CMake reads its own only in a new build folder.
+fn options_in_environment() -> impl Iterator<Item = String> {
+    let names = CMAKE_VARIABLES.into_iter().chain(FLAG_VARIABLES);
+    names.filter_map(|name| Some(format!("{name}={}", std::env::var_os(name)?.display())))
+}
+
 impl BuildFolder {
     pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<BuildFolder> {
         check_tools()?;
         let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(arch)].concat();
         flags.extend(which::which("ninja").is_ok().then(|| "-GNinja".to_owned()));
         // A build folder holds its own path, so a cache that has moved gets another.
-        let key = digest([&flags.join(" "), compiler.version(), &cache.to_string_lossy()]);
+        let parts = [flags.join(" "), compiler.version().to_owned(), cache.display().to_string()];
+        let key = digest(parts.into_iter().chain(options_in_environment()));
         let folder = cache.join(format!("{arch}-{key}"));
         let lock = std::fs::create_dir_all(&folder)
             .and_then(|()| File::create(folder.join("lock")))

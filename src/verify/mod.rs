@@ -12,6 +12,7 @@ mod programs;
 mod random_model;
 mod settings;
 mod sources;
+mod stamp;
 mod subject;
 mod timing;
 
@@ -24,7 +25,7 @@ use crate::cache::Part;
 use crate::gpu::{self, devices};
 use crate::journal::verification::{BackendOps, Speed, Verification};
 use crate::journal::{Record, Run};
-use crate::sweep::conclude;
+use crate::sweep::stored::Opened;
 use crate::{compile, note};
 use builds::Sides;
 use cmake::BACKEND_OPS;
@@ -49,34 +50,26 @@ pub struct Verified {
 /// Measures each model, adds it to the run's journal and report, and returns what it measured.
 pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Verified> {
     let (settings, timing) = (Settings::parse(&options.settings)?, options.timing()?);
-    let opened = conclude::open(&options.run)?;
+    let mut opened = Opened::new(&options.run)?;
     let (plan, sources) = Plan::new(options, &opened, &settings, timing)?;
-    let conclude::Opened { journal, mut run, policy, .. } = opened;
 
-    let archs = run.cards().map(|run| run.header.card.arch).collect_vec();
+    let archs = opened.run.cards().map(|run| run.header.card.arch).collect_vec();
     let device = devices::choose_for(&archs, options.device, compile::build_hip_probe)?;
     let builds = Builds::new(device, options.cache.as_deref(), crate::arguments::jobs(options.jobs), options.purpose)?;
     let sides = builds.build_both(sources, &plan.flags)?;
     let _gpu = gpu::lock::reserve([&builds.device], note, || true);
-    let built = Built { options, arguments, plan: &plan, builds: &builds, sides };
+    let (build_stamp, test_stamp) = (stamp::of_builds(&sides, &builds.device)?, stamp::of_tests(options, &plan.timing));
+    let built = Built { options, arguments, plan: &plan, builds: &builds, sides, build_stamp, test_stamp };
 
-    if let Some(same) = built.done_before(&run) {
+    if let Some(same) = built.done_before(&opened.run) {
         return Ok(Verified { verifications: vec![same.clone()], patched: built.sides.patched });
     }
-    let backend_ops = built.test_operations(&run)?;
-    journal.keep(Some(&run))?;
+    let backend_ops = built.test_operations(&opened.run)?;
     let mut verifications = Vec::new();
     for subject in &plan.subjects {
         let verification = built.measure(subject, backend_ops.clone())?;
-        journal.append(&Record::Verified(verification.clone()))?;
-        run.verifications.push(verification.clone());
+        opened.add([Record::Verified(verification.clone())], &plan.measured)?;
         verifications.push(verification);
-        if plan.is_current {
-            conclude::write(&run, &plan.measured, &policy, &options.run)?;
-        }
-    }
-    if !plan.is_current {
-        note("these patches are an earlier release's, so the results are in the journal and not in report.md");
     }
     Ok(Verified { verifications, patched: built.sides.patched })
 }
@@ -88,21 +81,23 @@ struct Built<'a> {
     plan: &'a Plan,
     builds: &'a Builds,
     sides: Sides<Programs>,
+    build_stamp: String,
+    test_stamp: String,
 }
 
 impl Built<'_> {
     fn is_build_of(&self, earlier: &Verification) -> bool {
-        earlier.patches == self.plan.hashes
-            && earlier.sources == self.plan.fingerprint
-            && earlier.card == self.builds.device.name
+        earlier.patches == self.plan.hashes && earlier.build_stamp.as_ref() == Some(&self.build_stamp)
     }
 
     /// `optimize` goes on where it stopped. Whoever runs `verify` again wants to measure again.
     fn done_before<'r>(&self, run: &'r Run) -> Option<&'r Verification> {
-        let is_of_model =
-            |one: &Verification| self.plan.subjects.iter().all(|subject| subject.stamp() == one.model_stamp.as_ref());
+        let is_of_model = |one: &Verification| {
+            let is_it = |subject: &Subject| subject.title() == one.model && subject.stamp() == one.model_stamp.as_ref();
+            self.plan.subjects.iter().all(is_it)
+        };
         let mut of_this_build = run.verifications.iter().filter(|one| self.is_build_of(one));
-        let same = of_this_build.rfind(|one| one.arguments == self.arguments && is_of_model(one));
+        let same = of_this_build.rfind(|one| one.test_stamp.as_ref() == Some(&self.test_stamp) && is_of_model(one));
         same.filter(|_| self.options.purpose == Purpose::Install)
     }
 
@@ -139,6 +134,9 @@ impl Built<'_> {
             settings: options.settings.clone(),
             card: builds.device.name.clone(),
             sources: plan.fingerprint.clone(),
+            tree: Some(plan.tree.clone()),
+            build_stamp: Some(self.build_stamp.clone()),
+            test_stamp: Some(self.test_stamp.clone()),
             patches: plan.hashes.clone(),
             llama_bench: sides.stock.llama_bench,
             logits,

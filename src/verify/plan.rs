@@ -13,8 +13,8 @@ use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
 use crate::journal::Run;
-use crate::journal::record::FORMAT;
-use crate::sweep::conclude::{self, Opened};
+use crate::sweep::conclude;
+use crate::sweep::stored::Opened;
 use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
 use crate::workload::type_names;
@@ -22,10 +22,10 @@ use crate::workload::type_names;
 pub struct Plan {
     /// The tree that the sweep measured, which the report is written from.
     pub measured: Tree,
-    /// An earlier release drew other patches from its journals. Those are verified as they are, and its report stays.
-    pub is_current: bool,
     /// Of the stock side's kernels.
     pub fingerprint: String,
+    /// A hash of the stock side's whole tree.
+    pub tree: String,
     /// Of each patch that the patched side has.
     pub hashes: BTreeMap<Patch, String>,
     pub touched_types: Vec<QuantType>,
@@ -56,17 +56,17 @@ impl Plan {
             .or_else(|error| conclude::measured_tree(run, None, cache, patches).map_err(|_| error))?;
 
         let targets = conclude::targets(run, &measured)?;
-        let findings = conclude::findings(run, &measured, &targets, policy)?;
-        let is_current = findings.patches == *patches;
-        ensure!(is_current || run.stored_format < FORMAT, conclude::other_patches(&options.run));
+        let findings = opened.findings(&measured, &targets);
+        crate::emit::amend::check_plot(&options.run)?;
         let chosen = Patch::chosen(patches.keys(), &options.only);
         ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 
         let all_types = tree.types.iter().map(|info| info.ty);
         let types = all_types.filter(|ty| run.by_type.contains_key(ty) && policy.writes(*ty)).collect_vec();
+        // Patches that are not today's decision may touch any of the run's types.
         let is_touched = |ty: &QuantType| {
-            let patches = findings.tuning.get(ty).map(|tuned| tuned.patches()).unwrap_or_default();
-            !is_current || patches.iter().any(|patch| chosen.contains(patch))
+            let Some(findings) = &findings else { return true };
+            findings.tuning.get(ty).is_some_and(|tuned| tuned.patches().iter().any(|patch| chosen.contains(patch)))
         };
         let touched_types = types.iter().copied().filter(is_touched).collect();
         let subjects = subjects(options, run, &tree, &types)?;
@@ -76,8 +76,8 @@ impl Plan {
         let patched = whole.with(checkout.changes(&chosen)?);
         let plan = Plan {
             measured,
-            is_current,
             fingerprint,
+            tree: stock.digest(),
             hashes: chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect(),
             touched_types,
             backend_ops_source: patched.text(backend_ops::SOURCE).filter(|_| !options.no_backend_ops).map(String::from),

@@ -37,7 +37,8 @@ fn drop_list(run: &Path) {
 fn a_folder_with_no_journal_is_refused_if_it_has_the_name_of_an_output() {
     let folder = with_run();
     let writers = ["emit run", "merge one.jsonl", "sweep --replay one.jsonl"];
-    let names = ["report.md", "results.csv", "dense.patch", "probes-3.csv", "tokens.svg", "mmq-config-ampere.cuh"];
+    let names = ["report.md", "results.csv", "dense.patch", "probes-3.csv", "mmq-config-ampere.cuh"];
+    let names = [&names[..], &["tflops.svg", "speedup.svg", "generation.svg", "tokens.svg"]].concat();
     for (index, (name, writer)) in names.into_iter().zip(writers.iter().cycle()).enumerate() {
         let out = folder.path().join(index.to_string());
         std::fs::create_dir(&out).unwrap();
@@ -83,6 +84,23 @@ fn a_users_files_in_a_run_folder_stay_and_block_only_the_output_of_their_name() 
         tool_in(&folder, line).fails(1, &["has report.md,"]);
     }
     assert!(contents(&run) == before);
+}
+
+#[test]
+fn every_output_is_known_as_ours_and_a_users_file_of_its_name_is_not() {
+    let folder = scratch();
+    let run = folder.path().join("run");
+    tool_in(&folder, "sweep --replay --types q8_0 --model Llama-3-8B --ubatch 1,64 --out run").ok();
+    let ours = contents(&run);
+    assert!(ours.contains_key("generation.svg"));
+    for (name, text) in ours.iter().filter(|(name, _)| name.ends_with(".svg")) {
+        std::fs::write(run.join(name), "<svg>mine</svg>").unwrap();
+        tool_in(&folder, "emit run").fails(1, &[&format!("has {name},")]);
+        assert_eq!(read(run.join(name)), "<svg>mine</svg>");
+        std::fs::write(run.join(name), text).unwrap();
+    }
+    tool_in(&folder, "emit run").ok();
+    assert!(contents(&run) == ours);
 }
 
 #[test]

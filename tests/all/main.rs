@@ -22,6 +22,7 @@ mod rules;
 mod rust_table;
 mod settings;
 mod small_batches;
+mod stored;
 mod support;
 #[cfg(feature = "hip")]
 mod toolchain;

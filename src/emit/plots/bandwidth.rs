@@ -21,7 +21,7 @@ pub fn render(title: &str, findings: &Findings, models: &[(String, Bandwidth)]) 
     let x = |rate: f64| NAMES + (f64::from(WIDTH as i32 - NAMES - NUMBERS) * rate / largest) as i32;
     let aligned = |side: HPos| font(14).pos(Pos::new(side, VPos::Center));
     let bottom = MODEL * models.len() as i32;
-    figure(title, findings, (bottom + 2 * BAR) as u32, |area| {
+    figure(title, findings.run, (bottom + 2 * BAR) as u32, |area| {
         for (top, (name, own)) in (0..).step_by(MODEL as usize).zip(models) {
             area.draw_text(&label(name, 44), &aligned(HPos::Right), (NAMES - 8, top + BAR))?;
             let bars = [(top, "stock", own.stock), (top + BAR, "tuned", own.tuned)];

@@ -37,7 +37,7 @@ pub fn render(title: &str, findings: &Findings) -> Result<String> {
     let middle = |size: u32| font(size).pos(Pos::new(HPos::Center, VPos::Center));
     let top = |row: usize| (row as i32 + 2) * ROW;
 
-    figure(title, findings, (top(findings.types.len()) + GAP) as u32, |area| {
+    figure(title, findings.run, (top(findings.types.len()) + GAP) as u32, |area| {
         for (row, of_type) in findings.types.iter().enumerate() {
             let style = font(14).pos(Pos::new(HPos::Right, VPos::Center));
             area.draw_text(of_type.problem.ty.name(), &style, (NAMES - 8, top(row) + ROW / 2))?;

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use plotters::prelude::*;
 
 use super::{Area, COLOURS, INK, WIDTH, figure, font, label, ubatch_label};
-use crate::emit::Findings;
+use crate::journal::Run;
 
 const PANEL_HEIGHT: u32 = 280;
 const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
@@ -16,10 +16,10 @@ pub struct Panel {
     pub points: Vec<(u32, [f64; 2])>,
 }
 
-pub fn render(title: &str, findings: &Findings, tuned: &str, panels: &[Panel]) -> Result<String> {
+pub fn render(title: &str, run: &Run, tuned: &str, panels: &[Panel]) -> Result<String> {
     let columns = if panels.len() == 4 { 2 } else { panels.len().clamp(1, 3) };
     let rows = panels.len().div_ceil(columns).max(1);
-    figure(title, findings, PANEL_HEIGHT * rows as u32, |area| {
+    figure(title, run, PANEL_HEIGHT * rows as u32, |area| {
         let mut panels = panels.iter().zip(area.split_evenly((rows, columns)));
         panels.try_for_each(|(panel, area)| draw(panel, &area, ["stock", tuned], WIDTH as usize / columns / 7))
     })

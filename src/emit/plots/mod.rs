@@ -8,18 +8,30 @@ use anyhow::Result;
 use itertools::Itertools;
 use plotters::coord::Shift;
 use plotters::prelude::*;
+use strum::VariantArray;
 
-use super::Findings;
 use super::findings::ModelTime;
 use super::generation::{Bandwidth, Generation};
+use super::{Findings, PatchSet};
 use crate::domain::Model;
+use crate::journal::Run;
 use crate::journal::verification::Verification;
 use lines::Panel;
 
-pub const TFLOPS: &str = "tflops.svg";
-pub const SPEEDUP: &str = "speedup.svg";
-pub const GENERATION: &str = "generation.svg";
-pub const TOKENS: &str = "tokens.svg";
+pub use Plot::{Generation as GENERATION, Speedup as SPEEDUP, Tflops as TFLOPS, Tokens as TOKENS};
+
+/// It is shown as its file's name.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
+pub enum Plot {
+    #[strum(to_string = "tflops.svg")]
+    Tflops,
+    #[strum(to_string = "speedup.svg")]
+    Speedup,
+    #[strum(to_string = "generation.svg")]
+    Generation,
+    #[strum(to_string = "tokens.svg")]
+    Tokens,
+}
 
 const WIDTH: u32 = 900;
 const INK: RGBColor = RGBColor(0x24, 0x29, 0x2f);
@@ -45,9 +57,9 @@ fn ubatch_label(n: u32) -> String {
 }
 
 /// An SVG file with this title, above what `draw` puts into `height` pixels.
-fn figure(title: &str, findings: &Findings, height: u32, draw: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
+fn figure(title: &str, run: &Run, height: u32, draw: impl FnOnce(&Area) -> Result<()>) -> Result<String> {
     const HEAD: u32 = 40;
-    let replay = if findings.run.header.replay { " (replay)" } else { "" };
+    let replay = if run.header.replay { " (replay)" } else { "" };
     let mut svg = String::new();
     let root = SVGBackend::with_string(&mut svg, (WIDTH, HEAD + height)).into_drawing_area();
     root.fill(&WHITE)?;
@@ -58,12 +70,12 @@ fn figure(title: &str, findings: &Findings, height: u32, draw: impl FnOnce(&Area
     Ok(svg)
 }
 
-fn timed<'a>(findings: &Findings<'a>) -> Vec<&'a Verification> {
-    findings.verified().into_iter().filter(|verification| !verification.tests.is_empty()).collect()
+fn timed<'a>(set: PatchSet<'a, '_>) -> Vec<&'a Verification> {
+    set.verified().into_iter().filter(|verification| !verification.tests.is_empty()).collect()
 }
 
-pub fn has_tokens(findings: &Findings) -> bool {
-    !timed(findings).is_empty()
+pub fn has_tokens(set: PatchSet) -> bool {
+    !timed(set).is_empty()
 }
 
 fn bandwidths(findings: &Findings) -> Vec<(String, Bandwidth)> {
@@ -75,33 +87,61 @@ pub fn has_generation(findings: &Findings) -> bool {
     !bandwidths(findings).is_empty()
 }
 
-/// Each plot's file name and text.
-pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
-    let card = label(&findings.run.header.card.name, 40);
-    let tflops = |(model, times): (&Model, Vec<ModelTime>)| {
+impl Plot {
+    /// How its title starts, in every release.
+    pub fn title(self) -> &'static str {
+        match self {
+            Plot::Tflops => "TFLOPS of each model's matmuls",
+            Plot::Speedup => "Speedup per operation by type and ubatch",
+            Plot::Generation => "GB/s of each model's matmuls in generation",
+            Plot::Tokens => "Prompt tokens per second in llama.cpp",
+        }
+    }
+
+    /// `None` if the run has nothing for it to show.
+    fn render(self, findings: &Findings) -> Result<Option<String>> {
+        let title = format!("{}, {}", self.title(), label(&findings.run.header.card.name, 40));
+        Ok(match self {
+            Plot::Tflops => Some(tflops(&title, findings)?),
+            Plot::Speedup => Some(heat_map::render(&title, findings)?),
+            Plot::Generation if has_generation(findings) => {
+                Some(bandwidth::render(&title, findings, &bandwidths(findings))?)
+            }
+            Plot::Generation => None,
+            Plot::Tokens => tokens(findings.patch_set())?,
+        })
+    }
+}
+
+fn tflops(title: &str, findings: &Findings) -> Result<String> {
+    let panel = |(model, times): (&Model, Vec<ModelTime>)| {
         let point = |time: &ModelTime| (time.n, [time.base_us, time.tuned_us()].map(|us| time.flops / us / 1e6));
         Panel { title: findings.title(model), points: times.iter().map(point).collect() }
     };
     let models = findings.first_models().into_iter().take(MAX_PANELS);
-    let title = format!("TFLOPS of each model's matmuls, {card}");
-    let mut plots = vec![
-        (TFLOPS.into(), lines::render(&title, findings, "tuned", &models.map(tflops).collect_vec())?),
-        (SPEEDUP.into(), heat_map::render(&format!("Speedup per operation by type and ubatch, {card}"), findings)?),
-    ];
-    if has_generation(findings) {
-        let title = format!("GB/s of each model's matmuls in generation, {card}");
-        plots.push((GENERATION.into(), bandwidth::render(&title, findings, &bandwidths(findings))?));
+    lines::render(title, findings.run, "tuned", &models.map(panel).collect_vec())
+}
+
+/// `None` if no model was timed with these patches.
+pub fn tokens(set: PatchSet) -> Result<Option<String>> {
+    let timed = timed(set);
+    if timed.is_empty() {
+        return Ok(None);
     }
-    let tokens = |verification: &&Verification| Panel {
+    let panel = |verification: &&Verification| Panel {
         title: verification.model.clone(),
         points: verification.tests.iter().filter_map(|test| Some((test.ubatch?, test.speeds()))).collect(),
     };
-    let timed = timed(findings);
-    if !timed.is_empty() {
-        let cards = timed.iter().map(|verification| label(&verification.card, 40)).unique().join(", ");
-        let (title, panels) = (format!("Prompt tokens per second in llama.cpp, {cards}"), timed.iter().map(tokens));
-        plots
-            .push((TOKENS.into(), lines::render(&title, findings, "patched", &panels.take(MAX_PANELS).collect_vec())?));
+    let cards = timed.iter().map(|verification| label(&verification.card, 40)).unique().join(", ");
+    let panels = timed.iter().map(panel).take(MAX_PANELS).collect_vec();
+    lines::render(&format!("{}, {cards}", Plot::Tokens.title()), set.run, "patched", &panels).map(Some)
+}
+
+/// Each plot's file name and text.
+pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
+    let mut plots = Vec::new();
+    for plot in Plot::VARIANTS {
+        plots.extend(plot.render(findings)?.map(|text| (plot.to_string(), text)));
     }
     Ok(plots)
 }

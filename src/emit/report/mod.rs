@@ -1,5 +1,6 @@
 //! `report.md`: data and method for a pull request. Each section has a budget, so the whole fits a GitHub comment.
 
+pub mod amend;
 mod cards;
 mod changes;
 mod costs;
@@ -13,6 +14,7 @@ mod unmeasured;
 mod verified;
 
 use super::Findings;
+use crate::journal::Run;
 use crate::markdown::escape;
 
 /// GitHub takes 65,536 characters. This is in bytes, and leaves room for the user's own words.
@@ -21,15 +23,21 @@ const MAX_BYTES: usize = 62_000;
 /// Room for about 70 points. `results.csv` has the others.
 const OPERATIONS_BYTES_PER_TYPE: usize = 8000;
 
+pub const TITLE: &str = "# MMQ tuning: ";
+
+fn title(run: &Run) -> String {
+    let names = run.cards().map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch));
+    format!("{TITLE}{}\n", itertools::join(names, ", "))
+}
+
 pub fn render(findings: &Findings) -> String {
-    let names = findings.run.cards().map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch));
-    let mut top = vec![format!("# MMQ tuning: {}\n", itertools::join(names, ", ")), verified::warnings(findings)];
+    let mut top = vec![title(findings.run), verified::warnings(findings.patch_set())];
     if findings.run.header.replay {
         top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. No operation was measured for this report, and only what the recording confirmed can be proven here.\n".into());
     }
     top.extend([
         overview::summary(findings),
-        verified::models(findings),
+        verified::models(findings.patch_set()),
         cards::cards(findings),
         overview::models(findings),
         generation::generation(findings),

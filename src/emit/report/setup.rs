@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use crate::domain::stats::quantile;
 use crate::domain::{Batch, LeverName, Observation, Policy};
-use crate::emit::Findings;
+use crate::emit::{Findings, PatchSet};
 use crate::journal::Card;
 use crate::markdown::{self, escape, within};
 use crate::tune::results;
@@ -85,17 +85,24 @@ pub fn setup(findings: &Findings) -> String {
     format!("## Setup and method\n\n{}{rows}\n{method}\n", markdown::head(&["", ""], 2))
 }
 
+fn command(arguments: &[String]) -> String {
+    let command = markdown::command(["mmq-tune"].into_iter().chain(arguments.iter().map(String::as_str)));
+    if command.len() <= MAX_COMMAND_BYTES {
+        command
+    } else {
+        "The command is too long to show; run.jsonl has it.\n".into()
+    }
+}
+
+pub fn verify_commands(set: PatchSet) -> String {
+    let commands = set.verified().into_iter().map(|verification| &verification.arguments).unique();
+    let commands = commands.map(|arguments| format!("\n{}", command(arguments)));
+    within(MAX_COMMAND_BYTES + 100, String::new(), commands, "commands are in run.jsonl")
+}
+
 pub fn reproduce(findings: &Findings) -> String {
     let Findings { job, asked: policy, .. } = findings;
     let mut text = "## Reproduce\n\n".to_owned();
-    let command = |arguments: &Vec<String>| {
-        let command = markdown::command(["mmq-tune"].into_iter().chain(arguments.iter().map(String::as_str)));
-        if command.len() <= MAX_COMMAND_BYTES {
-            command
-        } else {
-            "The command is too long to show; run.jsonl has it.\n".into()
-        }
-    };
     text += &command(&job.arguments);
     if !findings.others.is_empty() {
         text += "\nRun it on each card, then `mmq-tune merge` the output folders.\n";
@@ -115,14 +122,7 @@ pub fn reproduce(findings: &Findings) -> String {
         }
         text += &format!("\nThen, on its output folder:\n\n{}", markdown::command(flags.split(' ')));
     }
-    let verified = findings.verified();
-    let commands = verified.iter().map(|verification| &verification.arguments).unique().map(command);
-    text += &within(
-        MAX_COMMAND_BYTES + 100,
-        String::new(),
-        commands.map(|command| format!("\n{command}")),
-        "commands are in run.jsonl",
-    );
+    text += &verify_commands(findings.patch_set());
     if !findings.patches.is_empty() {
         text += &check_elsewhere(findings);
     }

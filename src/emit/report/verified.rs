@@ -3,51 +3,61 @@
 use itertools::Itertools;
 
 use crate::emit::findings::{speedup, with_interval};
-use crate::emit::{Findings, plots, tokens};
+use crate::emit::{PatchSet, plots, tokens};
 use crate::journal::verification::{NEARLY_PERCENT, Verification, best_ubatch};
 use crate::markdown::{details, escape, head, row, within};
 use crate::names;
 
+fn is_of_other_tree(one: &Verification, other: &Verification) -> bool {
+    one.tree.as_ref().zip(other.tree.as_ref()).is_some_and(|(one, other)| one != other)
+}
+
 /// The model's name, and what else sets this verification apart.
-fn title(findings: &Findings, verification: &Verification) -> String {
+fn title(set: PatchSet, verification: &Verification) -> String {
     let mut parts = vec![escape(&verification.model)];
     if !verification.settings.is_empty() {
         parts.push(format!("with {}", escape(&names::shorten(&verification.settings.join(" ")))));
     }
-    if verification.patches.len() < findings.patches.len() {
+    if verification.patches.len() < set.patches.len() {
         parts.push(format!("only {}", verification.patches.keys().join(" and ")));
     }
-    if !findings.others.is_empty() || verification.card != findings.run.header.card.name {
+    if !set.run.others.is_empty() || verification.card != set.run.header.card.name {
         parts.push(format!("on {}", escape(&verification.card)));
     }
-    if verification.sources != findings.run.header.sources.fingerprint {
+    if verification.sources != set.run.header.sources.fingerprint {
         parts.push(format!("sources {}", escape(&verification.sources)));
+    } else if set.run.verifications.last().is_some_and(|latest| is_of_other_tree(latest, verification)) {
+        parts.push("on an earlier tree".into());
     }
     parts.join(", ")
 }
 
-pub fn warnings(findings: &Findings) -> String {
+/// How each line of [`warnings`] starts.
+pub const WARNING: &str = "> **Warning: ";
+pub const HEADING: &str = "## Tokens per second";
+
+pub fn warnings(set: PatchSet) -> String {
     let warning = |verification: &Verification| {
         let faults = verification.faults();
         let shown = escape(&faults.iter().take(3).join("; "));
-        (!faults.is_empty()).then(|| format!("> **Warning: {}: {shown}.**\n>\n", title(findings, verification)))
+        (!faults.is_empty()).then(|| format!("{WARNING}{}: {shown}.**\n>\n", title(set, verification)))
     };
-    within(2500, String::new(), findings.verified().into_iter().filter_map(warning), "warnings are in run.jsonl")
+    within(2500, String::new(), set.verified().into_iter().filter_map(warning), "warnings are in run.jsonl")
 }
 
 /// What speaks for the patches' results, beside the logits.
-fn evidence(findings: &Findings, verified: &[&Verification]) -> String {
-    let latest = verified.iter().rev().filter(|one| one.patches.len() == findings.patches.len());
+fn evidence(set: PatchSet, verified: &[&Verification]) -> String {
+    let latest = verified.iter().rev().filter(|one| one.patches.len() == set.patches.len());
     let ops = latest.filter_map(|one| one.backend_ops.as_ref()).take(1).map(tokens::backend_ops);
     let perplexities = verified.iter().filter_map(|one| {
         let found = one.perplexity.as_ref()?;
-        Some(format!("{}: {}", title(findings, one), tokens::perplexity(found, &escape(&found.text))))
+        Some(format!("{}: {}", title(set, one), tokens::perplexity(found, &escape(&found.text))))
     });
     within(2000, String::new(), ops.chain(perplexities).map(|line| format!("- {line}.\n")), "models are in run.jsonl")
 }
 
-pub fn models(findings: &Findings) -> String {
-    let verified = findings.verified();
+pub fn models(set: PatchSet) -> String {
+    let verified = set.verified();
     if verified.is_empty() {
         return String::new();
     }
@@ -67,12 +77,12 @@ pub fn models(findings: &Findings) -> String {
         let worst = estimates.min_by(|a, b| a.gain.total_cmp(&b.gain)).map_or("–".into(), with_interval);
         let cells = columns.iter().copied().map(Some).chain([None]).map(at);
         let best = best_ubatch(&verification.patched_speeds()).map_or("–".into(), |ubatch| ubatch.to_string());
-        row([title(findings, verification)].into_iter().chain(cells).chain([worst, best]))
+        row([title(set, verification)].into_iter().chain(cells).chain([worst, best]))
     };
     let table = |verification: &&Verification| {
         let rounds = verification.tests.first().map_or(0, |test| test.stock.len());
         let tool = if verification.llama_bench { "llama-bench" } else { "mmq-tune's driver on llama.h" };
-        let start = format!("**{}**: {}.", title(findings, verification), tokens::logits(verification.logits));
+        let start = format!("**{}**: {}.", title(set, verification), tokens::logits(verification.logits));
         let rows: String = verification.tests.iter().map(|test| row(tokens::cells(test))).collect();
         match rounds {
             0 => format!("{start} It was not timed.\n\n"),
@@ -85,12 +95,12 @@ pub fn models(findings: &Findings) -> String {
     let rest = "models are in run.jsonl";
     [
         format!(
-            "## Tokens per second\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation. \
+            "{HEADING}\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation. \
              The best ubatch is the smallest within {NEARLY_PERCENT}% of the fastest.\n"
         ),
         within(2500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
-        evidence(findings, &verified),
-        if plots::has_tokens(findings) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
+        evidence(set, &verified),
+        if plots::has_tokens(set) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
         details("Every test, with its interval", &within(7000, String::new(), verified.iter().map(table), rest)),
     ]
     .join("\n")

@@ -63,6 +63,11 @@ impl<'a> Checkout<'a> {
         Ok(Tree { commit: self.tree.commit.clone(), ..unpatched })
     }
 
+    /// What one patch changes in a tree that has none of it.
+    pub fn changes_of(tree: &Tree, patch: Patch, text: &str) -> Result<Changes> {
+        Ok(changes_to(tree, &patched(&tree.files, &[Entry::unrecorded(patch, text)?])?))
+    }
+
     /// What to change so that exactly `wanted` of the run's patches are applied.
     pub fn changes(&self, wanted: &BTreeSet<Patch>) -> Result<Changes> {
         let chosen = self.patches.iter().filter(|(patch, _)| wanted.contains(patch));

@@ -80,6 +80,15 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     let newer_model = [("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1200"), ("TEST_MOST_UBATCH", "128")];
     has(&optimize(&folder, &format!("-- {SETTINGS}"), &newer_model).ok().out, &["Prompts at ubatch 16: 1.40x"]);
 
+    // Nor is a build with other options, under other variables, or of a tree that has changed outside ggml.
+    for (speed, variable) in [("1300", ("CXXFLAGS", "-DOTHER")), ("1250", ("GGML_CUDA_DISABLE_GRAPHS", "1"))] {
+        let other = [("TEST_SPEED", speed), newer_model[1], newer_model[2], variable];
+        has(&optimize(&folder, &format!("-- {SETTINGS}"), &other).ok().out, &[&format!("to {speed}.0 tokens")]);
+    }
+    edit(path("llama é/shim.cpp"), "#include", "// pulled\n#include");
+    let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_LOGITS", "nan")]].concat());
+    has(&pulled.ok().out, &["Left out table.patch: with it, its logits differ"]);
+
     // Within 3% of the fastest, the smaller ubatch is the better.
     let slower = optimize(&folder, "-- -t 1", &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]).ok();
     has(&slower.out, &["Left out table.patch: with it, it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);

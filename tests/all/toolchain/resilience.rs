@@ -139,6 +139,13 @@ fn the_budget_ends_a_hung_sweep_with_the_types_that_are_done() {
     has(&ran.out, &["Not done: q8_0", "table.patch"]);
     has(&read(folder.path().join("out/report.md")), &["q8_0: the run ended before"]);
     assert!(!read(folder.path().join("out/run.jsonl")).contains("crashed"));
+
+    // A sweep that asks more of a finished type leaves it finished until it is done anew.
+    let patch = read(folder.path().join("out/table.patch"));
+    let more = "--shape m=512,n=32,k=512 --budget 3s --timeout 1h";
+    sweep(&folder, more, &[("TEST_HIP_HANG", "128")]).fails(1, &["its outputs stay as they were"]);
+    tool_in(&folder, "emit out").ok();
+    assert_eq!(read(folder.path().join("out/table.patch")), patch);
 }
 
 #[test]

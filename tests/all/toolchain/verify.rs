@@ -93,6 +93,30 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
 }
 
 #[test]
+fn patches_that_are_not_todays_decision_are_measured_as_they_are_and_their_report_gets_the_results() {
+    let folder = bench(true);
+    let path = |name: &str| folder.path().join("out").join(name);
+    edit(path("table.patch"), "\n+    CASE", "\n+    /* another fit */ CASE");
+    edit(path("report.md"), "## Plots", "## Plots of another release");
+    std::fs::write(path("run.jsonl.zst"), zstd::encode_all(read(path("run.jsonl")).as_bytes(), 3).unwrap()).unwrap();
+    std::fs::remove_file(path("run.jsonl")).unwrap();
+    let patch = read(path("table.patch"));
+
+    verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "900")]).fails(1, &["slower"]);
+    has(&read(path("report.md"))[..400], &["**Warning: granite"]);
+    has(&verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "1500")]).ok().out, &["Wrote out/report.md"]);
+    run(command("cost out").current_dir(&folder).envs(UNOPTIMIZED)).ok();
+    let report = read(path("report.md"));
+    has(&report, &["| 1.50x |", "## Cost of each patch", "## Plots of another release", "mmq-tune verify out"]);
+    assert!(!report.contains("Warning") && !report.contains("- Tokens per second of whole models"), "{report}");
+    assert_eq!((report.matches("## Tokens per second").count(), read(path("table.patch"))), (1, patch));
+
+    // The plot is known as ours, and goes with the report that shows it.
+    has(&tool_in(&folder, "emit out").ok().err, &["the verification of granite", "the cost of table.patch"]);
+    assert!(path("earlier-1/tokens.svg").exists() && !path("tokens.svg").exists());
+}
+
+#[test]
 fn the_trees_own_tests_and_a_text_give_the_evidence_that_reviewers_ask_for() {
     let folder = bench(true);
     let (report, speed) = (|| read(folder.path().join("out/report.md")), ("TEST_SPEED", "1000"));
@@ -175,7 +199,7 @@ fn mistakes_show_before_anything_is_built() {
     let ggml = checkout(NEW_TREE);
     verify(&format!("--model Llama-3-8B --llama-cpp {}", ggml.path().display())).fails(1, &["no include/llama.h"]);
     verify("--model Llama-3-8B").fails(1, &["the run is for sm_90"]);
-    edit(folder.path().join("out/moe.patch"), "+", "+ ");
-    verify("--model Llama-3-8B").fails(1, &["not those that its journal gives"]);
+    std::fs::write(folder.path().join("out/tokens.svg"), "mine").unwrap();
+    verify("--model Llama-3-8B").fails(1, &["has tokens.svg,"]);
     assert!(!folder.path().join("cache").exists());
 }

@@ -1,0 +1,76 @@
+//! A run folder as it is. Its patches may be those of another release, or edited, and are taken as they are.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::conclude;
+use crate::domain::{Patch, Policy};
+use crate::emit::{self, Earlier, Findings, Outputs, PatchSet};
+use crate::journal::{Journal, Record, Run, file};
+use crate::upstream::{Target, Tree};
+
+/// An output folder, locked so that a command can add to its journal.
+pub struct Opened {
+    folder: PathBuf,
+    journal: Journal,
+    /// Whether the journal's file is ready for more records.
+    is_appending: bool,
+    pub run: Run,
+    /// The folder's files.
+    pub patches: BTreeMap<Patch, String>,
+    /// What they were decided under.
+    pub policy: Policy,
+}
+
+impl Opened {
+    pub fn new(folder: &Path) -> Result<Opened> {
+        let patches = emit::read_patches(folder)?;
+        let empty = || format!("{} holds no run; pass the output folder of a sweep", folder.display());
+        // Locking would create a journal where there is none.
+        ensure!(file::in_folder(folder).exists(), empty());
+        let (journal, run) = Journal::lock(folder)?;
+        let run = run.with_context(empty)?;
+        let policy = policy_of(folder, &run)?;
+        emit::amend::check_report(folder)?;
+        Ok(Opened { folder: folder.to_owned(), journal, is_appending: false, run, patches, policy })
+    }
+
+    /// Today's decision, if it comes to the folder's patches.
+    pub fn findings<'a>(&'a self, tree: &'a Tree, targets: &'a [Target]) -> Option<Findings<'a>> {
+        let findings = conclude::findings(&self.run, tree, targets, &self.policy).ok();
+        findings.filter(|findings| findings.patches == self.patches)
+    }
+
+    /// Adds measurements of the folder's patches to its journal and its report. `tree` is the one that the run measured.
+    pub fn add(&mut self, records: impl IntoIterator<Item = Record>, tree: &Tree) -> Result<()> {
+        if !std::mem::replace(&mut self.is_appending, true) {
+            self.journal.keep(Some(&self.run))?;
+        }
+        for record in records {
+            self.journal.append(&record)?;
+            self.run.push(record);
+        }
+        match self.findings(tree, &conclude::targets(&self.run, tree)?) {
+            Some(findings) => Outputs::new(&findings, &self.folder)?.write().map(drop),
+            None => emit::amend::write(PatchSet { run: &self.run, patches: &self.patches }, &self.folder),
+        }
+    }
+}
+
+fn policy_of(folder: &Path, run: &Run) -> Result<Policy> {
+    emit::read_policy(folder)?.map_or_else(|| run.job().map(|job| job.policy.clone()), Ok)
+}
+
+/// What must be known of `held`, the run in `folder`, before its patches are replaced. `None` if it has none.
+pub fn earlier(held: Option<&Run>, tree: &Tree, folder: &Path) -> Result<Option<Earlier>> {
+    let patches = emit::read_patches(folder).unwrap_or_default();
+    let Some(run) = held.filter(|_| !patches.is_empty()) else { return Ok(None) };
+    let decide = || -> Result<BTreeMap<Patch, String>> {
+        let targets = conclude::targets(run, tree)?;
+        Ok(conclude::findings(run, tree, &targets, &policy_of(folder, run)?)?.patches)
+    };
+    let is_decided_again = decide().is_ok_and(|decided| decided == patches);
+    Earlier::new(run, is_decided_again).map(Some)
+}
