@@ -1,7 +1,8 @@
 // What `verify` asks of a build of llama.cpp. Results go to standard output.
 //
 //   sample TYPE_ID WEIGHTS               that many random weights, as blocks from the tree's quantizer
-//   logits MODEL GPU UBATCH:TOKENS...    for each prompt, a count and that many logits, from up to POSITIONS tokens
+//   logits MODEL GPU UBATCH:TOKENS...    for each prompt, a count and that many logits, from up to POSITIONS tokens;
+//                                        then the bytes that the GPU's free memory has gone down by
 //   time MODEL GPU UBATCH:TOKENS...      for each test, a line like llama-bench's jsonl; ubatch 0 generates
 //
 // The user's settings may stand before the tests, each as NAME=VALUE: see `take_setting`.
@@ -54,6 +55,11 @@ struct settings {
     llama_model_params model = llama_model_default_params();
     llama_context_params context = llama_context_default_params();
     int least_context = 0;
+    int streams = 1;
+    int devices = 1;
+    bool all_logits = false;
+    std::string adapter_path;
+    llama_adapter_lora * adapter = nullptr;
     std::list<std::string> patterns;
     std::vector<llama_model_tensor_buft_override> overrides;
 };
@@ -84,6 +90,18 @@ static void take_setting(settings & all, const std::string & word) {
         all.context.offload_kqv = number;
     } else if (name == "threads") {
         all.context.n_threads = all.context.n_threads_batch = number;
+    } else if (name == "streams") {
+        all.context.n_seq_max = all.streams = number;
+        all.context.kv_unified = false;
+    } else if (name == "devices") {
+        // ggml reads this when it is first asked for its devices, and shows the one GPU as so many.
+        setenv("GGML_CUDA_DEVICES", value.c_str(), /*overwrite =*/1);
+        all.devices = number;
+        all.model.split_mode = LLAMA_SPLIT_MODE_LAYER;
+    } else if (name == "all_logits") {
+        all.all_logits = number;
+    } else if (name == "adapter") {
+        all.adapter_path = value;
     } else if (name == "context") {
         // To llama-server, 0 is the length that the model was trained for.
         all.least_context = number ? number : -1;
@@ -94,11 +112,23 @@ static void take_setting(settings & all, const std::string & word) {
     }
 }
 
+static int64_t free_gpu_bytes(const settings & user) {
+    // The CPU counts as a device, and comes last.
+    require(user.devices == 1 || ggml_backend_dev_count() > size_t(user.devices), "llama.cpp shows too few devices");
+    int64_t sum = 0;
+    for (int i = 0; i < user.devices; ++i) {
+        size_t free, total;
+        ggml_backend_dev_memory(ggml_backend_dev_get(i), &free, &total);
+        sum += free;
+    }
+    return sum;
+}
+
 class runner {
   public:
     runner(llama_model * model, const settings & user, const test wanted)
         : vocabulary(llama_vocab_n_tokens(llama_model_get_vocab(model))), step(wanted.ubatch ? wanted.tokens : 1),
-          batch(llama_batch_init(wanted.tokens, 0, 1)) {
+          streams(user.streams), all_logits(user.all_logits), batch(llama_batch_init(wanted.tokens, 0, 1)) {
         llama_context_params params = user.context;
         params.n_batch = wanted.tokens;
         params.n_ctx =
@@ -106,6 +136,10 @@ class runner {
         params.n_ubatch = wanted.ubatch ? wanted.ubatch : wanted.tokens;
         context = llama_init_from_model(model, params);
         require(context, "llama.cpp cannot create a context");
+        if (llama_adapter_lora * adapter = user.adapter) {
+            float scale = 1.0f;
+            require(llama_set_adapters_lora(context, &adapter, 1, &scale) == 0, "llama.cpp cannot set the adapter");
+        }
     }
 
     ~runner() {
@@ -113,7 +147,8 @@ class runner {
         llama_free(context);
     }
 
-    // Runs the same random tokens each time, with logits at every `spacing`-th from the end. Returns the seconds.
+    // Runs the same random tokens each time, dealt out to the streams, with logits at every `spacing`-th from the end.
+    // Returns the seconds.
     double run(const int tokens, const int spacing) {
         llama_memory_clear(llama_get_memory(context), false);
         std::mt19937 random(1);
@@ -122,10 +157,10 @@ class runner {
             batch.n_tokens = std::min(step, tokens - first);
             for (int i = 0; i < batch.n_tokens; ++i) {
                 batch.token[i] = random() % vocabulary;
-                batch.pos[i] = first + i;
+                batch.pos[i] = (first + i) / streams;
                 batch.n_seq_id[i] = 1;
-                batch.seq_id[i][0] = 0;
-                batch.logits[i] = (batch.n_tokens - 1 - i) % spacing == 0;
+                batch.seq_id[i][0] = (first + i) % streams;
+                batch.logits[i] = all_logits || (batch.n_tokens - 1 - i) % spacing == 0;
             }
             require(llama_decode(context, batch) == 0, "llama_decode failed");
             llama_synchronize(context);
@@ -133,28 +168,32 @@ class runner {
         return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     }
 
-    void write_logits() const {
-        const uint32_t count = vocabulary * std::count(batch.logits, batch.logits + batch.n_tokens, 1);
+    void write_logits(const int spacing) const {
+        const uint32_t count = vocabulary * ((batch.n_tokens + spacing - 1) / spacing);
         fwrite(&count, sizeof(count), 1, stdout);
-        for (int i = 0; i < batch.n_tokens; ++i) {
-            if (batch.logits[i]) {
-                fwrite(llama_get_logits_ith(context, i), sizeof(float), vocabulary, stdout);
-            }
+        for (int i = batch.n_tokens - 1; i >= 0; i -= spacing) {
+            fwrite(llama_get_logits_ith(context, i), sizeof(float), vocabulary, stdout);
         }
     }
 
   private:
     int vocabulary;
     int step;
+    int streams;
+    bool all_logits;
     llama_batch batch;
     llama_context * context;
 };
 
-static void logits(llama_model * model, const settings & user, const test wanted) {
+// ggml's pool keeps what it has taken until the context ends, so the memory in use by then is the peak.
+static void logits(llama_model * model, const settings & user, const test wanted, const int64_t free_at_first) {
     runner running(model, user, wanted);
     // An odd spacing falls on all columns of a tile.
-    running.run(wanted.tokens, (wanted.tokens + POSITIONS - 1) / POSITIONS | 1);
-    running.write_logits();
+    const int spacing = (wanted.tokens + POSITIONS - 1) / POSITIONS | 1;
+    running.run(wanted.tokens, spacing);
+    running.write_logits(spacing);
+    const uint64_t taken = std::max<int64_t>(free_at_first - free_gpu_bytes(user), 0);
+    fwrite(&taken, sizeof(taken), 1, stdout);
 }
 
 static void time(llama_model * model, const settings & user, const test wanted) {
@@ -176,8 +215,6 @@ int main(const int argc, char ** argv) {
         sample(ggml_type(atoi(argv[2])), atoll(argv[3]));
         return 0;
     }
-    llama_backend_init();
-    require(llama_supports_gpu_offload(), "this build of llama.cpp finds no GPU");
     settings user;
     user.model.n_gpu_layers = 999;
     user.model.split_mode = LLAMA_SPLIT_MODE_NONE;
@@ -190,12 +227,19 @@ int main(const int argc, char ** argv) {
         user.overrides.push_back({nullptr, nullptr});
         user.model.tensor_buft_overrides = user.overrides.data();
     }
+    llama_backend_init();
+    require(llama_supports_gpu_offload(), "this build of llama.cpp finds no GPU");
+    const int64_t free_at_first = free_gpu_bytes(user);
     llama_model * model = llama_model_load_from_file(argv[2], user.model);
     require(model, "llama.cpp cannot load the model");
+    if (!user.adapter_path.empty()) {
+        user.adapter = llama_adapter_lora_init(model, user.adapter_path.c_str());
+        require(user.adapter, "llama.cpp cannot load the adapter");
+    }
     for (; i < argc; ++i) {
         test wanted;
         require(sscanf(argv[i], "%d:%d", &wanted.ubatch, &wanted.tokens) == 2, "a test is UBATCH:TOKENS");
-        verb == "logits" ? logits(model, user, wanted) : time(model, user, wanted);
+        verb == "logits" ? logits(model, user, wanted, free_at_first) : time(model, user, wanted);
     }
     llama_model_free(model);
 }

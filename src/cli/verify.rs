@@ -14,6 +14,10 @@ pub fn run(options: Options) -> Result<ExitCode> {
     if let Some(ops) = verifications.first().and_then(|first| first.backend_ops.as_ref()) {
         say(tokens::backend_ops(ops))?;
     }
+    if let Some(uses) = verifications.first().map(|first| &first.uses).filter(|uses| !uses.is_empty()) {
+        say(columns(&tokens::USE_COLUMNS, uses.iter().map(|one| tokens::use_cells(one).to_vec())))?;
+        say(tokens::uses(uses))?;
+    }
     for verification in verifications {
         say(format!("{}: {}", verification.model, tokens::logits(verification.logits)))?;
         if let Some(found) = &verification.perplexity {

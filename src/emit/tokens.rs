@@ -2,6 +2,7 @@
 
 use super::findings::with_interval;
 use crate::domain::stats::Verdict;
+use crate::journal::uses::{Outcome, TriedUse};
 use crate::journal::verification::{BackendOps, Logits, Perplexity, Test};
 
 pub const COLUMNS: [&str; 6] =
@@ -28,6 +29,29 @@ pub fn logits(Logits { error, stock_error, tolerance, .. }: Logits) -> String {
 pub fn backend_ops(BackendOps { types, passed, total, .. }: &BackendOps) -> String {
     let types = if types.len() > 6 { format!("{} types", types.len()) } else { itertools::join(types, ", ") };
     format!("test-backend-ops passes {passed} of its {total} tests of matmuls in {types}")
+}
+
+pub const USE_COLUMNS: [&str; 5] = ["Use", "Result", "NMSE", "MiB stock", "MiB patched"];
+
+pub fn use_cells(tried: &TriedUse) -> [String; USE_COLUMNS.len()] {
+    let (name, none) = (tried.name.clone(), || "–".to_owned());
+    match &tried.outcome {
+        Outcome::StockFails(cause) => [name, format!("not tried, since stock fails: {cause}"), none(), none(), none()],
+        Outcome::PatchedFails(cause) => [name, format!("fails: {cause}"), none(), none(), none()],
+        Outcome::Ran { logits, stock_mebibytes, patched_mebibytes } => {
+            let result = if tried.fault().is_some() { "fails" } else { "passes" };
+            let nmse = format!("{:.1e}", logits.error);
+            [name, result.into(), nmse, stock_mebibytes.to_string(), patched_mebibytes.to_string()]
+        }
+    }
+}
+
+pub fn uses(uses: &[TriedUse]) -> String {
+    let tried = uses.iter().filter(|one| !matches!(one.outcome, Outcome::StockFails(_))).count();
+    let passed = tried - uses.iter().filter_map(TriedUse::fault).count();
+    let rest =
+        if tried < uses.len() { format!(", and stock cannot run {} more", uses.len() - tried) } else { String::new() };
+    format!("{passed} of {tried} unusual uses pass{rest}")
 }
 
 /// `text` is the file's name, as the reader is to see it.

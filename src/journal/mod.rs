@@ -7,6 +7,7 @@ pub mod merge;
 pub mod record;
 mod run;
 mod shard;
+pub mod uses;
 pub mod verification;
 
 pub use file::Journal;

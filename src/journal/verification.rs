@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::uses::TriedUse;
 use crate::digest::digest;
 use crate::domain::stats::{self, Estimate};
 use crate::domain::{Patch, QuantType};
@@ -48,6 +49,9 @@ pub struct Verification {
     pub backend_ops: Option<BackendOps>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub perplexity: Option<Perplexity>,
+    /// Empty if they were not tried.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub uses: Vec<TriedUse>,
 }
 
 /// The patched build in the tree's `test-backend-ops`.
@@ -127,17 +131,23 @@ impl Verification {
 
     /// What speaks against the patches, in plain words.
     pub fn faults(&self) -> Vec<String> {
-        let Logits { error, ubatch, tolerance, .. } = self.logits;
-        let logits = (error > tolerance).then(|| {
-            format!("its logits differ from stock's at ubatch {ubatch}: NMSE {error:.1e}, above {tolerance:.1e}")
-        });
         let slower = self.tests.iter().filter(|test| test.estimate().high.exp() < SLOWER_THAN);
         let slower = slower.map(|test| format!("it is slower at {test}: {:.2}x", test.estimate().gain.exp()));
         let failing = self.backend_ops.iter().filter(|ops| ops.passed < ops.total).map(|ops| {
             let example = ops.failed.first().map_or(String::new(), |test| format!(", such as {test}"));
             format!("{} of {} tests of test-backend-ops fail{example}", ops.total - ops.passed, ops.total)
         });
-        failing.chain(logits).chain(slower).collect()
+        let of_uses = self.uses.iter().filter_map(TriedUse::fault);
+        failing.chain(self.logits.fault()).chain(of_uses).chain(slower).collect()
+    }
+}
+
+impl Logits {
+    pub fn fault(self) -> Option<String> {
+        let Logits { error, ubatch, tolerance, .. } = self;
+        (error > tolerance).then(|| {
+            format!("its logits differ from stock's at ubatch {ubatch}: NMSE {error:.1e}, above {tolerance:.1e}")
+        })
     }
 }
 

@@ -8,6 +8,17 @@ const VOCABULARY: u32 = 8192;
 /// Random attention averages the tokens. At full strength they would all come to look alike, and take the same experts.
 const ATTENTION_STRENGTH: f32 = 0.2;
 
+/// A small model is there to show wrong attention in its logits, and so needs it strong.
+const SMALL_MODEL_ATTENTION_STRENGTH: f32 = 1.5;
+
+/// The lengths within a head of multi-head latent attention, as DeepSeek has them. The cache holds a latent vector
+/// and the rotated part.
+const LATENT: u32 = 512;
+const ROTATED: u32 = 64;
+const UNROTATED: u32 = 128;
+
+const LORA_RANK: u32 = 32;
+
 /// Random floats of this range have the standard deviation of the quantized weights.
 const WEIGHT_RANGE: f32 = 0.035;
 
@@ -49,21 +60,41 @@ fn is_among(layer: u32, some: u32, all: u32) -> bool {
 impl<'a> Blueprint<'a> {
     /// The first `layers` of `model`.
     pub fn new(model: &'a Dimensions, layers: u32) -> Blueprint<'a> {
-        let mut plan = Blueprint { model, keys: Vec::new(), tensors: Vec::new(), prefix: String::new() };
-        plan.describe(layers);
+        Blueprint::with(model, layers, VOCABULARY, ATTENTION_STRENGTH)
+    }
+
+    /// The whole of a model in `sweeps/small-models.toml`.
+    pub fn small(model: &'a Dimensions) -> Blueprint<'a> {
+        Blueprint::with(model, model.layers, model.vocabulary, SMALL_MODEL_ATTENTION_STRENGTH)
+    }
+
+    fn empty(model: &'a Dimensions) -> Blueprint<'a> {
+        let architecture = ("general.architecture".into(), Value::Text(model.architecture.to_string()));
+        Blueprint { model, keys: vec![architecture], tensors: Vec::new(), prefix: String::new() }
+    }
+
+    fn with(model: &'a Dimensions, layers: u32, vocabulary: u32, attention_strength: f32) -> Blueprint<'a> {
+        let mut plan = Blueprint::empty(model);
+        plan.describe(layers, vocabulary);
         let (hidden, architecture) = (model.hidden, model.architecture);
         // Gemma scales its embeddings up by as much.
         let scale = if architecture == Architecture::Gemma4 { (hidden as f32).sqrt() } else { 1.0 };
-        plan.add("token_embd.weight", &[hidden, VOCABULARY], Fill::Random(3f32.sqrt() / scale));
+        if vocabulary > VOCABULARY {
+            // As floats these would take a gigabyte. llama.cpp takes them for the output matrix too.
+            plan.matrix("token_embd", &[hidden, vocabulary]);
+        } else {
+            plan.add("token_embd.weight", &[hidden, vocabulary], Fill::Random(3f32.sqrt() / scale));
+            plan.matrix("output", &[hidden, vocabulary]);
+        }
         plan.norm(if architecture == Architecture::Lfm2Moe { "token_embd_norm" } else { "output_norm" }, hidden, 1.0);
-        plan.matrix("output", &[hidden, VOCABULARY]);
         if let Some(global) = model.attention.get(1).filter(|_| (0..layers).any(|layer| plan.is_global(layer))) {
             plan.norm("rope_freqs", global.head_dim / 2, 1.0);
         }
         for layer in 0..layers {
             plan.prefix = format!("blk.{layer}.");
-            plan.norm("attn_norm", hidden, ATTENTION_STRENGTH);
+            plan.norm("attn_norm", hidden, attention_strength);
             match (plan.attention_of(layer), model.linear_attention) {
+                (Some(attention), _) if architecture == Architecture::DeepSeek2 => plan.latent_attention(attention),
                 (Some(attention), _) => plan.attention(attention),
                 (None, Some(linear)) => plan.linear_attention(linear),
                 (None, None) => plan.convolution(),
@@ -71,6 +102,38 @@ impl<'a> Blueprint<'a> {
             plan.feed_forward(layer);
         }
         plan
+    }
+
+    /// The matrices of its layers, each with its name before `.weight`.
+    fn matrices(&self) -> impl Iterator<Item = (&str, &[u32])> {
+        let of_layers = self.tensors.iter().filter(|tensor| tensor.name.starts_with("blk."));
+        let quantized = of_layers.filter(|tensor| matches!(tensor.fill, Fill::Quantized));
+        quantized.filter_map(|tensor| Some((tensor.name.strip_suffix(".weight")?, &*tensor.dimensions)))
+    }
+
+    /// With a scale for each matrix and each expert, as NVFP4 models have.
+    pub fn with_scales(mut self) -> Blueprint<'a> {
+        let scale = |(name, dimensions): (&str, &[u32])| Tensor {
+            name: format!("{name}.scale"),
+            dimensions: vec![dimensions.get(2).copied().unwrap_or(1)],
+            fill: Fill::Constant(0.75),
+        };
+        let scales: Vec<Tensor> = self.matrices().map(scale).collect();
+        self.tensors.extend(scales);
+        self
+    }
+
+    /// A LoRA for all matrices of a dense model.
+    pub fn adapter(&self) -> Blueprint<'a> {
+        let mut adapter = Blueprint::empty(self.model);
+        adapter.keys.push(("general.type".into(), Value::Text("adapter".into())));
+        adapter.keys.push(("adapter.type".into(), Value::Text("lora".into())));
+        adapter.keys.push(("adapter.lora.alpha".into(), Value::Float(LORA_RANK as f32)));
+        for (name, dimensions) in self.matrices() {
+            adapter.floats(&format!("{name}.weight.lora_a"), &[dimensions[0], LORA_RANK]);
+            adapter.floats(&format!("{name}.weight.lora_b"), &[LORA_RANK, dimensions[1]]);
+        }
+        adapter
     }
 
     /// Whether `layer` has the second of two kinds of attention.
@@ -91,20 +154,19 @@ impl<'a> Blueprint<'a> {
         keys.into_iter().for_each(|(name, number)| self.key(name, Value::Number(number)));
     }
 
-    fn describe(&mut self, layers: u32) {
+    fn describe(&mut self, layers: u32, vocabulary: u32) {
         let Dimensions { architecture, hidden, ffn, moe, .. } = *self.model;
         let (first, last) = (self.model.attention[0], self.model.attention[self.model.attention.len() - 1]);
-        self.keys.push(("general.architecture".into(), Value::Text(architecture.to_string())));
         self.keys.push(("tokenizer.ggml.model".into(), Value::Text("none".into())));
         self.numbers([
-            ("vocab_size", VOCABULARY),
+            ("vocab_size", vocabulary),
             ("context_length", 1 << 17),
             ("embedding_length", hidden),
             ("block_count", layers),
             ("feed_forward_length", ffn.map(|ffn| ffn.width).or(moe.map(|moe| moe.width)).unwrap_or(0)),
             ("attention.head_count", first.heads),
             ("attention.key_length", last.head_dim),
-            ("attention.value_length", last.head_dim),
+            ("attention.value_length", if architecture == Architecture::DeepSeek2 { LATENT } else { last.head_dim }),
         ]);
         let other_kv_heads = if self.model.convolution_layers > 0 { 0 } else { first.kv_heads };
         let kv_heads = (0..layers).map(|layer| self.attention_of(layer).map_or(other_kv_heads, |kind| kind.kv_heads));
@@ -126,6 +188,14 @@ impl<'a> Blueprint<'a> {
             self.key("rope.dimension_sections", Value::Numbers(vec![11, 11, 10, 0]));
         }
         match architecture {
+            Architecture::DeepSeek2 => self.numbers([
+                ("attention.q_lora_rank", LATENT),
+                ("attention.kv_lora_rank", LATENT),
+                ("attention.key_length_mla", UNROTATED + ROTATED),
+                ("attention.value_length_mla", UNROTATED),
+                ("rope.dimension_count", ROTATED),
+                ("expert_shared_count", 1),
+            ]),
             Architecture::GptOss => self.numbers([("attention.sliding_window", 128)]),
             Architecture::GraniteMoe => self.key("logit_scale", Value::Float(1.0)),
             Architecture::Lfm2Moe => self.numbers([
@@ -182,6 +252,17 @@ impl<'a> Blueprint<'a> {
         }
     }
 
+    fn latent_attention(&mut self, Attention { heads, .. }: Attention) {
+        let hidden = self.model.hidden;
+        ["attn_q_a_norm", "attn_kv_a_norm"].iter().for_each(|name| self.norm(name, LATENT, 1.0));
+        self.matrix("attn_q_a", &[hidden, LATENT]);
+        self.matrix("attn_q_b", &[LATENT, heads * (UNROTATED + ROTATED)]);
+        self.matrix("attn_kv_a_mqa", &[hidden, LATENT + ROTATED]);
+        self.matrix("attn_k_b", &[UNROTATED, LATENT, heads]);
+        self.matrix("attn_v_b", &[LATENT, UNROTATED, heads]);
+        self.matrix("attn_output", &[heads * UNROTATED, hidden]);
+    }
+
     fn linear_attention(&mut self, LinearAttention { key_heads, value_heads, head_dim, .. }: LinearAttention) {
         let (hidden, joint) = (self.model.hidden, (2 * key_heads + value_heads) * head_dim);
         self.matrix("attn_qkv", &[hidden, joint]);
@@ -222,9 +303,10 @@ impl<'a> Blueprint<'a> {
             self.norm("post_ffw_norm", hidden, ATTENTION_STRENGTH);
         }
         if let Some(ffn) = ffn {
-            let is_shared_expert = moe.is_some() && linear_attention.is_some();
+            let is_gated_expert = moe.is_some() && linear_attention.is_some();
+            let is_shared_expert = is_gated_expert || architecture == Architecture::DeepSeek2;
             self.gate_up_down(if is_shared_expert { "_shexp" } else { "" }, ffn.width, &[]);
-            if is_shared_expert {
+            if is_gated_expert {
                 self.floats("ffn_gate_inp_shexp.weight", &[hidden]);
             }
         }

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::builds::Sides;
-use super::programs::{Job, Programs};
+use super::programs::{Answer, Job, Programs};
 use crate::domain::MAX_SMALL_N;
 use crate::journal::verification::Logits;
 
@@ -35,21 +35,34 @@ pub fn prompts(ubatches: &[u32]) -> Vec<Job> {
     [1, MAX_SMALL_N].iter().chain(ubatches).unique().map(prompt).collect()
 }
 
-pub fn compare(
-    Sides { stock, patched }: &Sides<Programs>,
-    model: &Path,
-    ubatches: &[u32],
-    tolerance: Option<f32>,
-) -> Result<Logits> {
-    let prompts = prompts(ubatches);
-    let expected = stock.logits(model, &[&YARDSTICK, &prompts[..]].concat())?;
-    let stock_error = nmse(&expected[0], &expected[1]);
-    ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
+/// What stock gives for some prompts, and how far it is from itself.
+pub struct Expected<'a> {
+    prompts: &'a [Job],
+    pub answers: Vec<Answer>,
+    stock_error: f32,
+}
 
-    let found = patched.logits(model, &prompts)?;
-    let errors = expected[YARDSTICK.len()..].iter().zip(&found).map(|(expected, found)| nmse(expected, found));
-    let ubatches = prompts.iter().filter_map(|prompt| prompt.ubatch);
-    let (error, ubatch) = errors.zip(ubatches).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-    let tolerance = tolerance.unwrap_or((TIMES_STOCK * stock_error).clamp(TOLERANCE[0], TOLERANCE[1]));
-    Ok(Logits { error, ubatch, stock_error, tolerance })
+impl<'a> Expected<'a> {
+    pub fn new(stock: &Programs, model: &Path, prompts: &'a [Job]) -> Result<Expected<'a>> {
+        // The yardstick comes last, so that the prompts meet the same memory on both sides.
+        let mut answers = stock.logits(model, &[prompts, &YARDSTICK].concat())?;
+        let yardstick = answers.split_off(prompts.len());
+        let stock_error = nmse(&yardstick[0].logits, &yardstick[1].logits);
+        ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
+        Ok(Expected { prompts, answers, stock_error })
+    }
+
+    pub fn compare(&self, found: &[Answer], tolerance: Option<f32>) -> Logits {
+        let errors = self.answers.iter().zip(found).map(|(expected, found)| nmse(&expected.logits, &found.logits));
+        let ubatches = self.prompts.iter().filter_map(|prompt| prompt.ubatch);
+        let (error, ubatch) = errors.zip(ubatches).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
+        let tolerance = tolerance.unwrap_or((TIMES_STOCK * self.stock_error).clamp(TOLERANCE[0], TOLERANCE[1]));
+        Logits { error, ubatch, stock_error: self.stock_error, tolerance }
+    }
+}
+
+pub fn compare(sides: &Sides<Programs>, model: &Path, ubatches: &[u32], tolerance: Option<f32>) -> Result<Logits> {
+    let prompts = prompts(ubatches);
+    let expected = Expected::new(&sides.stock, model, &prompts)?;
+    Ok(expected.compare(&sides.patched.logits(model, &prompts)?, tolerance))
 }

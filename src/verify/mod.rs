@@ -15,6 +15,7 @@ mod sources;
 mod stamp;
 mod subject;
 mod timing;
+mod uses;
 
 use std::path::Path;
 
@@ -23,6 +24,7 @@ use itertools::Itertools;
 
 use crate::cache::Part;
 use crate::gpu::{self, devices};
+use crate::journal::uses::TriedUse;
 use crate::journal::verification::{BackendOps, Speed, Verification};
 use crate::journal::{Record, Run};
 use crate::sweep::stored::Opened;
@@ -65,9 +67,10 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Verified> {
         return Ok(Verified { verifications: vec![same.clone()], patched: built.sides.patched });
     }
     let backend_ops = built.test_operations(&opened.run)?;
+    let uses = built.try_uses(&opened.run)?;
     let mut verifications = Vec::new();
     for subject in &plan.subjects {
-        let verification = built.measure(subject, backend_ops.clone())?;
+        let verification = built.measure(subject, backend_ops.clone(), uses.clone())?;
         opened.add([Record::Verified(verification.clone())], &plan.measured)?;
         verifications.push(verification);
     }
@@ -96,7 +99,7 @@ impl Built<'_> {
             let is_it = |subject: &Subject| subject.title() == one.model && subject.stamp() == one.model_stamp.as_ref();
             self.plan.subjects.iter().all(is_it)
         };
-        let mut of_this_build = run.verifications.iter().filter(|one| self.is_build_of(one));
+        let mut of_this_build = run.verifications.iter().filter(|one| self.is_build_of(one) && !one.uses.is_empty());
         let same = of_this_build.rfind(|one| one.test_stamp.as_ref() == Some(&self.test_stamp) && is_of_model(one));
         same.filter(|_| self.options.purpose == Purpose::Install)
     }
@@ -112,7 +115,20 @@ impl Built<'_> {
         backend_ops::run(&self.sides.patched, source, &self.plan.touched_types).map(Some)
     }
 
-    fn measure(&self, subject: &Subject, backend_ops: Option<BackendOps>) -> Result<Verification> {
+    /// Nor are the unusual uses tried again on a build that has passed them.
+    fn try_uses(&self, run: &Run) -> Result<Vec<TriedUse>> {
+        if self.plan.uses.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut earlier = run.verifications.iter().filter(|one| self.is_build_of(one)).map(|one| &one.uses);
+        if let Some(passed) = earlier.find(|uses| !uses.is_empty() && uses.iter().all(|one| one.fault().is_none())) {
+            return Ok(passed.clone());
+        }
+        note("trying the unusual uses");
+        uses::try_all(&self.sides, &self.plan.uses)
+    }
+
+    fn measure(&self, subject: &Subject, backend_ops: Option<BackendOps>, uses: Vec<TriedUse>) -> Result<Verification> {
         let Built { options, plan, builds, sides, .. } = self;
         let (model, file) = (subject.title(), subject.file(&builds.cache.folder(Part::Models), &sides.stock)?);
         note(&format!("{model}: comparing logits"));
@@ -142,6 +158,7 @@ impl Built<'_> {
             logits,
             tests,
             backend_ops,
+            uses,
             perplexity: perplexity.context(model.clone())?,
             model,
         })

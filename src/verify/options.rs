@@ -46,6 +46,9 @@ pub struct Options {
     /// Leave out the tree's test-backend-ops
     #[arg(long)]
     pub no_backend_ops: bool,
+    /// Leave out the unusual uses: all logits, several streams, quantized caches, MLA, scales, float experts, a LoRA and a split
+    #[arg(long)]
+    pub no_uses: bool,
     /// Which of table, moe, dense, fused, dispatch, dequantize, mmvq and few [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,

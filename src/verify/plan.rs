@@ -9,7 +9,8 @@ use itertools::Itertools;
 use super::builds::Sides;
 use super::cmake::PERPLEXITY;
 use super::programs::Flags;
-use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity};
+use super::subject::FALLBACK_TYPE;
+use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity, uses};
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
 use crate::journal::Run;
@@ -31,6 +32,8 @@ pub struct Plan {
     pub touched_types: Vec<QuantType>,
     /// The text of `test-backend-ops`, if that is to run.
     pub backend_ops_source: Option<String>,
+    /// Empty if the unusual uses are left out.
+    pub uses: Vec<uses::Bench>,
     pub subjects: Vec<Subject>,
     /// For the perplexity.
     pub text: Option<PathBuf>,
@@ -68,7 +71,8 @@ impl Plan {
             let Some(findings) = &findings else { return true };
             findings.tuning.get(ty).is_some_and(|tuned| tuned.patches().iter().any(|patch| chosen.contains(patch)))
         };
-        let touched_types = types.iter().copied().filter(is_touched).collect();
+        let touched_types = types.iter().copied().filter(is_touched).collect_vec();
+        let uses = if options.no_uses { Vec::new() } else { uses::all(type_for_uses(run, &touched_types)?, &tree)? };
         let subjects = subjects(options, run, &tree, &types)?;
 
         let whole = Sources::open(tree.root.as_deref())?;
@@ -82,12 +86,19 @@ impl Plan {
             touched_types,
             backend_ops_source: patched.text(backend_ops::SOURCE).filter(|_| !options.no_backend_ops).map(String::from),
             text: options.text.as_deref().map(|text| usable_text(text, &subjects, &stock)).transpose()?,
+            uses,
             subjects,
             flags: flags(settings, &timing, &tree, &stock)?,
             timing,
         };
         Ok((plan, Sides { stock, patched }))
     }
+}
+
+/// The commonest quantized type that the patches touch.
+fn type_for_uses(run: &Run, touched: &[QuantType]) -> Result<QuantType> {
+    let first = run.job()?.workload.types.iter().copied().find(|ty| touched.contains(ty) && !ty.is_float());
+    first.map_or_else(|| FALLBACK_TYPE.parse(), Ok)
 }
 
 /// `types` are those that the run has tuned.

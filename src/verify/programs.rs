@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::process::Output;
+use std::process::{ExitStatus, Output};
 
 use anyhow::{Context, Result, anyhow};
 use byteorder::{NativeEndian, ReadBytesExt};
@@ -39,6 +39,7 @@ pub struct Flags {
     pub perplexity: Vec<String>,
 }
 
+#[derive(Clone)]
 pub struct Programs {
     /// `stock` or `patched`.
     pub side: &'static str,
@@ -54,6 +55,28 @@ pub struct Programs {
 pub struct Job {
     pub ubatch: Option<u32>,
     pub tokens: u32,
+}
+
+/// What one prompt gave.
+pub struct Answer {
+    /// Of some of its tokens.
+    pub logits: Vec<f32>,
+    /// The GPU's memory that the model, its context and their operations took.
+    pub gpu_bytes: u64,
+}
+
+/// A program ended with an error or a signal.
+#[derive(Debug)]
+pub struct Failure {
+    side: &'static str,
+    pub status: ExitStatus,
+    pub log: String,
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} llama.cpp failed ({}):\n{}", self.side, self.status, self.log.lines().tail(6).join("\n"))
+    }
 }
 
 /// What we read of llama-bench's jsonl.
@@ -90,9 +113,9 @@ impl Programs {
             return Ok(output);
         }
         let log = String::from_utf8_lossy(&output.stderr);
-        let failure =
-            anyhow!("{} llama.cpp failed ({}):\n{}", self.side, output.status, log.lines().tail(6).join("\n"));
-        Err(if OUT_OF_MEMORY.iter().any(|words| log.contains(words)) { failure.context(OutOfMemory) } else { failure })
+        let is_out_of_memory = OUT_OF_MEMORY.iter().any(|words| log.contains(words));
+        let failure = anyhow!(Failure { side: self.side, status: output.status, log: log.into_owned() });
+        Err(if is_out_of_memory { failure.context(OutOfMemory) } else { failure })
     }
 
     fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
@@ -106,12 +129,12 @@ impl Programs {
         self.run(DRIVER, ["sample".into(), info.id.to_string(), weights.to_string()])
     }
 
-    /// Some logits of each prompt.
-    pub fn logits(&self, model: &Path, prompts: &[Job]) -> Result<Vec<Vec<f32>>> {
+    pub fn logits(&self, model: &Path, prompts: &[Job]) -> Result<Vec<Answer>> {
         let output = self.drive("logits", model, prompts)?;
         let mut output = output.as_slice();
-        let mut next = || -> std::io::Result<Vec<f32>> {
-            (0..output.read_u32::<NativeEndian>()?).map(|_| output.read_f32::<NativeEndian>()).collect()
+        let mut next = || -> std::io::Result<Answer> {
+            let logits = (0..output.read_u32::<NativeEndian>()?).map(|_| output.read_f32::<NativeEndian>());
+            Ok(Answer { logits: logits.try_collect()?, gpu_bytes: output.read_u64::<NativeEndian>()? })
         };
         prompts.iter().map(|_| next()).try_collect().with_context(|| format!("the {} logits end early", self.side))
     }

@@ -8,10 +8,11 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use super::blueprint::{Blueprint, Fill, Tensor, Value};
+use super::programs::Programs;
 use crate::upstream::TypeInfo;
 
 /// The tree's quantizers are slow, so matrices are drawn from the blocks of this many weights.
-pub const SAMPLE_WEIGHTS: u64 = 1 << 18;
+const SAMPLE_WEIGHTS: u64 = 1 << 18;
 
 /// The blocks are shuffled once into a pool, and matrices are copied from it in stretches.
 const POOL_BYTES: usize = 64 << 20;
@@ -27,8 +28,9 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    /// `sample` holds [`SAMPLE_WEIGHTS`].
-    pub fn new(info: TypeInfo, sample: &[u8]) -> Result<Blocks> {
+    /// They come from the quantizer of `stock`.
+    pub fn new(info: TypeInfo, stock: &Programs) -> Result<Blocks> {
+        let sample = stock.sample(info, SAMPLE_WEIGHTS)?;
         let count = (SAMPLE_WEIGHTS / u64::from(info.block)) as usize;
         anyhow::ensure!(sample.len() >= count, "the tree's quantizer gave no {} blocks", info.ty);
         let (bytes_each, mut random, mut pool) = (sample.len() / count, Pcg64Mcg::seed_from_u64(1), Vec::new());

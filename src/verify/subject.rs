@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::blueprint::Blueprint;
 use super::programs::Programs;
-use super::random_model::{self, Blocks, SAMPLE_WEIGHTS};
+use super::random_model::{self, Blocks};
 use crate::digest::digest;
 use crate::domain::QuantType;
 use crate::upstream::{Tree, TypeInfo};
@@ -18,7 +18,7 @@ use crate::workload::matrices;
 use crate::workload::model_file::ModelFile;
 
 /// For the rows that the chosen type's blocks do not fit.
-const FALLBACK_TYPE: &str = "q8_0";
+pub const FALLBACK_TYPE: &str = "q8_0";
 
 pub enum Subject {
     File { name: String, path: PathBuf, stamp: String },
@@ -86,7 +86,7 @@ impl Subject {
         let path = folder.join(&file_name);
         if !path.exists() {
             crate::note(&format!("writing {}", path.display()));
-            let blocks = |info: &TypeInfo| Blocks::new(*info, &stock.sample(*info, SAMPLE_WEIGHTS)?);
+            let blocks = |info: &TypeInfo| Blocks::new(*info, stock);
             let types: Vec<Blocks> = types.iter().map(blocks).try_collect()?;
             let write = || -> std::io::Result<()> {
                 std::fs::create_dir_all(folder)?;

@@ -28,6 +28,8 @@ pub struct Dimensions {
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Architecture {
+    /// Only in `sweeps/small-models.toml`. A sweep would not know the matrices of its attention.
+    DeepSeek2,
     Gemma4,
     #[serde(rename = "gpt-oss")]
     #[strum(serialize = "gpt-oss")]

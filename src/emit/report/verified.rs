@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 
+use crate::domain::MAX_EXTRA_MEBIBYTES;
 use crate::emit::findings::{speedup, with_interval};
 use crate::emit::{PatchSet, plots, tokens};
 use crate::journal::verification::{NEARLY_PERCENT, Verification, best_ubatch};
@@ -56,6 +57,19 @@ fn evidence(set: PatchSet, verified: &[&Verification]) -> String {
     within(2000, String::new(), ops.chain(perplexities).map(|line| format!("- {line}.\n")), "models are in run.jsonl")
 }
 
+/// The latest results of the unusual uses with all patches.
+fn uses(set: PatchSet, verified: &[&Verification]) -> String {
+    let mut whole = verified.iter().rev().filter(|one| one.patches.len() == set.patches.len());
+    let Some(Verification { uses, .. }) = whole.find(|one| !one.uses.is_empty()) else { return String::new() };
+    let intro = format!(
+        "Small models with random weights. A use fails on an abort, on other logits than stock's, or on more than \
+         {MAX_EXTRA_MEBIBYTES} MiB of GPU memory over stock's peak.\n\n{}",
+        head(&tokens::USE_COLUMNS, 2)
+    );
+    let rows = uses.iter().map(|one| row(tokens::use_cells(one).map(|cell| escape(&cell))));
+    format!("\n{}", details(&tokens::uses(uses), &within(3000, intro, rows, "uses are in run.jsonl")))
+}
+
 pub fn models(set: PatchSet) -> String {
     let verified = set.verified();
     if verified.is_empty() {
@@ -99,7 +113,7 @@ pub fn models(set: PatchSet) -> String {
              The best ubatch is the smallest within {NEARLY_PERCENT}% of the fastest.\n"
         ),
         within(2500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
-        evidence(set, &verified),
+        evidence(set, &verified) + &uses(set, &verified),
         if plots::has_tokens(set) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
         details("Every test, with its interval", &within(7000, String::new(), verified.iter().map(table), rest)),
     ]

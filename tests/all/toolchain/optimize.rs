@@ -86,8 +86,9 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
         has(&optimize(&folder, &format!("-- {SETTINGS}"), &other).ok().out, &[&format!("to {speed}.0 tokens")]);
     }
     edit(path("llama é/shim.cpp"), "#include", "// pulled\n#include");
-    let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_LOGITS", "nan")]].concat());
-    has(&pulled.ok().out, &["Left out table.patch: with it, its logits differ"]);
+    let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_HARM", "1")]].concat()).ok();
+    has(&pulled.out, &["Left out table.patch: with it, with all logits, it takes 600 MiB more"]);
+    has(&start_server(&pulled.out), &["table 0, host 1"]);
 
     // Within 3% of the fastest, the smaller ubatch is the better.
     let slower = optimize(&folder, "-- -t 1", &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]).ok();

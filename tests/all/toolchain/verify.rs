@@ -33,6 +33,10 @@ pub fn bench(llama_bench: bool) -> TempDir {
 }
 
 pub fn verify(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
+    verify_with_uses(folder, &format!("--no-uses {flags}"), environment)
+}
+
+fn verify_with_uses(folder: impl AsRef<Path>, flags: &str, environment: &[(&str, &str)]) -> Ran {
     run(&mut on_test_gpu(folder, &format!("verify out {SHORT} {flags}"), environment))
 }
 
@@ -141,6 +145,30 @@ fn the_trees_own_tests_and_a_text_give_the_evidence_that_reviewers_ask_for() {
     has(&report(), &["passes 12 of its 12", "on a\\*.txt", "7.2500 against stock's 7.1250", "is 0.001500", "in 98.5%"]);
     // A build that has passed is not tested again.
     assert_eq!(ops().lines().count(), 3);
+}
+
+#[test]
+fn an_abort_other_logits_or_too_much_memory_in_an_unusual_use_fail_the_patches() {
+    let folder = bench(true);
+    let (report, speed) = (|| read(folder.path().join("out/report.md")), ("TEST_SPEED", "1000"));
+    let faults = [
+        "with all logits, it takes 600 MiB more than stock, above 512 MiB",
+        "with a LoRA, its logits differ",
+        "with a cache of iq4_nl without flash attention, it fails where stock does not: ggml-cuda.cu:1: GGML_ASSERT",
+    ];
+    let harmful = verify_with_uses(&folder, SMALL_MODEL, &[speed, ("TEST_HARM", "1")]).fails(1, &faults);
+    // There are no two GPUs here.
+    has(&harmful.out, &["19 of 22 unusual uses pass, and stock cannot run 1 more", "shows too few devices"]);
+    has(
+        &report(),
+        &["**Warning: granite", "| all logits | fails |", "| 0 | 600 |", "| MLA without flash attention | passes |"],
+    );
+    assert!(!read(folder.path().join("out/run.jsonl")).contains("someone"));
+
+    let sound = verify_with_uses(&folder, SMALL_MODEL, &[speed]).ok();
+    has(&sound.out, &["22 of 22 unusual uses pass"]);
+    let again = verify_with_uses(&folder, SMALL_MODEL, &[speed]).ok();
+    assert!(sound.err.contains("trying the unusual uses") && !again.err.contains("trying the unusual uses"));
 }
 
 #[test]

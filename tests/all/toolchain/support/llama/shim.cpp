@@ -1,21 +1,59 @@
 // Passes the CPU for a GPU. With TEST_LOGITS, the patched side has that number added to some of its logits.
 // A context with a ubatch past TEST_MOST_UBATCH finds no memory.
+// The small models of the unusual uses compute only the first tokens of a prompt. With TEST_HARM, the patched side
+// aborts on a cache of iq4_nl without flash attention, takes 600 MiB for all logits, and gets a LoRA wrong.
 #include "llama.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <dlfcn.h>
+
+constexpr int COMPUTED_TOKENS = 4;
+static bool is_small_model = false;
+static size_t taken_bytes = 0;
+
+static bool does_harm() {
+    return PATCHED && is_small_model && getenv("TEST_HARM");
+}
 
 void print_patches() {
     printf("table %d, host %d\n", PATCHED, HOST_PATCHED);
 }
 
 llama_context * llama_init_from_model(llama_model * model, llama_context_params params) {
-    if (getenv("TEST_MOST_UBATCH") && int(params.n_ubatch) > atoi(getenv("TEST_MOST_UBATCH"))) {
+    if (does_harm() && params.type_k == GGML_TYPE_IQ4_NL && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) {
+        fputs("/home/someone/ggml-cuda.cu:1: GGML_ASSERT(convert_func != nullptr) failed\n", stderr);
+        abort();
+    }
+    if (!is_small_model && getenv("TEST_MOST_UBATCH") && int(params.n_ubatch) > atoi(getenv("TEST_MOST_UBATCH"))) {
         fputs("cudaMalloc failed: out of memory\n", stderr);
         return nullptr;
     }
     return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
+}
+
+int32_t llama_decode(llama_context * context, llama_batch batch) {
+    if (does_harm() && batch.n_tokens > 100 && batch.logits[0] && batch.logits[1]) {
+        taken_bytes = 600 << 20;
+    }
+    if (is_small_model) {
+        batch.n_tokens = COMPUTED_TOKENS;
+        std::fill_n(batch.logits, COMPUTED_TOKENS, 1);
+    }
+    return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+}
+
+void ggml_backend_dev_memory(ggml_backend_dev_t, size_t * free, size_t * total) {
+    *total = size_t(24) << 30;
+    *free = *total - taken_bytes;
+}
+
+int32_t llama_set_adapters_lora(llama_context * context, llama_adapter_lora ** adapters, size_t count, float * scales) {
+    scales[0] *= does_harm() ? 3.0f : 1.0f;
+    const auto set = (decltype(&llama_set_adapters_lora))dlsym(RTLD_NEXT, "llama_set_adapters_lora");
+    return set(context, adapters, count, scales);
 }
 
 bool llama_supports_gpu_offload() {
@@ -29,13 +67,15 @@ llama_model * llama_model_load_from_file(const char * path, llama_model_params p
     if (visible != 1 || params.main_gpu != 0) {
         return nullptr;
     }
+    is_small_model = strstr(path, "small-model.gguf");
     params.split_mode = LLAMA_SPLIT_MODE_LAYER; // the only one that needs no GPU
     return ((decltype(&llama_model_load_from_file))dlsym(RTLD_NEXT, "llama_model_load_from_file"))(path, params);
 }
 
-float * llama_get_logits_ith(llama_context * context, const int32_t i) {
+float * llama_get_logits_ith(llama_context * context, int32_t i) {
+    i = is_small_model ? i % COMPUTED_TOKENS : i;
     float * logits = ((decltype(&llama_get_logits_ith))dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
-    for (int token = 0; PATCHED && getenv("TEST_LOGITS") && token < 1000; ++token) {
+    for (int token = 0; PATCHED && !is_small_model && getenv("TEST_LOGITS") && token < 1000; ++token) {
         logits[token] += atof(getenv("TEST_LOGITS"));
     }
     return logits;
