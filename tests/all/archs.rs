@@ -31,7 +31,7 @@ fn the_patches_for_an_unlisted_arch_reach_its_series_or_else_it_alone() {
     assert_eq!(tests("gfx1154").unwrap(), tests("gfx1151").unwrap());
     assert_eq!(tests("gfx1250").unwrap(), ["cc == GGML_CUDA_CC_OFFSET_AMD + 0x1250", "defined(__gfx1250__)"]);
     has(&tests("gfx1172").unwrap()[1], &["__gfx1170__", "__gfx1172__"]);
-    assert_eq!(tests("sm_91").unwrap()[0], "cc == 910");
+    assert_eq!(tests("sm_91").unwrap()[0], "cc == 910 && ggml_cuda_highest_compiled_arch(cc) == cc");
 }
 
 #[test]

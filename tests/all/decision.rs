@@ -132,7 +132,7 @@ fn a_finished_table_that_fails_as_a_whole_is_dropped() {
     let decision = ModelGpu { audit_fault: Some("crashed: invalid argument"), ..ModelGpu::new(&target, &time) }
         .sweep(&table_job(&target));
     assert_eq!(decision.tuning, TypeTuning::STOCK);
-    assert!(decision.refusals.iter().any(|refusal| refusal.reason.contains("the finished table crashed")));
+    assert!(decision.refusals.iter().any(|refusal| refusal.reason.contains("the patched tree crashed")));
 }
 
 #[test]

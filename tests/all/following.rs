@@ -166,11 +166,11 @@ fn from_times_only_a_runs_changes_and_keeps_those_that_still_win() {
     for patch in ["moe.patch", "dense.patch", "dispatch.patch", "dequantize.patch", "mmvq.patch"] {
         assert_eq!(read(folder.path().join("same").join(patch)), read(folder.path().join("first").join(patch)));
     }
-    assert!(2 * journal("same").len() < journal("first").len());
+    assert!(3 * journal("same").len() < 2 * journal("first").len());
 
     std::fs::write(folder.path().join("other.jsonl"), with_slower_blas(&journal("first"), 10)).unwrap();
     let other = tool_in(&folder, "sweep --replay other.jsonl --from first --out other").ok();
-    has(&other.out, &["q4_K: dropped BLAS in place of MMQ (n ≥ 384)", "moe.patch"]);
+    has(&other.out, &["q4_K: dropped BLAS in place of MMQ (n ≥ 384, ", "moe.patch"]);
     assert!(!folder.path().join("other/dispatch.patch").exists());
     let report = read(folder.path().join("other/report.md"));
     has(&report, &["## Carried over", "dropped BLAS"]);

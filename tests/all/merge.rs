@@ -6,7 +6,7 @@ use crate::support::*;
 fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() {
     let folder = scratch();
     let tool = |line: &str| tool_in(&folder, line);
-    let three = format!("sweep --replay {EXHAUSTIVE} --types q4_K,q6_K,f16");
+    let three = format!("sweep --replay {EXHAUSTIVE} --types q4_K,q6_K,bf16");
     tool(&format!("{three} --out whole")).ok();
     for index in 1..=3 {
         tool(&format!("{three} --shard {index}/4 --out s{index}")).ok();

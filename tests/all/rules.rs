@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use mmq_tune::domain::{
-    BlasType, Candidate, Choice, Family, Point, Routing, RowSet, RowTable, Stage, TypeTuning, Value, Width,
+    BlasType, Candidate, Choice, Family, Kernel, Point, Routing, RowSet, RowTable, Stage, TypeTuning, Value, Width,
 };
 use mmq_tune::levers::Space;
 use proptest::prelude::*;
@@ -35,8 +35,10 @@ fn blas_time(break_even: impl Fn(&Point) -> f64 + Sync) -> impl Fn(&Point, Candi
     }
 }
 
+/// The conditions that the fit chose. The rule must have two more, whatever was measured.
 fn blas_rule(tuning: &TypeTuning) -> Option<String> {
-    tuning.rules.get(&Choice::MmqToBlas).map(|rule| rule.describe_conditions())
+    let conditions = tuning.rules.get(&Choice::MmqToBlas)?.describe_conditions();
+    Some(conditions.strip_suffix(", no F32 precision, extra memory ≤ 480 MiB").unwrap().to_owned())
 }
 
 #[test]
@@ -56,14 +58,23 @@ fn the_moe_width_must_hold_under_skewed_routing_and_own_rows_come_only_with_thei
 }
 
 #[test]
-fn a_threshold_has_no_upper_end_and_takes_sizes_that_were_never_measured() {
+fn a_threshold_takes_sizes_that_were_never_measured_in_bf16_as_far_as_the_memory_is_bounded() {
     let target = target(&TREE, "sm_90");
     let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch"));
     let tuning = ModelGpu::new(&target, &blas_time(|_| 300.0)).sweep(&job).tuning;
     assert_eq!(blas_rule(&tuning).unwrap(), "n ≥ 384");
-    let (space, huge) =
-        (Space { target: &target, policy: &job.policy }, "q4_K 65536x65536 glu n16384".parse().unwrap());
-    assert!(matches!(space.launch(&tuning, &huge, space.usual_pick(&huge)), Candidate::Blas(_)));
+    let space = Space { target: &target, policy: &job.policy };
+    let blas_type = |point: &str| {
+        let point: Point = point.parse().unwrap();
+        match space.launch(&tuning, &point, space.usual_pick(&point)) {
+            Candidate::Blas(blas) => Some(blas.compute),
+            _ => None,
+        }
+    };
+    assert_eq!(blas_type("q4_K 20480x5120 n16384"), Some(BlasType::Bf16));
+    for past_the_bound in ["q4_K 248320x5120 n512", "q4_K 8192x16384 n16384"] {
+        assert_eq!(blas_type(past_the_bound), None, "{past_the_bound}");
+    }
 }
 
 #[test]
@@ -129,9 +140,9 @@ fn types_share_a_rule_unless_one_of_their_own_pays() {
 
 #[test]
 fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
-    // The grid has a matmul in F32 precision, which takes the larger blocks without bf16.
-    let target = target(&TREE, "sm_90");
-    let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch,blas-type,dequantize"));
+    // Here stock gives large batches to BLAS itself, and in f16.
+    let target = target(&TREE, "gfx1100");
+    let job = job(&target, &format!("--types q6_K {LLAMA} --levers blas-type,dequantize"));
     for factor in [0.8, 1.1] {
         let plain = blas_time(|_| 200.0);
         let time = |point: &Point, launch: Candidate, stage: Stage| {
@@ -139,10 +150,41 @@ fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
             let changes = i32::from(blas.compute == BlasType::Bf16) + i32::from(blas.dequantize_blocks == 4);
             Some(plain(point, launch, stage)? * f64::powi(factor, changes))
         };
-        let rules = ModelGpu::new(&target, &time).sweep(&job).tuning.rules;
+        let rules = ModelGpu { blas_from: 256, ..ModelGpu::new(&target, &time) }.sweep(&job).tuning.rules;
         assert_eq!(rules.contains_key(&Choice::BlasType), factor < 1.0);
         assert_eq!(rules.get(&Choice::Dequantize).map(|rule| rule.value), (factor < 1.0).then_some(Value::Blocks(4)));
     }
+}
+
+#[test]
+fn a_change_on_top_of_another_needs_confirmation_samples_of_both() {
+    let target = target(&TREE, "gfx1100");
+    let job = job(&target, &format!("--types q6_K {LLAMA} --levers blas-type,dequantize"));
+    let plain = blas_time(|_| 200.0);
+    let time = |point: &Point, launch: Candidate, stage: Stage| {
+        let Candidate::Blas(blas) = launch else { return plain(point, launch, stage) };
+        let by_type = if blas.compute == BlasType::Bf16 { 0.7 } else { 1.0 };
+        let by_blocks = if blas.dequantize_blocks > 1 && stage == Stage::Screen { 0.7 } else { 1.0 };
+        Some(plain(point, launch, stage)? * by_type * by_blocks)
+    };
+    let rules = ModelGpu { blas_from: 256, ..ModelGpu::new(&target, &time) }.sweep(&job).tuning.rules;
+    assert_eq!(rules.keys().collect_vec(), [&Choice::BlasType]);
+}
+
+#[test]
+fn the_rule_for_float_experts_never_reaches_large_ones_however_well_small_ones_do() {
+    let target = target(&TREE, "sm_90");
+    let time =
+        |_: &Point, launch: Candidate, _: Stage| Some(if launch == Candidate::Kernel(Kernel::Mmf) { 1.0 } else { 9.0 });
+    let job = job(&target, "--types bf16 --model Qwen3-30B-A3B --ubatch 512,2048 --levers dispatch --no-grid");
+    let (space, tuning) =
+        (Space { target: &target, policy: &job.policy }, ModelGpu::new(&target, &time).sweep(&job).tuning);
+    let takes_mmf = |point: &str| {
+        let point: Point = point.parse().unwrap();
+        space.launch(&tuning, &point, space.usual_pick(&point)) == Candidate::Kernel(Kernel::Mmf)
+    };
+    assert!(takes_mmf("bf16 2048x768 e128u8b0 uniform n2048"));
+    assert!(!takes_mmf("bf16 3072x4096 e64u8b1 uniform n512") && !takes_mmf("bf16 2048x768 e128u8b0 uniform n16384"));
 }
 
 #[test]

@@ -29,6 +29,15 @@ const FEW_ROWS: Bound = Bound::at_most(Quantity::M, &[512, 1024, 2048, 4096, 819
 /// For F32 precision, BLAS would convert the weights to floats, at twice the memory.
 const NO_F32_PRECISION: Bound = Bound::at_most(Quantity::F32Precision, &[0]).required();
 
+/// What ggml gives BLAS when it is first used.
+const WORKSPACE_MEBIBYTES: u32 = 32;
+/// There BLAS writes floats straight to the output.
+const MEMORY_ON_NVIDIA: Bound =
+    Bound::at_most(Quantity::BlasMebibytes, &[MAX_EXTRA_MEBIBYTES - WORKSPACE_MEBIBYTES]).required();
+/// There ggml's pool takes 5% more than it is asked for, which is less than one more workspace.
+const MEMORY_ON_AMD: Bound =
+    Bound::at_most(Quantity::BlasMebibytesWithOutput, &[MAX_EXTRA_MEBIBYTES - 2 * WORKSPACE_MEBIBYTES]).required();
+
 const MMVQ_TO_MMQ: Crossover = Crossover {
     choice: Choice::MmvqToMmq,
     family: Family::Dense,
@@ -167,13 +176,11 @@ impl Crossover {
     }
 
     pub(super) fn bounds(&self, target: &Target) -> Vec<Bound> {
-        // On NVIDIA, BLAS writes floats straight to the output.
         let memory = match target.arch.vendor() {
-            Vendor::Nvidia => Quantity::BlasMebibytes,
-            Vendor::Amd => Quantity::BlasMebibytesWithOutput,
+            Vendor::Nvidia => MEMORY_ON_NVIDIA,
+            Vendor::Amd => MEMORY_ON_AMD,
         };
-        let limit =
-            (self.choice == Choice::MmqToBlas).then(|| Bound::at_most(memory, &[MAX_EXTRA_MEBIBYTES]).required());
+        let limit = (self.choice == Choice::MmqToBlas).then_some(memory);
         self.bounds.iter().copied().chain(limit).collect()
     }
 

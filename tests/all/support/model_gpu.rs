@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
 use mmq_tune::domain::{
-    Audit, Batch, Candidate, Check, Fault, Observation, Point, QuantType, Resources, Row, Stage, TypeTuning,
+    Audit, Batch, Candidate, Check, Family, Fault, Kernel, Observation, Point, QuantType, Resources, Row, Stage,
+    TypeTuning,
 };
 use mmq_tune::journal::Job;
 use mmq_tune::levers::{self, Space};
@@ -46,6 +47,8 @@ pub struct ModelGpu<'a> {
     pub seed: u64,
     pub registers: &'a (dyn Fn(Row) -> Resources + Sync),
     pub audit_fault: Option<&'a str>,
+    /// From this n, stock gives dense matrices to BLAS.
+    pub blas_from: u32,
 }
 
 /// One type's sweep.
@@ -59,7 +62,7 @@ pub struct Swept {
 impl<'a> ModelGpu<'a> {
     pub fn new(target: &'a Target, time: Time<'a>) -> ModelGpu<'a> {
         let registers = &|_| Resources { registers: 60, spills: 0, code: None };
-        ModelGpu { target, time, noise: 0.0, seed: 0, registers, audit_fault: None }
+        ModelGpu { target, time, noise: 0.0, seed: 0, registers, audit_fault: None, blas_from: u32::MAX }
     }
 
     /// The decision for a job of one type.
@@ -104,7 +107,8 @@ impl ModelBench<'_> {
     }
 
     fn batch(&mut self, Request { point, stage, candidates }: &Request) -> Observation {
-        let pick = self.space.usual_pick(point);
+        let takes_blas = point.family() == Family::Dense && point.n >= self.gpu.blas_from;
+        let pick = if takes_blas { self.space.pick_with(point, Kernel::Blas) } else { self.space.usual_pick(point) };
         let stock = self.space.launch(&TypeTuning::STOCK, point, pick);
         let mut batch = Batch::new(*point, *stage, pick);
         let rounds = [0, 0, 3, 8][*stage as usize];

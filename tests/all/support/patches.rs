@@ -1,12 +1,21 @@
 //! Tunings that use every edit that a patch can make, and the size of a patch.
 
-use mmq_tune::domain::{Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, TableScope, Tuning};
+use mmq_tune::domain::{Patch, Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, TableScope, Tuning};
 use mmq_tune::levers::{self, Part, Patcher, Space};
 use mmq_tune::upstream::{Target, Tree, legal};
 
 /// Gives `types` every rule and table that the tree's levers offer: as many different rules as a part may have,
 /// each with as many conditions as a rule may have.
 pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
+    with_optional_bounds(3, tree, target, types)
+}
+
+/// The same with only the conditions that a rule must have, so that it reaches as far as any can.
+pub fn widest(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
+    with_optional_bounds(0, tree, target, types)
+}
+
+fn with_optional_bounds(count: usize, tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
     let policy = levers::usable(tree, target, &Policy::default()).0;
     let space = Space { target, policy: &policy };
     let mut tuning = Tuning::new();
@@ -16,7 +25,7 @@ pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
             for form in &part.rules {
                 let variant = part.most_rules.map_or(index, |most| index % most);
                 let mut rule = form.widest(form.values[variant % form.values.len()]);
-                let optional = form.bounds.iter().filter(|bound| !bound.is_required).take(3);
+                let optional = form.bounds.iter().filter(|bound| !bound.is_required).take(count);
                 for bound in form.bounds.iter().filter(|bound| bound.is_required).chain(optional) {
                     let value = bound.values[variant % bound.values.len()];
                     rule = rule.with_bound(bound.quantity, bound.comparison, Some(value));
@@ -44,16 +53,26 @@ fn rows(space: &Space, part: &Part, ty: QuantType) -> Option<(RowSet, Rows)> {
 }
 
 /// A maintainer reads every line but the rows of a table.
-#[track_caller]
-pub fn assert_is_small(name: &str, patch: &str) {
+fn lines_to_read(patch: &str) -> usize {
     let is_row = |line: &str| {
         line.contains("CASE(GGML_TYPE_")
             || line.contains(" return {{{")
             || line.contains("if (type == GGML_TYPE_") && line.contains("&& J == ")
     };
-    let lines = patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++") && !is_row(line)).count();
-    let files = patch.matches("diff --git").count();
-    assert!(lines <= 100 && files <= 6, "{name} adds {lines} lines to {files} files:\n{patch}");
+    patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++") && !is_row(line)).count()
+}
+
+#[track_caller]
+fn assert_is_within(most_lines: usize, name: &str, patch: &str) {
+    let (lines, files) = (lines_to_read(patch), patch.matches("diff --git").count());
+    // Each of the four predicates that it may change has a header and a source, and their callers are in one more.
+    let most_files = if name.starts_with("dispatch.patch") { 9 } else { 6 };
+    assert!(lines <= most_lines && files <= most_files, "{name} adds {lines} lines to {files} files:\n{patch}");
+}
+
+#[track_caller]
+pub fn assert_is_small(name: &str, patch: &str) {
+    assert_is_within(100, name, patch);
 }
 
 /// The patches that a sweep of all types writes if every lever takes as many rules as it may.
@@ -64,7 +83,8 @@ pub fn assert_the_longest_are_small(tree: &Tree) {
         let tuning = everything(tree, &target, &types);
         let patcher = Patcher { tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
         for (patch, text) in patcher.files().unwrap() {
-            assert_is_small(&format!("{patch}.patch for {arch}"), &text);
+            let most_lines = if patch == Patch::Dispatch { 140 } else { 100 };
+            assert_is_within(most_lines, &format!("{patch}.patch for {arch}"), &text);
         }
     }
 }

@@ -63,3 +63,24 @@ fn a_run_on_the_bundled_sources_is_carried_to_the_newest_tree() {
     tool_in(&folder, "apply old --llama-cpp .").fails(1, &["not those that were measured"]);
     tool_in(&folder, "apply new --llama-cpp .").ok();
 }
+
+#[test]
+fn an_audit_sees_a_threshold_that_the_tree_does_not_follow_and_an_unknown_kernel_is_an_error() {
+    let folder = checkout(NEWEST_TREE);
+    let file = |name: &str| folder.path().join(CUDA_DIR).join(name);
+    let asks_mmq = "bool ggml_cuda_should_use_mmq(enum ggml_type type, int cc, int64_t ne11, int64_t n_experts) {";
+    edit(file("mmq.cu"), asks_mmq, &format!("{asks_mmq}\n    if (ne11 == 2048) {{\n        return true;\n    }}"));
+    let (multiplies, first_choice) =
+        ("static void ggml_cuda_mul_mat(", "    if (ggml_cuda_should_use_mmq(src0->type, cc, ne11,");
+    edit(file("ggml-cuda.cu"), multiplies, &format!("static __global__ void novel() {{}}\n\n{multiplies}"));
+    let novel = "    if (ne01 == 640) {\n        novel<<<1, 1, 0, ctx.stream()>>>();\n        return;\n    }\n";
+    edit(file("ggml-cuda.cu"), first_choice, &format!("{novel}{first_choice}"));
+    let sweep = |m: u32| {
+        let workload = format!("--types q4_K --shape m={m},k=2048 --ubatch 512,2048 --no-grid");
+        run(&mut on_test_cuda(&folder, &format!("sweep --llama-cpp . {workload} --levers dispatch --out m{m}")))
+    };
+
+    has(&sweep(3072).ok().out, &["Nothing changes"]);
+    has(&read(folder.path().join("m3072/report.md")), &["the patched tree launched", "n2048, where mmq-tune expects"]);
+    sweep(640).fails(1, &["a kernel that mmq-tune does not know"]);
+}

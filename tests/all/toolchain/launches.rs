@@ -1,5 +1,6 @@
 //! `launch` of `mmq_config.rs` against the launches that a tree's whole back end makes on a test runtime.
 
+use std::io::{Seek, Write};
 use std::path::Path;
 use std::process::Command;
 
@@ -16,17 +17,17 @@ use super::{amd, cuda};
 const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
 
 /// Links the back end's host code with `launches.cpp`. No device code is generated, so this is quick.
-fn build(root: &Path, arch: &str) {
+pub fn build(root: &Path, arch: &str, types: &[&str], flags: &[&str]) {
     write_version_header(root);
-    keep_small_batch_kernels(root, &TYPES);
+    keep_small_batch_kernels(root, types);
     let cuda_dir = root.join(CUDA_DIR);
     let own = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "mmid", "quantize"];
-    let others = ["convert", "unary", "binbcast", "add-id", "fwht"];
-    let instances = TYPES.map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
+    let others = ["convert", "unary", "binbcast", "add-id", "fwht", "getrows"];
+    let instances = types.iter().map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
     let units = own.into_iter().chain(others).map(String::from).chain(instances);
     let mut compiler = gpu_compiler(root, &[arch]);
     compiler.arg(if arch.starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
-    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]);
+    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]).args(flags);
     run(compiler.args(units.map(|unit| cuda_dir.join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
 
     let base = "ggml.c ggml-alloc.c ggml-backend.cpp ggml-backend-meta.cpp ggml-threading.cpp";
@@ -39,16 +40,22 @@ fn build(root: &Path, arch: &str) {
     run(Command::new("sh").args(["-c", &script]).arg(program).arg(runtime).current_dir(root)).ok();
 }
 
-fn answers(root: &Path, program: &str, arch: &str, lines: String) -> String {
-    std::fs::write(root.join("operations"), lines).unwrap();
+/// `program`, set to read `lines` and to print its launches.
+pub fn reading(root: &Path, program: &str, arch: &str, lines: String) -> Command {
+    let mut input = tempfile::tempfile().unwrap();
+    input.write_all(lines.as_bytes()).and_then(|()| input.rewind()).unwrap();
     let mut command = Command::new(root.join(program));
     command.env("TEST_PRINT_LAUNCHES", "1").env("TEST_HIP_DEVICES", arch).env("TMPDIR", root);
-    command.env("LD_LIBRARY_PATH", &*cuda::RUNTIME).stdin(std::fs::File::open(root.join("operations")).unwrap());
-    run(&mut command).ok().out
+    command.env("LD_LIBRARY_PATH", &*cuda::RUNTIME).stdin(input);
+    command
+}
+
+fn answers(root: &Path, program: &str, arch: &str, lines: String) -> String {
+    run(&mut reading(root, program, arch, lines)).ok().out
 }
 
 /// A kernel's mangled name becomes the words that `launches.rs.in` prints.
-fn in_plain_words(printed: &str) -> String {
+pub fn in_plain_words(printed: &str) -> String {
     let names = [
         (r"\w*9mul_mat_qI\w*?ELi(\d+)ELb\dEL9ggml_prec\d+ELb1\w*", "mmq${1} fused"),
         (r"\w*9mul_mat_qI\w*?ELi(\d+)\w*", "mmq${1}"),
@@ -63,7 +70,7 @@ fn in_plain_words(printed: &str) -> String {
 
 /// Holds the `mmq_config.rs` in `root` against the tree there, and sees that each of `kernels` came up.
 fn agree(root: &Path, arch: &str, kernels: &[&str]) {
-    build(root, arch);
+    build(root, arch, &TYPES, &[]);
     std::fs::copy(repository("tests/all/toolchain/support/launches.rs.in"), root.join("table.rs")).unwrap();
     run(Command::new("rustc").args(["-Dwarnings", "--edition=2021", "table.rs"]).current_dir(root)).ok();
 

@@ -12,6 +12,7 @@ mod merge;
 mod mmvq;
 mod optimize;
 mod patches;
+mod reach;
 mod rejections;
 mod resilience;
 mod rocm;

@@ -1,4 +1,5 @@
 // With TEST_PRINT_LAUNCHES set, a test runtime prints each matmul that it is asked for, and times nothing.
+// With TEST_PRINT_DETAILS too, the one for CUDA also prints each allocation, and the bits in which BLAS accumulates.
 #pragma once
 
 #include <cstdio>

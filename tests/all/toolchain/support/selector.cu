@@ -47,12 +47,22 @@ static bool takes_mmq(bool (*predicate)(ggml_type, int, int64_t, int64_t, Operat
     return predicate(dst->src[0]->type, device_info.devices[0].cc, n, experts, Operation(dst)...);
 }
 
+#ifdef TREE_FUSES
+// The same for fused.patch.
+template <typename... Operation>
+static bool fuses(bool (*predicate)(ggml_type, ggml_prec, int64_t, int64_t, int64_t, int, Operation...),
+                  const ggml_tensor * dst, const int n) {
+    const ggml_tensor * weights = dst->src[0];
+    return predicate(weights->type, GGML_PREC_Q8, weights->ne[1], n, weights->ne[2], 0, Operation(dst)...);
+}
+#endif
+
 // Returns whether gate and up fused.
 static bool launch(ggml_backend_cuda_context & context, ggml_tensor * dst, const int n, const bool gated) {
     const ggml_tensor * weights = dst->src[0];
 #ifdef TREE_FUSES
     if (gated && weights->ne[1] % 128 == 0 && ggml_cuda_mmq_fusion_supported(weights->type) &&
-        ggml_cuda_mmq_fusion_is_efficient(weights->type, GGML_PREC_Q8, weights->ne[1], n, weights->ne[2], 0)) {
+        fuses(ggml_cuda_mmq_fusion_is_efficient, dst, n)) {
         ggml_cuda_mm_fusion_args_host fusion = {};
         fusion.gate = weights;
         fusion.glu_op = GGML_GLU_OP_SWIGLU;

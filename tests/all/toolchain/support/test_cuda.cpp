@@ -1,5 +1,6 @@
 // CUDA's driver, runtime and BLAS for tests, as one library that is preloaded over the real ones. It shows one sm_90
-// GPU. No kernel runs, and every time is invented: MMQ is fastest with 128 threads, a fused launch saves a fifth,
+// GPU, or to ggml a later one if TEST_CUDA_MAJOR says so.
+// No kernel runs, and every time is invented: MMQ is fastest with 128 threads, a fused launch saves a fifth,
 // BLAS wins at large n, and bf16 and fewer thread blocks make it faster still. MMVQ's time follows its warps in all.
 #include <cublas_v2.h>
 #include <cuda.h>
@@ -93,6 +94,20 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
     return cudaSuccess;
 }
 
+void print_detail(const char * name, const size_t value) {
+    if (getenv("TEST_PRINT_DETAILS")) {
+        printf("%s %zu;", name, value);
+    }
+}
+
+cublasStatus_t gemm(const double m, const double n, const double k, const cudaDataType type,
+                    const cublasComputeType_t compute) {
+    print_blas();
+    print_detail("bits", compute == CUBLAS_COMPUTE_16F ? 16 : 32);
+    the_gpu().spend((5.0 + 3e-9 * m * k * (n + 1000.0)) * (type == CUDA_R_16BF ? 0.8 : 1.0));
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 } // namespace
 
 // Has a call succeed and do nothing. Its parameters differ between releases, and none is read.
@@ -115,7 +130,6 @@ SUCCEEDS(__cudaUnregisterFatBinary)
 SUCCEEDS(cudaMemsetAsync)
 SUCCEEDS(cudaSetDevice)
 SUCCEEDS(cudaStreamSynchronize)
-SUCCEEDS(cublasCreate_v2)
 SUCCEEDS(cublasSetMathMode)
 SUCCEEDS(cublasSetStream_v2)
 SUCCEEDS(cublasSetWorkspace_v2)
@@ -265,7 +279,7 @@ cudaError_t cudaDeviceGetAttribute(int * value, cudaDeviceAttr attribute, int de
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp * properties, int) {
     *properties = {};
     strcpy(properties->name, NAME);
-    properties->major = 9;
+    properties->major = atoi(getenv("TEST_CUDA_MAJOR") ?: "9");
     properties->warpSize = 32;
     properties->multiProcessorCount = SMS;
     properties->totalGlobalMem = MEMORY;
@@ -287,6 +301,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t * stream, unsigned) {
 cudaError_t cudaMalloc(void ** pointer, size_t bytes) {
     *pointer = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     the_gpu().allocations[*pointer] = bytes;
+    print_detail("bytes", bytes);
     return *pointer == MAP_FAILED ? cudaErrorMemoryAllocation : cudaSuccess;
 }
 
@@ -300,12 +315,22 @@ cudaError_t cudaMemcpyAsync(void * to, const void * from, size_t bytes, cudaMemc
     return cudaSuccess;
 }
 
+cublasStatus_t cublasCreate_v2(cublasHandle_t * handle) {
+    *handle = (cublasHandle_t)&the_gpu();
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 cublasStatus_t cublasGemmEx(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k, const void *,
                             const void *, cudaDataType type, int, const void *, cudaDataType, int, const void *, void *,
-                            cudaDataType, int, cublasComputeType_t, cublasGemmAlgo_t) {
-    print_blas();
-    the_gpu().spend((5.0 + 3e-9 * m * k * (n + 1000.0)) * (type == CUDA_R_16BF ? 0.8 : 1.0));
-    return CUBLAS_STATUS_SUCCESS;
+                            cudaDataType, int, cublasComputeType_t compute, cublasGemmAlgo_t) {
+    return gemm(m, n, k, type, compute);
+}
+
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k,
+                                          const void *, const void *, cudaDataType type, int, long long, const void *,
+                                          cudaDataType, int, long long, const void *, void *, cudaDataType, int,
+                                          long long, int count, cublasComputeType_t compute, cublasGemmAlgo_t) {
+    return gemm(m, double(n) * count, k, type, compute);
 }
 
 cublasStatus_t cublasSgemm(cublasHandle_t, cublasOperation_t, cublasOperation_t, int m, int n, int k, const float *,
