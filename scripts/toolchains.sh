@@ -100,6 +100,7 @@ once cuda-13/.nvml nvml
 once cuda-12 cuda 12.9 libcublas-dev
 once clang conda hip-runtime-amd=6.3.3 rocm-device-libs=6.4.3 clang-19=19.1.7 lld=19.1.7 clang-tools=19.1.7
 once tools conda shellcheck cmake ninja
+once python-tools conda ruff=0.16 mypy=2.3
 once llama-cpu conda 'llama.cpp=9222=cpu*'
 once rocm rocm clang/bin/clang++-19 forky
 once clang-22 clang_22

@@ -45,7 +45,7 @@ def with_mmq_tune(binary: str, tree: Path, arch: str, work: Path) -> float:
 
 
 def with_kernel_tuner(tree: Path, arch: str, work: Path) -> float:
-    import kernel_tuner
+    import kernel_tuner  # type: ignore[import-not-found]
 
     # A copy of the kernels, with a table of the one candidate.
     shutil.copytree((tree / TABLE).parent, work, dirs_exist_ok=True)
@@ -68,18 +68,21 @@ def with_kernel_tuner(tree: Path, arch: str, work: Path) -> float:
     return timed(tune)
 
 
+def with_setting(table: str, threads: int, occupancy: int, i: int, stream_k: str) -> str:
+    def edit(row: re.Match[str]) -> str:
+        edited = f"CASE(GGML_TYPE_Q4_K, {threads}, {occupancy}, {i}, {row[1]},{row[2]}, {stream_k}, false);"
+        return edited if int(row[1]) in WIDTHS else row[0]
+
+    return ROW.sub(edit, table)
+
+
 def by_rebuilding(tree: Path, work: Path) -> float:
     subprocess.run(["nvcc", MEASURE, *library_flags(tree), "-o", work / "measure"], check=True)
     stock = (tree / TABLE).read_text()
 
     def loop() -> None:
-        for threads, occupancy, i, stream_k in SETTINGS:
-
-            def edit(row: re.Match[str]) -> str:
-                edited = f"CASE(GGML_TYPE_Q4_K, {threads}, {occupancy}, {i}, {row[1]},{row[2]}, {stream_k}, false);"
-                return edited if int(row[1]) in WIDTHS else row[0]
-
-            (tree / TABLE).write_text(ROW.sub(edit, stock))
+        for setting in SETTINGS:
+            (tree / TABLE).write_text(with_setting(stock, *setting))
             build = ["cmake", "--build", str(tree / "build"), "--target", "ggml-cuda", "--parallel"]
             subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
             subprocess.run([work / "measure", *map(str, WIDTHS)], check=True)

@@ -29,13 +29,14 @@ def sweep(binary: str, out: str, flags: list[str], cache: Path) -> None:
     assert not cache.exists() and not Path(out).exists(), f"remove {cache} and {out} first"
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits", "--id=0", "--loop=2"]
     with subprocess.Popen(query, stdout=subprocess.PIPE, text=True) as watch:
-        start, tuner, both, workers = time.monotonic(), 0, 0, {}
+        start, tuner, both = time.monotonic(), 0, 0
+        workers: dict[str, int] = {}
         process = subprocess.Popen([binary, "sweep", *flags], env={**os.environ, "MMQ_TUNE_CACHE": str(cache)})
         while process.poll() is None:
-            found = subprocess.run(["pgrep", "-P", str(process.pid), "-f", " worker$"], capture_output=True, text=True)
-            pids = found.stdout.split()
+            search = ["pgrep", "-P", str(process.pid), "-f", " worker$"]
+            pids = subprocess.run(search, capture_output=True, text=True, check=False).stdout.split()
             tuner = max(tuner, mib(process.pid, "VmHWM"))
-            both = max(both, sum(mib(pid, "VmRSS") for pid in [process.pid, *pids]))
+            both = max(both, sum(mib(pid, "VmRSS") for pid in [str(process.pid), *pids]))
             workers |= {pid: max(workers.get(pid, 0), mib(pid, "VmHWM")) for pid in pids}
             time.sleep(0.5)
         seconds = time.monotonic() - start
