@@ -20,7 +20,7 @@ enum Format {
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The output of llama-bench, llama-batched-bench or `test-backend-ops perf` before the change
+    /// The output of llama-bench, llama-batched-bench, llama-sweep-bench or `test-backend-ops perf` before the change
     base: PathBuf,
     /// The same after it
     new: PathBuf,

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 
+use super::field::BUILD;
 use super::key;
 use super::results::{Benchmark, Results};
 use super::speed::{self, Speed};
@@ -45,6 +46,8 @@ pub struct Pair<'a> {
 /// The rows of one file that have the same key.
 struct Runs {
     first_row: usize,
+    /// The first of them that names its commit.
+    row_with_build: Option<usize>,
     speeds: Vec<Speed>,
 }
 
@@ -102,15 +105,26 @@ impl<'a> Section<'a> {
     }
 }
 
-/// Fails rather than average two rows that differ in a field which the other file lacks.
+/// Fails rather than average two rows of different builds, or that differ in a field which the other file lacks.
 fn group_by_key<'a>(results: &'a Results, columns: &[&str]) -> Result<HashMap<Key<'a>, Runs>> {
     let mut groups = HashMap::new();
     for row in results.rows() {
-        let runs = groups
-            .entry(results.values(columns, row))
-            .or_insert_with(|| Runs { first_row: row, speeds: Vec::with_capacity(1) });
+        let runs = groups.entry(results.values(columns, row)).or_insert_with(|| Runs {
+            first_row: row,
+            row_with_build: None,
+            speeds: Vec::with_capacity(1),
+        });
         if let Some(name) = results.difference(runs.first_row, row) {
             bail!(key::varies_on_one_side(name));
+        }
+        if let Some(build) = results.build(row) {
+            let first = results.build(*runs.row_with_build.get_or_insert(row)).unwrap_or(build);
+            // git abbreviates a commit to more or fewer digits.
+            ensure!(
+                first.starts_with(build) || build.starts_with(first),
+                "one file has `{:.200}` from two builds, whose {BUILD} is {first:.40} and {build:.40}; give each build a file of its own",
+                describe(&results.values(columns, row))
+            );
         }
         runs.speeds.push(results.speeds[row]);
     }

@@ -9,6 +9,10 @@ pub const TEST: &str = "test";
 pub const BACKEND: &str = "backend_name";
 pub const OPERATION: &str = "op_name";
 pub const OPERATION_PARAMETERS: &str = "op_params";
+pub const BUILD: &str = "build_commit";
+
+/// The tokens that are in the context before a test of llama-sweep-bench.
+pub const DEPTH: &str = "n_kv";
 
 /// The markdown heading above a table of llama-batched-bench, which itself names no model.
 pub const HEADING: &str = "heading";
@@ -69,7 +73,7 @@ pub fn position(name: &str) -> usize {
         MODEL_FILE => 5,
         "pp" => 7,
         "tg" => 8,
-        "b" => 9,
+        "b" | DEPTH => 9,
         TEST | OPERATION_PARAMETERS => 10,
         _ => 6,
     }

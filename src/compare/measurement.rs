@@ -19,6 +19,8 @@ pub type Fields<'a> = BTreeMap<&'a str, Cow<'a, str>>;
 pub struct Measurement<'a> {
     pub fields: Fields<'a>,
     pub speed: Speed,
+    /// The commit of llama.cpp that was run. Empty if the record does not say.
+    pub build: &'a str,
 }
 
 /// llama-bench's fields that start so are results, or go into the test's name. The rest are settings.
@@ -29,7 +31,7 @@ const LLAMA_BENCH_RESULTS: [&str; 9] =
 const BATCHED_BENCH_RESULTS: [&str; 12] =
     ["t_pp s", "t_tg s", "t s", "s t/s", "t_pp", "t_tg", "t", "speed_pp", "speed_tg", "speed", "n_kv", "n_kv_max"];
 
-/// One of the two things that a row of llama-batched-bench times.
+/// One of the two things that a row of llama-batched-bench or llama-sweep-bench times.
 struct Phase {
     test: &'static str,
     tokens_field: &'static str,
@@ -47,7 +49,7 @@ const SLOWEST: f64 = 1e-6;
 pub fn measurements<'a>(tool: Tool, record: &Record<'a>) -> Result<Vec<Measurement<'a>>> {
     match tool {
         Tool::LlamaBench => Ok(vec![llama_bench(record)?]),
-        Tool::BatchedBench => batched_bench(record),
+        Tool::BatchedBench | Tool::SweepBench => batched_bench(tool, record),
         Tool::BackendOps => Ok(backend_ops(record)?.into_iter().collect()),
     }
 }
@@ -66,7 +68,7 @@ fn llama_bench<'a>(record: &Record<'a>) -> Result<Measurement<'a>> {
     };
     let samples = record.get("samples_ts").map(|list| list.split(',').count() as u32);
     let spread = deviation.filter(|deviation| *deviation > 0.0).map(|deviation| Spread { deviation, samples });
-    Ok(Measurement { fields, speed: speed(mean, spread)? })
+    Ok(Measurement { fields, speed: speed(mean, spread)?, build: build(record) })
 }
 
 /// Such as `pp512`, `pp512+tg128` or `tg128@d4096`.
@@ -88,14 +90,15 @@ fn test_name(record: &Record) -> Result<String> {
 }
 
 /// A phase with no tokens, as after `-ntg 0`, has no speed.
-fn batched_bench<'a>(record: &Record<'a>) -> Result<Vec<Measurement<'a>>> {
+fn batched_bench<'a>(tool: Tool, record: &Record<'a>) -> Result<Vec<Measurement<'a>>> {
     let mut measurements = Vec::new();
     for phase in PHASES {
         if number::parse(record[phase.tokens_field])? > 0.0 {
-            let mut fields = settings(record, |name| !BATCHED_BENCH_RESULTS.contains(&name));
+            let mut fields =
+                settings(record, |name| tool.naming_fields().contains(&name) || !BATCHED_BENCH_RESULTS.contains(&name));
             fields.insert(field::TEST, phase.test.into());
             let mean = MeanAndDeviation::parse(record[phase.speed_field])?.mean;
-            measurements.push(Measurement { fields, speed: speed(mean, None)? });
+            measurements.push(Measurement { fields, speed: speed(mean, None)?, build: "" });
         }
     }
     Ok(measurements)
@@ -107,7 +110,11 @@ fn backend_ops<'a>(record: &Record<'a>) -> Result<Option<Measurement<'a>>> {
         return Ok(None);
     };
     let fields = settings(record, |name| Tool::BackendOps.naming_fields().contains(&name));
-    Ok(Some(Measurement { fields, speed: Speed { mean: flops / 1e12, spread: None } }))
+    Ok(Some(Measurement { fields, speed: Speed { mean: flops / 1e12, spread: None }, build: build(record) }))
+}
+
+fn build<'a>(record: &Record<'a>) -> &'a str {
+    record.get(field::BUILD).copied().unwrap_or_default()
 }
 
 fn speed(mean: f64, spread: Option<Spread>) -> Result<Speed> {

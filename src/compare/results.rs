@@ -30,6 +30,8 @@ pub struct Benchmark {
 pub struct Results {
     columns: BTreeMap<String, Column>,
     pub speeds: Vec<Speed>,
+    /// The commit of each row, as far as any is known. It is no setting, since two files are meant to differ in it.
+    builds: Column,
 }
 
 /// One field's value in every row. A row that lacks the field has an empty value.
@@ -41,7 +43,8 @@ pub struct Column {
     ends: Vec<u32>,
 }
 
-static NO_RESULTS: Results = Results { columns: BTreeMap::new(), speeds: Vec::new() };
+static NO_RESULTS: Results =
+    Results { columns: BTreeMap::new(), speeds: Vec::new(), builds: Column { text: String::new(), ends: Vec::new() } };
 
 impl Benchmark {
     /// Adds what a record measured. One that no known tool prints is passed over.
@@ -68,9 +71,16 @@ impl Benchmark {
         Ok(())
     }
 
-    /// llama-batched-bench names no model, so a test that appears twice may be two models, and must stay two rows.
+    /// llama-bench's markdown names its commit once, below the rows that it has run.
+    pub(super) fn name_build_of_latest_rows(&mut self, commit: &str) {
+        if let Some(results) = self.by_tool.get_mut(&Tool::LlamaBench) {
+            results.builds.fill(results.speeds.len(), commit);
+        }
+    }
+
+    /// Where a tool names no model, a test that appears twice may be two models, and must stay two rows.
     pub(super) fn number_batched_runs(&mut self) {
-        if let Some(results) = self.by_tool.get_mut(&Tool::BatchedBench) {
+        for (_, results) in self.by_tool.iter_mut().filter(|(tool, _)| tool.names_no_model()) {
             let runs = results.occurrences();
             results.columns.insert(field::RUN.to_owned(), runs);
         }
@@ -107,6 +117,11 @@ impl Results {
         names.iter().map(|name| self.value(name, row)).collect()
     }
 
+    /// `None` if the file does not say.
+    pub fn build(&self, row: usize) -> Option<&str> {
+        (row < self.builds.ends.len()).then(|| self.builds.get(row)).filter(|commit| !commit.is_empty())
+    }
+
     /// A field in which two rows differ, if there is one.
     pub fn difference(&self, row: usize, other_row: usize) -> Option<&str> {
         let differing = self.columns.iter().find(|(_, column)| column.get(row) != column.get(other_row));
@@ -127,6 +142,10 @@ impl Results {
         for (name, column) in &mut self.columns {
             column.push(measurement.fields.get(name.as_str()).map_or("", |value| value));
         }
+        if !measurement.build.is_empty() {
+            self.builds.fill(self.speeds.len(), "");
+            self.builds.push(measurement.build);
+        }
         self.speeds.push(measurement.speed);
         Ok(())
     }
@@ -142,6 +161,7 @@ impl Results {
         self.rows().map(|row| Measurement {
             fields: self.names().map(|name| (name, self.value(name, row).into())).collect(),
             speed: self.speeds[row],
+            build: self.build(row).unwrap_or_default(),
         })
     }
 
@@ -172,6 +192,11 @@ impl Column {
     fn get(&self, row: usize) -> &str {
         let start = if row == 0 { 0 } else { self.ends[row - 1] };
         &self.text[start as usize..self.ends[row] as usize]
+    }
+
+    /// Gives `value` to each of the first `rows` that has none yet.
+    fn fill(&mut self, rows: usize, value: &str) {
+        (self.ends.len()..rows).for_each(|_| self.push(value));
     }
 
     fn push(&mut self, value: &str) {

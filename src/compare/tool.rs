@@ -8,6 +8,8 @@ pub enum Tool {
     LlamaBench,
     #[strum(serialize = "llama-batched-bench")]
     BatchedBench,
+    #[strum(serialize = "llama-sweep-bench")]
+    SweepBench,
     #[strum(serialize = "test-backend-ops")]
     BackendOps,
 }
@@ -19,6 +21,8 @@ impl Tool {
             Some(Tool::BackendOps)
         } else if ["pp", "tg", "b", "speed_pp", "speed_tg"].into_iter().all(&has) {
             Some(Tool::BatchedBench)
+        } else if ["pp", "tg", field::DEPTH, "speed_pp", "speed_tg"].into_iter().all(&has) {
+            Some(Tool::SweepBench)
         } else if (has("t/s") || has("avg_ts")) && (has(field::TEST) || has("n_prompt") || has("n_gen")) {
             Some(Tool::LlamaBench)
         } else {
@@ -26,9 +30,14 @@ impl Tool {
         }
     }
 
+    /// Its table has no column for the model or the settings.
+    pub fn names_no_model(self) -> bool {
+        matches!(self, Tool::BatchedBench | Tool::SweepBench)
+    }
+
     pub fn unit(self) -> &'static str {
         match self {
-            Tool::LlamaBench | Tool::BatchedBench => "t/s",
+            Tool::LlamaBench | Tool::BatchedBench | Tool::SweepBench => "t/s",
             Tool::BackendOps => "TFLOPS",
         }
     }
@@ -38,6 +47,7 @@ impl Tool {
         match self {
             Tool::LlamaBench => &[field::MODEL, field::TEST],
             Tool::BatchedBench => &["pp", "tg", "b", field::TEST],
+            Tool::SweepBench => &["pp", "tg", field::DEPTH, field::TEST],
             Tool::BackendOps => &[field::BACKEND, field::OPERATION, field::OPERATION_PARAMETERS],
         }
     }

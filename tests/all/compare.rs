@@ -452,3 +452,42 @@ proptest! {
         prop_assert!(speeds.iter().all(|speed| *speed > 0.0 && speed.is_finite()));
     }
 }
+
+/// Runs `compare` on two texts, for the tests whose inputs are no variation of the tables above.
+fn compare_texts(base: &str, new: &str, flags: &str) -> Ran {
+    let folder = scratch();
+    std::fs::write(folder.path().join("base"), base).unwrap();
+    std::fs::write(folder.path().join("new"), new).unwrap();
+    tool_in(&folder, &format!("compare base new {flags}"))
+}
+
+#[test]
+fn runs_of_two_builds_in_one_file_are_refused_in_every_format() {
+    let formats: [fn(&str, u32) -> String; 3] = [
+        |commit, tokens| format!("{{\"build_commit\": \"{commit}\", \"n_prompt\": {tokens}, \"avg_ts\": 100}}\n"),
+        |commit, tokens| format!("build_commit,n_prompt,avg_ts\n\"{commit}\",\"{tokens}\",\"100.00\"\n"),
+        |commit, tokens| format!("| test | t/s |\n|---|---|\n| pp{tokens} | 100.00 ± 1.00 |\n\nbuild: {commit} (1)\n"),
+    ];
+    for row in formats {
+        let new = row("ccc3333", 32);
+        let two_builds = row("aaa1111", 32) + &row("bbb2222", 32);
+        compare_texts(&two_builds, &new, "").fails(1, &["build_commit", "aaa1111", "bbb2222"]);
+        has(&compare_texts(&(row("aaa1111", 32) + &row("aaa1111ff", 32)), &new, "").ok().err, &["averaged"]);
+        compare_texts(&(row("aaa1111", 32) + &row("bbb2222", 64)), &new, "").ok();
+    }
+}
+
+#[test]
+fn llama_sweep_bench_is_compared_by_depth() {
+    let table = |first: f64| {
+        format!(
+            "| PP | TG | N_KV | T_PP s | S_PP t/s | T_TG s | S_TG t/s |\n|---|---|---|---|---|---|---|\n\
+             | 256 | 64 | 0 | 0.3 | {first:.2} | 1.0 | 64.00 |\n| 256 | 64 | 256 | 0.4 | 640.00 | 1.1 | 58.18 |\n"
+        )
+    };
+    let compared = compare_texts(&table(800.0), &table(1000.0), "--format json").json();
+    let speedups: Vec<f64> =
+        compared["rows"].as_array().unwrap().iter().map(|row| row["speedup"].as_f64().unwrap()).collect();
+    assert_eq!(speedups, [1.25, 1.0, 1.0, 1.0]);
+    has(&compare_texts(&table(800.0), &table(1000.0), "").ok().out, &["| 256 | 64 | 256 | generation |"]);
+}

@@ -53,7 +53,7 @@ pub fn parse(text: String) -> Result<Benchmark> {
     benchmark.number_batched_runs();
     ensure!(
         benchmark.tools().next().is_some(),
-        "it has no timings; pass the whole output of llama-bench, llama-batched-bench or `test-backend-ops perf` \
+        "it has no timings; pass the whole output of llama-bench, llama-batched-bench, llama-sweep-bench or `test-backend-ops perf` \
          (console or sql), as UTF-8 or as UTF-16 with a byte order mark"
     );
     Ok(benchmark)

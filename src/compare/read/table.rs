@@ -13,11 +13,13 @@ use super::batched::Preamble;
 use super::cells::{self, Delimiter, QuotedSplitter};
 use super::header::{Header, Line, has_deviation, may_be_header};
 use crate::compare::results::Benchmark;
-use crate::compare::tool::Tool;
 use crate::patterns::regex;
 
 /// What a spreadsheet's last row is called.
 const TOTALS: [&str; 5] = ["total", "totals", "sum", "average", "mean"];
+
+/// The last line of llama-bench's markdown, such as `build: 1a2b3c4 (7000)`.
+static BUILD_LINE: LazyLock<Regex> = LazyLock::new(|| regex(r"(?-u)\bbuild: ([0-9a-f]{3,40}) \([0-9]+\)"));
 
 /// A line of the file that is not blank.
 #[derive(Clone, Copy)]
@@ -67,6 +69,9 @@ impl<'a> Reader<'a> {
     fn read_line(&mut self, source: SourceLine<'a>, next_line: &str) -> Result<()> {
         let SourceLine { number, text } = source;
         self.preamble.read_line(text);
+        if let Some(found) = BUILD_LINE.captures(text) {
+            self.benchmark.name_build_of_latest_rows(&found[1]);
+        }
         if text.len() > MAX_RECORD_BYTES || !text.contains(char::from(self.delimiter as u8)) {
             return Ok(());
         }
@@ -134,7 +139,7 @@ impl<'a> Reader<'a> {
 
     fn add_row(&mut self, header: &Header, cells: &[String]) -> Result<()> {
         let mut record = cells::record(&header.names, cells);
-        if header.tool == Tool::BatchedBench {
+        if header.tool.names_no_model() {
             self.preamble.add_to(&mut record);
         }
         self.benchmark.add(&record)

@@ -41,6 +41,7 @@ fn title(name: &str) -> &str {
         "pp" => "PP",
         "tg" => "TG",
         "b" => "B",
+        field::DEPTH => "N_KV",
         field::TEST => "Test",
         field::BACKEND => "Backend",
         field::OPERATION => "GGML op",
