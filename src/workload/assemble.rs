@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::model_file::ModelFile;
@@ -64,10 +64,14 @@ pub fn assemble(request: &Request, tree: &Tree, target: &Target) -> Result<Workl
 
     let mut workload = Workload { types: assembler.wanted, ..assembler.workload };
     let notes = workload.notes.iter().map(|note| format!(" ({note})")).join("");
-    ensure!(
-        !workload.types.is_empty(),
-        "nothing to tune: the models and shapes have no matrix of the chosen types{notes}; check --types"
-    );
+    if workload.types.is_empty() {
+        let tunable = assembler.types.tunable.iter().join(", ");
+        ensure!(
+            !request.types.iter().any(|name| name.eq_ignore_ascii_case("all")),
+            "nothing to tune: the models and shapes have no matrix that is tuned{notes}; take a model in one of {tunable}"
+        );
+        bail!("nothing to tune: the models and shapes have no matrix of the chosen types{notes}; check --types");
+    }
     let points: usize = workload.models.iter().map(|model| model.ops.len() * model.ubatches.len()).sum();
     ensure!(
         points <= MAX_POINTS,
@@ -158,7 +162,7 @@ impl Assembler<'_> {
         for (ty, left) in left.into_iter().into_group_map_by(|op| op.shape.ty).into_iter().sorted_by_key(|(ty, _)| *ty)
         {
             let reason = if !self.types.tunable.contains(&ty) {
-                self.types.without_rows(ty)
+                format!("{ty} weights are not tuned, since {}", self.types.without_rows(ty))
             } else if left.iter().all(|op| !self.fits(op)) {
                 format!("their rows are no multiple of {} weights", self.block(ty))
             } else {

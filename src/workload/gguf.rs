@@ -46,6 +46,17 @@ struct Reader<R> {
     position: u64,
 }
 
+impl Tensor {
+    pub fn has_several_rows(&self) -> bool {
+        self.dimensions.iter().skip(1).any(|size| *size > 1)
+    }
+
+    /// The 7 of `blk.7.attn_q.weight`.
+    pub fn layer(&self) -> Option<u64> {
+        self.name.strip_prefix("blk.")?.split('.').next()?.parse().ok()
+    }
+}
+
 impl Header {
     pub fn read(path: &Path) -> Result<Header> {
         ensure!(
@@ -73,6 +84,16 @@ impl Header {
             "the parts are past the limit of {MAX_TENSORS} tensors and {MAX_KEYS} keys; check that they are one model's"
         );
         Ok(())
+    }
+
+    pub fn architecture(&self) -> Option<&str> {
+        self.texts.get("general.architecture").map(String::as_str)
+    }
+
+    /// Where the last layers begin, whose number is the value of the key `<architecture>.name`.
+    pub fn first_of_last_layers(&self, name: &str) -> Option<u64> {
+        let layers = self.model_number(name).filter(|layers| *layers > 0)?;
+        self.model_number("block_count")?.checked_sub(layers)
     }
 
     /// The value of the key `<architecture>.name`.

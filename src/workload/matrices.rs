@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
+use super::file_kind::FileKind;
 use super::gguf::{Header, Tensor};
 use super::llama_sources::{TensorTable, Usage, pattern};
 use crate::domain::{Activations, Counted, Experts, Op, Shape};
@@ -31,6 +32,10 @@ enum Skipped {
     Mtp,
     #[strum(to_string = "with a matrix per attention head or group")]
     Batched,
+    #[strum(to_string = "that are multiplied in {groups} groups")]
+    Grouped { groups: u64 },
+    #[strum(to_string = "of layers that share an earlier layer's keys and values")]
+    SharedKeys,
     #[strum(to_string = "of the output, which sees one token of a prompt")]
     Output,
     #[strum(to_string = "that are looked up")]
@@ -45,6 +50,8 @@ struct Reader<'a> {
     tree: &'a Tree,
     table: TensorTable,
     first_mtp_layer: Option<u64>,
+    /// From this layer on, the keys and values are an earlier layer's.
+    first_sharing_layer: Option<u64>,
 }
 
 pub struct Matrices {
@@ -67,8 +74,8 @@ pub fn parts(path: &Path) -> Vec<PathBuf> {
     split().unwrap_or_else(|| vec![path.to_owned()])
 }
 
-/// Without a `name`, the model is called after its file.
-pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
+/// The headers of all the parts of a model, as one.
+pub fn whole_header(path: &Path) -> Result<Header> {
     let parts = parts(path);
     let mut header = Header::default();
     for part in &parts {
@@ -86,17 +93,30 @@ pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
         "{} is one of {split_count} parts; name the parts NAME-00001-of-{split_count:05}.gguf and so on",
         path.display()
     );
+    Ok(header)
+}
+
+/// Without a `name`, the model is called after its file.
+pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
+    let (header, parts) = (whole_header(path)?, parts(path));
     let stem = parts[0].file_stem().unwrap_or_default().to_string_lossy();
     let name = name.unwrap_or(stem.rsplit_once("-00001-of-").map_or(&*stem, |(name, _)| name)).to_owned();
 
-    if let Some(kind) = other_kind(&header) {
-        bail!("{} is {kind}", path.display());
+    let kind = FileKind::of(&header);
+    if let Some(refusal) = kind.refusal() {
+        bail!("{} is {refusal}", path.display());
     }
 
-    let file =
-        Reader { header: &header, tree, table: TensorTable::read(tree)?, first_mtp_layer: first_mtp_layer(&header) };
+    let file = Reader {
+        header: &header,
+        tree,
+        table: TensorTable::read(tree)?,
+        // A file that has no other layers runs them all.
+        first_mtp_layer: header.first_of_last_layers("nextn_predict_layers").filter(|first| *first > 0),
+        first_sharing_layer: header.first_of_last_layers("attention.shared_kv_layers"),
+    };
     let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<Skipped, Vec<&str>>::new());
-    for tensor in header.tensors.iter().filter(|tensor| has_several_rows(tensor) && tensor.name != OUTPUT) {
+    for tensor in header.tensors.iter().filter(|tensor| tensor.has_several_rows() && tensor.name != OUTPUT) {
         match file.shape(tensor).with_context(|| format!("{}: tensor {}", path.display(), tensor.name))? {
             Ok(shape) => _ = shapes.insert(&tensor.name, shape),
             Err(reason) => skipped.entry(reason).or_default().push(&tensor.name),
@@ -109,41 +129,17 @@ pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
             .into_iter()
             .map(|(name, shape)| Counted::new(shape, 1).with_sums(shape.op == Op::MulMat && sums.follow(name))),
     );
-    let notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect();
+    let mut notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect_vec();
+    notes.extend(
+        (kind == FileKind::Draft).then(|| format!("{name} is a draft for speculative decoding, not a main model")),
+    );
     Ok(Matrices { ops, output: file.output(), name, notes })
-}
-
-/// What the file is, and what to do, if it is no language model.
-fn other_kind(header: &Header) -> Option<&'static str> {
-    let says = |words: &[&str]| header.texts.values().any(|text| words.contains(&text.as_str()));
-    let has_tensor = |end: &str| header.tensors.iter().any(|tensor| tensor.name.ends_with(end));
-    if says(&["adapter"]) || has_tensor(".lora_a") {
-        Some("a LoRA adapter, not a model; pass the model that it adapts")
-    } else if says(&["imatrix"]) || has_tensor(".in_sum2") {
-        Some("an imatrix, not a model; pass it with --imatrix, and its model with --model")
-    } else if says(&["mmproj", "clip"]) {
-        Some("a multimodal projector (mmproj); pass the language model that it belongs to")
-    } else if !header.tensors.iter().any(has_several_rows) {
-        Some("a GGUF with no matrices, such as a vocabulary or a control vector; pass a model")
-    } else {
-        None
-    }
-}
-
-fn has_several_rows(tensor: &Tensor) -> bool {
-    tensor.dimensions.iter().skip(1).any(|size| *size > 1)
 }
 
 fn skipped_note(model: &str, reason: Skipped, tensors: &[&str]) -> String {
     let kinds = tensors.iter().map(|name| pattern(name).replace("%d", "N")).unique().collect_vec();
     let more = if kinds.len() > MAX_NAMES { " and others" } else { "" };
     format!("{model}: skipped {} tensor(s) {reason}: {}{more}", tensors.len(), kinds.iter().take(MAX_NAMES).join(", "))
-}
-
-/// The last blocks may predict further tokens. A file that has no other blocks is a draft model, and runs them all.
-fn first_mtp_layer(header: &Header) -> Option<u64> {
-    let mtp_layers = header.model_number("nextn_predict_layers").filter(|layers| *layers > 0)?;
-    header.model_number("block_count")?.checked_sub(mtp_layers).filter(|first| *first > 0)
 }
 
 /// The matrices that have a bias, without `.weight`.
@@ -188,14 +184,25 @@ fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
 
 impl Reader<'_> {
     fn is_in_mtp_layer(&self, tensor: &Tensor) -> bool {
-        let layer = tensor.name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<u64>().ok());
-        tensor.name.contains(".nextn.") || layer.zip(self.first_mtp_layer).is_some_and(|(layer, first)| layer >= first)
+        tensor.name.contains(".nextn.") || is_from_layer(tensor, self.first_mtp_layer)
+    }
+
+    /// A file may have the key and value matrices of a layer that never computes its own.
+    fn is_for_shared_keys(&self, tensor: &Tensor) -> bool {
+        [".attn_k.", ".attn_v."].iter().any(|name| tensor.name.contains(name))
+            && is_from_layer(tensor, self.first_sharing_layer)
+    }
+
+    /// The groups that llama.cpp cuts a matrix into when it loads it, if there are several. The file has them as one.
+    fn groups(&self, tensor: &Tensor) -> Option<u64> {
+        let groups = self.header.model_number("attention.output_group_count").filter(|groups| *groups > 1);
+        groups.filter(|_| tensor.name.contains(".attn_output_a."))
     }
 
     /// A model without an output matrix multiplies by its embeddings.
     fn output(&self) -> Option<Shape> {
         let named = |name: &str| self.header.tensors.iter().find(|tensor| tensor.name == name);
-        let tensor = named(OUTPUT).or(named(EMBEDDINGS)).filter(|tensor| has_several_rows(tensor))?;
+        let tensor = named(OUTPUT).or(named(EMBEDDINGS)).filter(|tensor| tensor.has_several_rows())?;
         let ty = self.tree.types.iter().find(|info| info.id == tensor.type_id)?.ty;
         let shape = Shape { ty, m: size(tensor.dimensions[1]), k: size(tensor.dimensions[0]), op: Op::MulMat };
         shape.validate().is_ok().then_some(shape)
@@ -204,8 +211,12 @@ impl Reader<'_> {
     /// A tensor's shape, or why it is skipped.
     fn shape(&self, tensor: &Tensor) -> Result<Result<Shape, Skipped>> {
         let matrices = size(tensor.dimensions[2..].iter().fold(1, |product: u64, next| product.saturating_mul(*next)));
+        if let Some(groups) = self.groups(tensor) {
+            return Ok(Err(Skipped::Grouped { groups }));
+        }
         let op = match self.table.usage(&tensor.name) {
             _ if self.is_in_mtp_layer(tensor) => return Ok(Err(Skipped::Mtp)),
+            _ if self.is_for_shared_keys(tensor) => return Ok(Err(Skipped::SharedKeys)),
             Some(Usage::MulMat) if matrices == 1 => Op::MulMat,
             Some(Usage::MulMatId) => Op::MulMatId(self.experts(tensor, matrices)?),
             Some(Usage::MulMat) => return Ok(Err(Skipped::Batched)),
@@ -229,6 +240,10 @@ impl Reader<'_> {
         let activations = if tensor.name.contains(".ffn_down") { Activations::PerExpert } else { Activations::Shared };
         Ok(Experts { count, used: size(used), activations })
     }
+}
+
+fn is_from_layer(tensor: &Tensor, first: Option<u64>) -> bool {
+    tensor.layer().zip(first).is_some_and(|(layer, first)| layer >= first)
 }
 
 /// A value that does not fit is past every limit.

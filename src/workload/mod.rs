@@ -3,6 +3,7 @@
 pub mod assemble;
 pub mod catalog;
 mod downloaded;
+mod file_kind;
 pub mod gguf;
 mod grid;
 pub mod imatrix;

@@ -77,3 +77,89 @@ fn an_ollama_name_is_found_by_its_manifest() {
     write(&store.join("manifests/host/library/tiny/1b"), "{");
     plan(&home, "tiny:1b", &[]).fails(1, &["pull tiny:1b again"]);
 }
+
+#[test]
+fn a_model_is_told_from_a_draft_and_a_projector_by_its_header_and_its_file_is_named() {
+    let home = scratch();
+    let snapshot = home.path().join(".cache/huggingface/hub/models--a--b/snapshots/0");
+    let put = |name: &str, architecture: &str, keys: &[(&str, u32)], layer: u32, m: u64| {
+        let tensor = format!("blk.{layer}.attn_q.weight");
+        write(&snapshot.join(name), gguf::of_architecture(architecture, keys, &[(&tensor, &[256, m], gguf::Q4_K)]));
+    };
+    let with_mtp = [("qwen35.block_count", 3), ("qwen35.nextn_predict_layers", 1)];
+    put("MTP/b-Q8_0.gguf", "gemma4-assistant", &[], 0, 128);
+    put("b.vision-Q8_0.gguf", "clip", &[], 0, 128);
+    put("b-head-Q8_0.gguf", "qwen35", &with_mtp, 2, 128);
+    put("b-fast-Q4_K_M.gguf", "newer", &[("newer.target_layers", 2)], 0, 128);
+    put("mtp-b-UD-Q4_K_XL.gguf", "qwen35", &with_mtp, 0, 512);
+    assert_eq!(m_of(&home, "a/b", &[]), 512);
+    let said = plan(&home, "a/b", &[]).err;
+    assert_eq!(said.matches(&format!("a/b is {}", snapshot.join("mtp-b-UD-Q4_K_XL.gguf").display())).count(), 1);
+    plan(&home, "a/b:Q8_0", &[]).fails(1, &["b-head-Q8_0.gguf is no main model"]);
+    has(&plan(&home, snapshot.join("MTP/b-Q8_0.gguf").to_str().unwrap(), &[]).ok().err, &["is a draft"]);
+}
+
+#[test]
+fn in_the_flat_cache_a_repository_is_not_taken_for_one_whose_name_it_starts() {
+    let home = scratch();
+    let cache = home.path().join(".cache/llama.cpp");
+    let files = [
+        ("org/Llama-3_1-70B-GGUF", "Llama-3_1-70B-Q4_K_M", 128),
+        ("org/Llama-3_2", "model-Q4_K_M", 256),
+        ("org/google_gemma-GGUF", "Q8_0_google_gemma-Q8_0", 384),
+        ("org/odd", "my_file-Q4_K_M", 512),
+    ];
+    write(&cache.join("manifest=org=odd=latest.json"), r#"{"ggufFile": {"rfilename": "my_file-Q4_K_M.gguf"}}"#);
+    for (repository, file, m) in files {
+        write_model(&cache.join(format!("{}_{file}.gguf", repository.replace('/', "_"))), m);
+    }
+    for (repository, _, m) in files {
+        assert_eq!(m_of(&home, repository, &[]), m, "{repository}");
+    }
+    for shorter in ["org/Llama-3", "org/google"] {
+        plan(&home, shorter, &[]).fails(1, &["may be of another repository"]);
+    }
+}
+
+#[test]
+fn ollamas_own_registry_and_newer_manifests_come_first_and_a_list_gives_llama_cpps_file() {
+    let home = scratch();
+    let store = home.path().join(".ollama/models");
+    let manifest = |m: u64| {
+        write_model(&store.join(format!("blobs/sha256-{m}")), m);
+        format!(r#"{{"layers": [{{"mediaType": "application/vnd.ollama.image.model", "digest": "sha256:{m}"}}]}}"#)
+    };
+    write(&store.join("manifests/a.example/library/tiny/1b"), manifest(128));
+    write(&store.join("manifests-v2/b.example%3A5000/library/tiny/1b"), manifest(640));
+    plan(&home, "tiny:1b", &[]).fails(1, &["registry a.example", "registry b.example:5000"]);
+    write(&store.join("manifests/registry.ollama.ai/library/tiny/1b"), manifest(256));
+    assert_eq!(m_of(&home, "tiny:1b", &[]), 256);
+    assert_eq!(m_of(&home, "b.example:5000/library/tiny:1b", &[]), 640);
+
+    // A link that leads nowhere counts for nothing.
+    let link = store.join("manifests-v2/ollama.com/library/tiny/1b");
+    std::fs::create_dir_all(link.parent().unwrap()).unwrap();
+    std::os::unix::fs::symlink("../../../../blobs/sha256-list", link).unwrap();
+    assert_eq!(m_of(&home, "tiny:1b", &[]), 256);
+
+    let entries =
+        ["mlx", "ollama", "llamacpp"].map(|runner| format!(r#"{{"digest": "sha256:{runner}", "runner": "{runner}"}}"#));
+    write(&store.join("blobs/sha256-list"), format!(r#"{{"manifests": [{}]}}"#, entries.join(",")));
+    plan(&home, "tiny:1b", &[]).fails(1, &["no GGUF file has been pulled", "mlx"]);
+    for (runner, m) in [("ollama", 384), ("llamacpp", 512)] {
+        write(&store.join(format!("blobs/sha256-{runner}")), manifest(m));
+        assert_eq!(m_of(&home, "registry.ollama.ai/library/tiny:1b", &[]), m);
+    }
+}
+
+#[test]
+fn a_store_that_cannot_be_read_is_named_with_the_reason() {
+    let home = scratch();
+    plan(&home, "tiny:1b", &[]).fails(1, &["/var/lib/ollama"]);
+    // Permissions would not stop root.
+    std::os::unix::fs::symlink("circle", home.path().join("circle")).unwrap();
+    for (name, variable) in [("tiny:1b", "OLLAMA_MODELS"), ("a/b", "HF_HUB_CACHE")] {
+        plan(&home, name, &[(variable, "circle")]).fails(1, &["cannot tell whether", "circle", "symbolic links"]);
+    }
+    plan(&home, "tiny", &[("OLLAMA_MODELS", "circle")]).fails(2, &["circle/manifests", "cannot be read"]);
+}

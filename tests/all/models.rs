@@ -171,3 +171,35 @@ fn merged_experts_are_one_matrix_in_the_catalog_and_in_a_file() {
     );
     assert_eq!(plan_file(&header, "").shapes, ["q8_0 1408x2816 *1"]);
 }
+
+#[test]
+fn a_matrix_that_the_graph_groups_or_never_reads_is_not_planned() {
+    let grouped = gguf::header(
+        &[("deepseek4.attention.output_group_count", 8)],
+        &[("blk.0.attn_output_a.weight", &[4096, 8192], Q8_0), ("blk.0.attn_output_b.weight", &[8192, 4096], Q8_0)],
+    );
+    let planned = plan_file(&grouped, "");
+    assert_eq!(planned.shapes, ["q8_0 4096x8192 *1"]);
+    has(&planned.notes, &["multiplied in 8 groups: blk.N.attn_output_a.weight"]);
+
+    let names =
+        (0..3).cartesian_product(["q", "k", "v"]).map(|(layer, part)| format!("blk.{layer}.attn_{part}.weight"));
+    let names = names.collect_vec();
+    let size = |name: &str| -> &[u64] { if name.contains("_q") { &[256, 1024] } else { &[256, 128] } };
+    let tensors = names.iter().map(|name| (name.as_str(), size(name), Q4_K)).collect_vec();
+    let sharing = gguf::header(&[("gemma4.block_count", 3), ("gemma4.attention.shared_kv_layers", 1)], &tensors);
+    assert_eq!(plan_file(&sharing, "").shapes, ["q4_K 1024x256 *3", "q4_K 128x256 *4"]);
+}
+
+#[test]
+fn a_model_of_a_type_that_is_not_tuned_is_told_so_and_types_is_blamed_only_if_it_was_given() {
+    const Q8_K: u32 = 15;
+    let folder = scratch();
+    for (name, ty) in [("other.gguf", Q8_K), ("usual.gguf", Q4_K)] {
+        std::fs::write(folder.path().join(name), gguf::header(&[], &[("blk.0.attn_q.weight", &[256, 256], ty)]))
+            .unwrap();
+    }
+    let ran = tool_in(&folder, "plan --arch sm_86 --model other.gguf").fails(1, &["q8_K weights are not tuned"]);
+    assert!(!ran.err.contains("--types"), "{}", ran.err);
+    tool_in(&folder, "plan --arch sm_86 --model usual.gguf --types q8_0").fails(1, &["check --types"]);
+}

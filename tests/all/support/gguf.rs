@@ -41,6 +41,13 @@ pub fn header(keys: &[(&str, u32)], tensors: &[(&str, &[u64], u32)]) -> Vec<u8> 
     bytes
 }
 
+/// The same with an architecture, as its first key.
+pub fn of_architecture(architecture: &str, keys: &[(&str, u32)], tensors: &[(&str, &[u64], u32)]) -> Vec<u8> {
+    let plain = header(keys, tensors);
+    let key = [string("general.architecture"), 8u32.to_le_bytes().into(), string(architecture)].concat();
+    [&plain[..16], &(keys.len() as u64 + 2).to_le_bytes(), &key, &plain[24..]].concat()
+}
+
 /// A header with no tensors, and one key with a text.
 pub fn with_text(key: &str, text: &str) -> Vec<u8> {
     let start = [b"GGUF".as_slice(), &3u32.to_le_bytes(), &0u64.to_le_bytes(), &1u64.to_le_bytes()].concat();
