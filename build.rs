@@ -43,9 +43,23 @@ fn is_needed_for_libllama(name: &str) -> bool {
 
 fn pack(root: &Path, wanted: fn(&str) -> bool, archive: &Path) -> Result<()> {
     let mut tar = tar::Builder::new(zstd::Encoder::new(File::create(archive)?, 12)?);
-    for name in files::list(root, wanted)? {
+    for name in list(root, wanted)? {
         tar.append_path_with_name(root.join(&name), &name)?;
     }
     tar.into_inner()?.finish()?;
     Ok(())
+}
+
+/// The wanted files below `root`, as sorted relative paths.
+fn list(root: &Path, wanted: fn(&str) -> bool) -> std::io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    let walk = walkdir::WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter();
+    for entry in walk.filter_entry(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+        let entry = entry?;
+        let name = entry.path().strip_prefix(root).unwrap_or(entry.path()).to_string_lossy();
+        if wanted(&name) && entry.path().is_file() {
+            names.push(name.into_owned());
+        }
+    }
+    Ok(names)
 }

@@ -6,10 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
 
+use crate::digest;
 use crate::domain::QuantType;
 
-/// The first file that we write into each folder of `trees/`.
+/// A file in each folder that we write into `trees/`. In a commit's, it has the [`tree_digest`], or in those of
+/// earlier releases nothing.
 pub const TREE_MARK: &str = ".mmq-tune-tree";
+/// The bare repository in `trees/` that commits are fetched into.
+pub const TREE_STORE: &str = "mmq-tune.git";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
@@ -44,6 +48,20 @@ pub fn location(named: Option<&Path>) -> Result<PathBuf> {
 /// The file name of a model of the catalog with random weights.
 pub fn model_name(model: &str, ty: QuantType, layers: u32) -> String {
     format!("random-{model}-{ty}-{layers}-{}.gguf", env!("CARGO_PKG_VERSION"))
+}
+
+/// A hash of the names and contents of a fetched tree's files, which tells whether anyone has changed them.
+pub fn tree_digest(folder: &Path) -> Result<String> {
+    let mut parts = Vec::new();
+    for entry in walkdir::WalkDir::new(folder).sort_by_file_name() {
+        let entry = entry?;
+        let name = entry.path().strip_prefix(folder)?;
+        if name != Path::new(TREE_MARK) {
+            parts.push(name.display().to_string());
+            parts.extend(entry.file_type().is_file().then(|| digest::of_file(entry.path())).transpose()?);
+        }
+    }
+    Ok(digest::digest(parts))
 }
 
 impl Root {

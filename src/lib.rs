@@ -22,6 +22,7 @@ mod markdown;
 mod names;
 pub mod optimize;
 mod patterns;
+mod shareable;
 pub mod sweep;
 pub mod tune;
 mod turns;
@@ -29,7 +30,8 @@ pub mod upstream;
 pub mod verify;
 pub mod workload;
 
-/// Tells the user on standard error, which may have been closed.
+/// Tells the user on standard error, which may have been closed. People paste these lines into bug reports.
 fn note(line: &str) {
+    let line = shareable::without_credentials(line);
     _ = std::io::Write::write_all(&mut std::io::stderr(), format!("{line}\n").as_bytes());
 }

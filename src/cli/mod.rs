@@ -60,7 +60,9 @@ enum Command {
     #[command(after_help = "Example:\n  mmq-tune check --llama-cpp ~/llama.cpp")]
     Check(check::Arguments),
     /// Decide and write again from a run's journal, with other thresholds or levers
-    #[command(after_help = "Example:\n  mmq-tune emit generated/sm_90 --levers dispatch --out dispatch-only")]
+    #[command(
+        after_help = "Example:\n  mmq-tune sweep --replay --types q4_K --out run\n  mmq-tune emit run --levers dispatch --out dispatch-only"
+    )]
     Emit(emit::Arguments),
     /// Join the shards of a sweep, or the runs of several cards, and decide for them all
     #[command(
@@ -68,17 +70,15 @@ enum Command {
     )]
     Merge(merge::Arguments),
     /// Put a run's patches into a checkout, all or nothing, or take them out again
-    #[command(after_help = "Example:\n  mmq-tune apply generated/sm_90 --llama-cpp ~/llama.cpp --only table,moe")]
+    #[command(after_help = "Example:\n  mmq-tune apply run --llama-cpp ~/llama.cpp --only table,moe")]
     Apply(apply::Arguments),
     /// Build llama.cpp stock and patched, and compare their logits and tokens per second
-    #[command(
-        after_help = "Example:\n  mmq-tune verify generated/sm_90 --model model.gguf --model Qwen3-30B-A3B --layers 24"
-    )]
+    #[command(after_help = "Example:\n  mmq-tune verify run --model model.gguf --model Qwen3-30B-A3B --layers 24")]
     Verify(crate::verify::Options),
     /// Add each patch's kernels, compile time and library size to a run's report, with no GPU
-    #[command(after_help = "Example:\n  mmq-tune cost generated/sm_90")]
+    #[command(after_help = "Example:\n  mmq-tune cost run")]
     Cost(cost::Arguments),
-    /// Print the speedup table of two llama-bench, llama-batched-bench or test-backend-ops outputs
+    /// Print the speedup table of two outputs of llama-bench, llama-batched-bench, llama-sweep-bench or test-backend-ops
     #[command(after_help = "Example:\n  mmq-tune compare master.md patched.md --fail-below 0.98")]
     Compare(compare::Arguments),
     /// Show the GPUs, compilers and sources found, and how to get what is missing
@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
 
 /// This command's words, for the journal.
 fn arguments() -> Vec<String> {
-    std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()).collect()
+    crate::shareable::words(std::env::args_os().skip(1).map(|argument| argument.to_string_lossy().into_owned()))
 }
 
 /// Prints a line. A reader that has left, as `head` does, is no error.

@@ -34,6 +34,7 @@ use cache::Cache;
 pub use cost::CostMeter;
 pub use device_table::check_device_table;
 use hip_clang::HipClang;
+pub use nvcc::too_new_for_nvcc;
 pub use process::Rejected;
 use process::{ask, run};
 pub use rows::BuiltRow;
@@ -123,6 +124,13 @@ pub trait Compiler: Send + Sync {
 
     /// Counts the kernels of every kind, in a module of one source file or in the log of its build.
     fn count_kernels(&self, module: &Path, log: &str) -> Result<usize>;
+}
+
+/// What to tell a user whose stock kernels are wrong, though upstream's tests pass with other compilers.
+pub fn as_suspect(compiler: &dyn Compiler) -> String {
+    let version = compiler.version();
+    let known = if version.starts_with("nvcc 13.2.") { " (nvcc 13.2 is reported to miscompile iq3_s)" } else { "" };
+    format!("the compiler, {version}, may have miscompiled stock{known}, so try another release of it")
 }
 
 /// Finds the compiler for a vendor's GPUs.

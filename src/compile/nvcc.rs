@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 
 use super::{Compiler, KernelResources, Language, ask, kernel_key, strings};
 use crate::domain::Resources;
+use crate::patterns::regex;
 use crate::upstream::Arch;
 
 /// What ptxas starts its report of a kernel with.
@@ -15,6 +17,8 @@ pub struct Nvcc {
     path: PathBuf,
     version: String,
     library_dirs: Vec<PathBuf>,
+    /// What `CUDAHOSTCXX` names, which CMake gives nvcc too.
+    host_compiler: Option<PathBuf>,
 }
 
 impl Nvcc {
@@ -40,13 +44,46 @@ impl Nvcc {
         let root = real.ancestors().nth(2).unwrap_or(Path::new("/"));
         let has_runtime = |dir: &PathBuf| dir.join("libcudart.so").exists();
         let library_dirs = ["lib64", "lib"].iter().map(|dir| root.join(dir)).filter(has_runtime).collect();
-        Ok(Nvcc { path, version, library_dirs })
+        Ok(Nvcc { path, version, library_dirs, host_compiler: host_compiler()? })
+    }
+
+    fn host_flag(&self) -> Option<String> {
+        self.host_compiler.as_ref().map(|path| format!("-ccbin={}", path.display()))
     }
 
     /// From CUDA 12.8 on.
     fn can_compress(&self) -> bool {
         ask(&self.path, &["--help"]).is_ok_and(|help| help.contains("--compress-mode"))
     }
+}
+
+fn host_compiler() -> Result<Option<PathBuf>> {
+    let Some(named) = std::env::var_os("CUDAHOSTCXX").filter(|named| !named.is_empty()) else { return Ok(None) };
+    let path = which::which(&named)
+        .with_context(|| format!("CUDAHOSTCXX names {}, which is no program; set it to a g++", named.display()))?;
+    Ok(Some(std::path::absolute(path)?))
+}
+
+/// The cause and the remedy, if `log` shows that the machine's compiler or C library is too new for nvcc.
+pub fn too_new_for_nvcc(log: &str) -> Option<String> {
+    // CMake wraps the lines that it quotes.
+    let log = log.split_whitespace().join(" ");
+    if let Some(found) = regex(r"gcc versions later than ([0-9]+) are not supported").captures(&log) {
+        return Some(format!(
+            "this gcc is too new for nvcc, which takes gcc {0} at most; install g++-{0} and set CUDAHOSTCXX to it, or \
+             install a newer CUDA toolkit",
+            &found[1]
+        ));
+    }
+    if log.contains("unsupported GNU version") || log.contains("unsupported clang version") {
+        return Some("nvcc does not support this host compiler; set CUDAHOSTCXX to an older g++".into());
+    }
+    (log.contains("mathcalls.h") && log.contains("exception specification is incompatible")).then(|| {
+        "this glibc is too new for nvcc: both declare functions such as cospi or rsqrt, and another gcc does not help. \
+         Install a newer CUDA toolkit and set CUDACXX to its nvcc, or mend the toolkit's crt/math_functions.h as \
+         llama.cpp's docs/build.md shows"
+            .into()
+    })
 }
 
 /// Blackwell's FP4 instructions need the architecture-specific target, which upstream's CMake picks too.
@@ -83,6 +120,7 @@ impl Compiler for Nvcc {
         flags.extend(
             (language == Language::GpuLibrary && self.can_compress()).then(|| "-compress-mode=size".to_owned()),
         );
+        flags.extend(self.host_flag());
         flags
     }
 
@@ -98,6 +136,7 @@ impl Compiler for Nvcc {
         let mut flags = strings(&["-shared", "-cudart=shared", "-Wno-deprecated-gpu-targets", &gencode(arch)]);
         flags.extend(strings(&["-Xlinker=-z,lazy,-Bsymbolic,-s"]));
         flags.extend(blas.then(|| "-lcublas".to_owned()));
+        flags.extend(self.host_flag());
         flags
     }
 
@@ -108,7 +147,7 @@ impl Compiler for Nvcc {
     }
 
     fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)> {
-        Vec::new()
+        self.host_compiler.iter().map(|path| ("CUDAHOSTCXX", path.clone())).collect()
     }
 
     fn supports(&self, arch: Arch) -> Result<()> {

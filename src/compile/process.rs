@@ -50,6 +50,9 @@ pub fn run_timed(compiler: &Path, folder: &Path, flags: &[String]) -> Result<Fin
     if ended.status.success() {
         return Ok(Finished { log, cpu_time: ended.rusage.utime + ended.rusage.stime });
     }
+    if let Some(cause) = super::too_new_for_nvcc(&log) {
+        bail!(cause);
+    }
     let errors = log
         .lines()
         .filter(|line| COMPLAINTS.iter().any(|words| line.contains(words)))

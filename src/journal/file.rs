@@ -36,16 +36,18 @@ pub(super) struct Newest {
 }
 
 /// `None` if the folder has no compressed journal. Of two journals, the one that went on from the other counts.
-pub(super) fn newest(folder: &Path, read_plain: impl FnOnce() -> Result<Run>) -> Result<Option<Newest>> {
+pub(super) fn newest(folder: &Path) -> Result<Option<Newest>> {
     let path = folder.join(COMPRESSED_NAME);
     if !path.exists() {
         return Ok(None);
     }
-    let compressed = Run::open_file(&path)?;
     if in_folder(folder) == path {
-        return Ok(Some(Newest { run: compressed, is_compressed: true }));
+        return Ok(Some(Newest { run: Run::open_file(&path)?, is_compressed: true }));
     }
-    let plain = read_plain()?;
+    let plain = Run::open_file(&folder.join(FILE_NAME))?;
+    let compressed = Run::open_file(&path).with_context(|| {
+        format!("cannot tell which of two journals counts; if it is {FILE_NAME}, move the other away")
+    })?;
     if compressed.is_continued_by(&plain) {
         return Ok(Some(Newest { run: plain, is_compressed: false }));
     }
@@ -132,7 +134,7 @@ impl Journal {
     pub fn lock(folder: &Path) -> Result<(Journal, Option<Run>)> {
         let journal = Journal::take(folder, open_to_append(folder)?)?;
         let path = &journal.path;
-        if let Some(Newest { run, is_compressed }) = newest(folder, || Run::open_file(path))? {
+        if let Some(Newest { run, is_compressed }) = newest(folder)? {
             journal.is_behind.store(is_compressed, Ordering::Relaxed);
             return Ok((journal, Some(run)));
         }
@@ -187,11 +189,9 @@ impl Journal {
     /// Writes `run` in today's format in place of the file, whole or not at all.
     pub fn replace(&self, run: &Run) -> Result<()> {
         let staged = files::stage(&self.path, run.to_text()?.as_bytes())?;
-        let file = File::options().read(true).append(true).open(staged.path())?;
-        // A file system that has no locks did not lock the old file either.
-        _ = file.try_lock();
         self.move_other_run_aside(Some(run))?;
-        staged.persist(&self.path).with_context(|| format!("cannot write {}", self.path.display()))?;
+        // The lock of the staged file becomes the folder's.
+        let file = staged.persist(&self.path).with_context(|| format!("cannot write {}", self.path.display()))?;
         *lock(&self.file) = file;
         self.is_behind.store(false, Ordering::Relaxed);
         Ok(())

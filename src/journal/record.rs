@@ -9,6 +9,7 @@ use super::cost::PatchCost;
 use super::verification::Verification;
 use crate::digest::digest;
 use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, is_default};
+use crate::shareable;
 use crate::upstream::{Arch, Commit, Limits, Sources};
 
 pub const FORMAT: u32 = 2;
@@ -68,7 +69,7 @@ impl Header {
 pub struct Job {
     /// The arguments that ask for it again.
     pub arguments: Vec<String>,
-    /// `None` for the bundled sources.
+    /// `None` for the bundled sources. It may start with `~`: see [`Job::tree_folder`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tree: Option<PathBuf>,
     /// Where `tree` was fetched from, if it was.
@@ -82,6 +83,11 @@ pub struct Job {
 }
 
 impl Job {
+    /// Where this user has `tree`.
+    pub fn tree_folder(&self) -> Option<PathBuf> {
+        self.tree.as_ref().map(|tree| shareable::restored(&tree.to_string_lossy()).into())
+    }
+
     /// The workload's types that are this shard's.
     pub fn own_types(&self) -> Vec<QuantType> {
         let Shard { index, count } = self.shard.unwrap_or(Shard { index: 1, count: 1 });
@@ -127,14 +133,16 @@ impl Record {
         serde_json::from_slice(line)
     }
 
-    /// With its newline.
+    /// With its newline, and fit to be shared.
     pub fn to_line(&self) -> serde_json::Result<String> {
         let text = match self {
             Record::Observed(Observation::Batch(batch)) => serde_json::to_string(batch),
             Record::Observed(observation) => serde_json::to_string(observation),
             other => serde_json::to_string(other),
         };
-        Ok(text? + "\n")
+        let text = text?;
+        // Most lines are samples, which have no path or URL to look at.
+        Ok(if text.contains('/') { shareable::restorable(&text) } else { text } + "\n")
     }
 
     /// The type that it is about, if it is about one.

@@ -44,14 +44,10 @@ pub struct Run {
 impl Run {
     /// Reads the journal of an output folder, or a journal file, which may be compressed with zstd.
     pub fn open(path: &Path) -> Result<Run> {
-        if path.is_dir() {
-            let plain = path.join(FILE_NAME);
-            return match file::newest(path, || Run::open_file(&plain))? {
-                Some(newest) => Ok(newest.run),
-                None => Run::open_file(&plain),
-            };
+        if !path.is_dir() {
+            return Run::open_file(path);
         }
-        Run::open_file(path)
+        file::newest(path)?.map_or_else(|| Run::open_file(&path.join(FILE_NAME)), |newest| Ok(newest.run))
     }
 
     pub(super) fn open_file(path: &Path) -> Result<Run> {
@@ -80,6 +76,9 @@ impl Run {
                 (true, false) => break,
                 _ => {}
             }
+            // An earlier release wrote paths and credentials.
+            let shareable = text.contains(&b'/').then(|| crate::shareable::restorable(&String::from_utf8_lossy(text)));
+            let text = shareable.as_ref().map_or(text, String::as_bytes);
             if run.is_none() {
                 format = format_of(text)?;
             }

@@ -21,7 +21,7 @@ use crate::sweep::{self, measured, plan};
 use crate::upstream::{Target, Tree};
 use crate::verify::{self, Builds, Programs, Purpose, Settings, Side, Sources, Subject};
 use crate::workload::catalog;
-use crate::{arguments, children, compile, emit, note};
+use crate::{arguments, children, compile, emit, note, shareable};
 use choose::{Chosen, Trial};
 use machine::StockBuild;
 use prefix::Prefix;
@@ -184,7 +184,7 @@ impl Prepared<'_> {
         };
         std::thread::scope(|scope| {
             let stock = scope.spawn(build);
-            let arguments = [vec!["sweep".to_owned()], self.options.sweep_words()?].concat();
+            let arguments = shareable::words([vec!["sweep".to_owned()], self.options.sweep_words()?].concat());
             let swept = measured::sweep_tree(self.sweep.clone(), self.tree.clone(), arguments).and_then(|written| {
                 ensure!(!written.interrupted, "stopped; the same command resumes");
                 Ok(written.summary)
@@ -202,7 +202,7 @@ impl Prepared<'_> {
         note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
         let arguments = [vec!["verify".to_owned()], self.options.verify_words(patches, &self.ubatches)?].concat();
         let verify::Verified { mut verifications, patched } =
-            verify::verify(&self.verify_options(patches)?, arguments)?;
+            verify::verify(&self.verify_options(patches)?, shareable::words(arguments))?;
         Ok(Trial { verification: verifications.pop().context("no model was verified")?, build: patched })
     }
 

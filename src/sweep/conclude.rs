@@ -27,10 +27,11 @@ pub struct Written {
 /// The tree that the user names, or else the one that the journal does, as it is now.
 pub fn tree_of(run: &Run, named: Option<&Path>, cache: Option<&Path>) -> Result<Tree> {
     let job = run.job()?;
+    let folder = job.tree_folder();
     match (named, &job.commit) {
         (Some(_), _) => Tree::find(named, cache),
-        (None, Some(commit)) if !job.tree.as_deref().is_some_and(Path::is_dir) => Tree::at_commit(commit, cache),
-        (None, _) => Tree::open(job.tree.as_deref()),
+        (None, Some(commit)) if !folder.as_deref().is_some_and(Path::is_dir) => Tree::at_commit(commit, cache),
+        (None, _) => Tree::open(folder.as_deref()),
     }
 }
 

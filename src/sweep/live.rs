@@ -185,7 +185,8 @@ impl<'a> Live<'a> {
         let stock = match outcome.results.first() {
             Some(CandidateResult::Passed { launch, .. }) => *launch,
             Some(CandidateResult::Wrong(reason)) => {
-                return Ok(Observation::Skipped { point, reason: format!("stock {reason}") });
+                let suspect = crate::compile::as_suspect(self.sweep.compiler);
+                return Ok(Observation::Skipped { point, reason: format!("stock {reason}; {suspect}") });
             }
             _ => bail!("the worker did not run stock at {point}"),
         };
@@ -284,7 +285,8 @@ impl Bench for Live<'_> {
                     |point: Point, module: PathBuf| client.run(&self.task(point, Some(module), vec![mmq.clone()])?);
                 let outcome = audit::run(&self.sweep.space, self.ty, &tuning.of_mmq(), &module, &mut run)?;
                 self.gpu_time += start.elapsed();
-                outcome
+                let suspect = (*tuning == TypeTuning::STOCK).then(|| crate::compile::as_suspect(self.sweep.compiler));
+                outcome.map_err(|fault| itertools::join([fault].into_iter().chain(suspect), "; "))
             }
             Err(Ok(complaint)) => Err(format!("does not compile: {complaint}")),
             Err(Err(error)) => return Err(error),

@@ -21,7 +21,7 @@ use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space};
 use crate::tune::Evidence;
-use crate::upstream::{Repository, Target, Tree};
+use crate::upstream::{Commit, Repository, Target, Tree};
 
 /// Measures what the journal lacks, writes the outputs, and returns a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
@@ -163,7 +163,8 @@ pub fn tree_to_measure(options: &Options) -> Result<Tree> {
     let begun_on = |named: Repository| {
         let of_device = || devices::choose(None, &options.devices(), compile::build_hip_probe).ok()?[0].arch().ok();
         let earlier = Run::open(&options.out_dir(options.arch.or_else(of_device)?)).ok()?;
-        earlier.last_job().ok()?.commit.clone().filter(|commit| commit.repository == named)
+        let commit = earlier.last_job().ok()?.commit.clone()?;
+        (commit.repository.shareable() == named.shareable()).then_some(Commit { repository: named, ..commit })
     };
     let Some(commit) = named.and_then(begun_on) else { return options.tree() };
     crate::note(&format!("staying with {commit}; --fresh takes the newest"));

@@ -15,11 +15,11 @@ use crate::arguments::{List, devices, flatten, jobs, or, setting, ubatches, with
 use crate::domain::{LeverName, Policy, QuantType, Setting, Strategy};
 use crate::files::expand_home;
 use crate::journal::{Header, Job, Run, Shard};
-use crate::names;
 use crate::upstream::{Arch, Repository, Target, Tree};
 use crate::workload::assemble::{Request, assemble};
 use crate::workload::shape::NamedShape;
 use crate::workload::{catalog, spec, type_names};
+use crate::{names, shareable};
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct Options {
@@ -256,9 +256,10 @@ impl Options {
         let mut policy = self.policy.over(&carried.map_or_else(Policy::default, |carried| carried.policy.clone()));
         policy.levers.retain(|lever| !self.null_test || *lever == LeverName::Table);
         policy.levers.retain(|lever| *lever != LeverName::Mmvq || workload.has_small_batches());
+        let folder = tree.root.as_deref().map(std::path::absolute).transpose()?;
         Ok(Job {
             arguments,
-            tree: tree.root.as_deref().map(std::path::absolute).transpose()?,
+            tree: folder.map(|folder| shareable::restorable(&folder.to_string_lossy()).into()),
             commit: tree.commit.clone(),
             shard: self.shard,
             policy,

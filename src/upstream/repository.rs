@@ -9,9 +9,11 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
 
-use crate::cache::{Part, Root, TREE_MARK};
+use crate::cache::{self, Part, Root, TREE_MARK, TREE_STORE};
 use crate::patterns::regex;
+use crate::{files, shareable};
 
 const UPSTREAM: &str = "https://github.com/ggml-org/llama.cpp";
 
@@ -21,6 +23,9 @@ static UPSTREAM_REF: LazyLock<Regex> = LazyLock::new(|| regex(r"^(master|b[0-9]+
 static HOST: LazyLock<Regex> = LazyLock::new(|| regex(r"^([a-z][a-z+]*://[^/]*/|[\w.-]+@[\w.-]+:)"));
 static PASSWORD: LazyLock<Regex> = LazyLock::new(|| regex(r"^https?://[^/]*:[^/]*@"));
 static COMMIT_ID: LazyLock<Regex> = LazyLock::new(|| regex(r"^[0-9a-f]{40}$"));
+
+/// How the name of a folder in the store starts while a commit is written into it.
+const UNPACKING: &str = "unpacking-";
 
 /// Set inside a git hook, these would send our commands to the user's own repository.
 const OTHER_REPOSITORY: [&str; 4] = ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY"];
@@ -64,6 +69,11 @@ impl Repository {
         Some(Repository { url, reference: reference.to_owned() })
     }
 
+    /// As a journal has it, with no credentials. Those are used only by the command that is given them.
+    pub fn shareable(&self) -> Repository {
+        Repository { url: shareable::without_ssh_login(&shareable::restorable(&self.url)), ..self.clone() }
+    }
+
     /// Fetches the commit that it stands for now, and returns that with the folder of its files.
     pub fn fetch(&self, cache: &Root) -> Result<(Commit, PathBuf)> {
         let (id, folder) = fetch(&self.url, &self.reference, cache)?;
@@ -72,22 +82,26 @@ impl Repository {
 }
 
 impl Commit {
+    pub fn shareable(&self) -> Commit {
+        Commit { repository: self.repository.shareable(), id: self.id.clone() }
+    }
+
     /// The folder of its files. They are fetched again if the cache has lost them.
     pub fn folder(&self, cache: &Root) -> Result<PathBuf> {
         ensure!(COMMIT_ID.is_match(&self.id), "`{}` is no commit's hash", self.id);
-        Ok(fetch(&self.repository.url, &self.id, cache)?.1)
+        Ok(fetch(&shareable::restored(&self.repository.url), &self.id, cache)?.1)
     }
 }
 
 impl std::fmt::Display for Commit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "commit {} of {}", self.id, self.repository.url)
+        write!(f, "commit {} of {}", self.id, shareable::text(&self.repository.url))
     }
 }
 
 /// The hash of `reference`, and the folder in the cache that is named after it.
 fn fetch(url: &str, reference: &str, cache: &Root) -> Result<(String, PathBuf)> {
-    ensure!(!PASSWORD.is_match(url), "a password in the URL would end up in the report; use a git credential helper");
+    ensure!(!PASSWORD.is_match(url), "other users can read a password on a command line; use a git credential helper");
     ensure!(
         !reference.is_empty() && !reference.starts_with(['-', '+']) && !reference.contains([':', '*']),
         "`{reference}` is no branch, tag or commit; write URL@REF"
@@ -100,7 +114,7 @@ fn fetch(url: &str, reference: &str, cache: &Root) -> Result<(String, PathBuf)> 
     let store = Store::open(&trees)?;
     crate::note(&format!("fetching {reference} of {url}"));
     let id = store.fetch(url, reference).with_context(|| {
-        format!("cannot fetch {reference} of {url}; check both and the network, or pass a checkout with --llama-cpp")
+        format!("cannot fetch {reference} of {url}; mend what git names, or pass a checkout with --llama-cpp")
     })?;
     if !is_cached(&id) {
         store.unpack(&id, &trees).with_context(|| format!("cannot write {}", trees.join(&id).display()))?;
@@ -117,15 +131,33 @@ struct Store {
 
 impl Store {
     fn open(trees: &Path) -> Result<Store> {
-        let folder = trees.join("mmq-tune.git");
+        let folder = trees.join(TREE_STORE);
         let lock = std::fs::create_dir_all(&folder)
             .and_then(|()| File::create(folder.join(TREE_MARK)))
             .with_context(|| format!("cannot write {}; pass --cache DIR", folder.display()))?;
         // Not every cluster's file system can lock.
-        _ = lock.lock();
+        let is_alone = lock.lock().is_ok();
         let store = Store { folder, _lock: lock };
+        if is_alone {
+            store.remove_leftovers().with_context(|| format!("cannot tidy {}; delete it", store.folder.display()))?;
+        }
         run(store.git().args(["init", "--quiet", "--bare"]))?;
         Ok(store)
+    }
+
+    /// Removes what a killed command has left: git's locks, which would block every fetch, and half-written files.
+    fn remove_leftovers(&self) -> Result<()> {
+        let entries: Vec<_> = WalkDir::new(&self.folder).min_depth(1).into_iter().try_collect()?;
+        // A folder's files come before it.
+        for entry in entries.iter().rev() {
+            let name = entry.file_name().to_string_lossy();
+            if entry.file_type().is_file() && (name.ends_with(".lock") || name.starts_with("tmp_")) {
+                std::fs::remove_file(entry.path())?;
+            } else if entry.depth() == 1 && name.starts_with(UNPACKING) {
+                std::fs::remove_dir_all(entry.path())?;
+            }
+        }
+        Ok(())
     }
 
     /// It stays in our process group, unlike other children, because git may ask for a password on the terminal.
@@ -147,10 +179,11 @@ impl Store {
 
     /// Writes a commit's files into a folder of `trees`, whole or not at all. No hook runs.
     fn unpack(&self, id: &str, trees: &Path) -> Result<()> {
-        let staged = tempfile::tempdir_in(trees)?;
-        File::create(staged.path().join(TREE_MARK))?;
+        let staged = tempfile::Builder::new().prefix(UNPACKING).tempdir_in(&self.folder)?;
         run(self.git().args(["read-tree", id]))?;
         run(self.git().arg("--work-tree").arg(staged.path()).args(["checkout-index", "--all"]))?;
+        let digest = cache::tree_digest(staged.path())?;
+        files::write_atomically(&staged.path().join(TREE_MARK), digest.as_bytes())?;
         Ok(std::fs::rename(staged.path(), trees.join(id))?)
     }
 }

@@ -48,17 +48,33 @@ fn read_source(path: &Path, name: &str) -> Result<String> {
     String::from_utf8(bytes).context("it is not UTF-8; save it as UTF-8")
 }
 
+/// As paths below `ggml`. Any file or folder may be a symlink.
+fn kernel_sources(ggml: &Path) -> std::io::Result<Vec<String>> {
+    let mut names = Vec::new();
+    for folder in files::FOLDERS.into_iter().filter(|folder| ggml.join(folder).is_dir()) {
+        for entry in std::fs::read_dir(ggml.join(folder))? {
+            let file = entry?.file_name();
+            let name = Path::new(folder).join(&file).to_string_lossy().into_owned();
+            let is_hidden = file.as_encoded_bytes().starts_with(b".");
+            if !is_hidden && files::is_kernel_source(&name) && ggml.join(&name).is_file() {
+                names.push(name);
+            }
+        }
+    }
+    Ok(names)
+}
+
 impl Tree {
     /// What `--llama-cpp` names: a checkout, or a repository, which is fetched into `cache`.
     pub fn find(named: Option<&Path>, cache: Option<&Path>) -> Result<Tree> {
         let Some(repository) = named.and_then(Repository::named) else { return Tree::open(named) };
         let (commit, folder) = repository.fetch(&Root::open(cache)?)?;
-        Ok(Tree { commit: Some(commit), ..Tree::open(Some(&folder))? })
+        Ok(Tree { commit: Some(commit.shareable()), ..Tree::open(Some(&folder))? })
     }
 
     pub fn at_commit(commit: &Commit, cache: Option<&Path>) -> Result<Tree> {
         let folder = commit.folder(&Root::open(cache)?)?;
-        Ok(Tree { commit: Some(commit.clone()), ..Tree::open(Some(&folder))? })
+        Ok(Tree { commit: Some(commit.shareable()), ..Tree::open(Some(&folder))? })
     }
 
     /// The checkout at `root`, or without one the bundled sources.
@@ -77,9 +93,7 @@ impl Tree {
         };
         let ggml = root.join(prefix);
         let mut texts = BTreeMap::new();
-        for name in
-            files::list(&ggml, files::is_kernel_source).with_context(|| format!("cannot list {}", ggml.display()))?
-        {
+        for name in kernel_sources(&ggml).with_context(|| format!("cannot list {}", ggml.display()))? {
             let path = ggml.join(&name);
             let text = read_source(&path, &name).with_context(|| format!("cannot read {}", path.display()))?;
             texts.insert(name, text);

@@ -8,12 +8,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
 use super::sources::Sources;
 use crate::children;
-use crate::compile::{Compiler, FLAG_VARIABLES};
+use crate::compile::{Compiler, FLAG_VARIABLES, too_new_for_nvcc};
 use crate::digest::digest;
 use crate::upstream::Arch;
 
@@ -151,13 +151,12 @@ impl BuildFolder {
             }
             lines.push(line);
         }
+        if child.wait()?.success() {
+            return Ok(());
+        }
         let from_error = lines.iter().skip_while(|line| !line.contains("error") && !line.contains("Error"));
-        ensure!(
-            child.wait()?.success(),
-            "{} has the whole log, and the same command resumes:\n{}",
-            path.display(),
-            from_error.take(8).map(|line| line.chars().take(300).collect::<String>()).join("\n")
-        );
-        Ok(())
+        let errors = from_error.take(8).map(|line| line.chars().take(300).collect::<String>()).join("\n");
+        let cause = too_new_for_nvcc(&lines.join("\n")).unwrap_or(errors);
+        bail!("{} has the whole log, and the same command resumes:\n{cause}", path.display())
     }
 }

@@ -44,7 +44,10 @@ pub fn compare(
     let prompts = prompts(ubatches);
     let expected = stock.logits(model, &[&YARDSTICK, &prompts[..]].concat())?;
     let stock_error = nmse(&expected[0], &expected[1]);
-    ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
+    ensure!(
+        stock_error < f32::MAX,
+        "stock llama.cpp gives logits that are not finite; take another model, or another release of the compiler, which may have miscompiled it"
+    );
 
     let found = patched.logits(model, &prompts)?;
     let errors = expected[YARDSTICK.len()..].iter().zip(&found).map(|(expected, found)| nmse(expected, found));

@@ -28,7 +28,14 @@ pub struct Sources(BTreeMap<String, Vec<u8>>);
 fn is_source(entry: &DirEntry) -> bool {
     let name = entry.file_name().to_string_lossy();
     let is_output = ["CMakeCache.txt", "pyvenv.cfg", "run.jsonl"].iter().any(|mark| entry.path().join(mark).exists());
-    !(name.starts_with('.') || name.ends_with(".gguf") || name == "node_modules" || is_output)
+    !(name.starts_with('.') || name.ends_with(".gguf") || name == "node_modules" || is_output || is_link_to_data(entry))
+}
+
+/// People link their folders of models into a checkout's root. Those of llama.cpp's code have a CMake file, or headers.
+fn is_link_to_data(entry: &DirEntry) -> bool {
+    let has_code = entry.path().join("CMakeLists.txt").exists()
+        || ["cmake", "include", "vendor"].iter().any(|name| entry.file_name() == *name);
+    entry.depth() == 1 && entry.path_is_symlink() && entry.file_type().is_dir() && !has_code
 }
 
 impl Sources {
@@ -83,8 +90,13 @@ fn checkout(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         root.display()
     );
     let (mut files, mut total) = (BTreeMap::new(), 0);
-    for entry in WalkDir::new(root).into_iter().filter_entry(|entry| entry.depth() == 0 || is_source(entry)) {
-        let path = entry.with_context(|| format!("cannot list {}", root.display()))?.into_path();
+    let walk = WalkDir::new(root).follow_links(true).into_iter();
+    for entry in walk.filter_entry(|entry| entry.depth() == 0 || is_source(entry)) {
+        let path = match entry {
+            // A link that leads nowhere, or in a circle.
+            Err(error) if error.path().is_some_and(Path::is_symlink) => continue,
+            entry => entry.with_context(|| format!("cannot list {}", root.display()))?.into_path(),
+        };
         let Some(file) = path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_FILE_BYTES) else {
             continue;
         };
@@ -94,4 +106,21 @@ fn checkout(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
         files.insert(path.strip_prefix(root)?.to_string_lossy().into_owned(), content);
     }
     Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn linked_folders_of_code_are_sources_and_those_of_data_are_not() {
+        let (root, elsewhere) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        std::fs::write(elsewhere.path().join("llama.h"), "").unwrap();
+        std::fs::create_dir(root.path().join("ggml")).unwrap();
+        let links = [("include", elsewhere.path()), ("ggml/kernels", elsewhere.path()), ("models", elsewhere.path())];
+        for (name, target) in links.into_iter().chain([("ggml/up", root.path()), ("ggml/gone", Path::new("gone"))]) {
+            std::os::unix::fs::symlink(target, root.path().join(name)).unwrap();
+        }
+        assert!(checkout(root.path()).unwrap().keys().eq(["ggml/kernels/llama.h", "include/llama.h"]));
+    }
 }

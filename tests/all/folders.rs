@@ -159,6 +159,25 @@ fn a_compressed_journal_makes_a_run_folder_and_emit_takes_its_lock() {
 }
 
 #[test]
+fn the_next_command_removes_what_a_killed_one_was_writing() {
+    let folder = with_run();
+    let run = folder.path().join("run");
+    let before = contents(&run);
+    // The limit on a file's size kills it while it stages its outputs.
+    let mut killed = std::process::Command::new("sh");
+    killed.args(["-c", "ulimit -c 0; ulimit -f 4; exec \"$0\" emit run", env!("CARGO_BIN_EXE_mmq-tune")]);
+    assert_eq!(crate::support::run(killed.current_dir(&folder)).code, None);
+    assert!(contents(&run).len() > before.len());
+
+    // Another command may be writing this one.
+    let in_use = File::create(run.join(".mmq-tune-aB3dE6.part")).unwrap();
+    in_use.lock().unwrap();
+    tool_in(&folder, "emit run").ok();
+    std::fs::remove_file(run.join(".mmq-tune-aB3dE6.part")).unwrap();
+    assert!(contents(&run) == before);
+}
+
+#[test]
 fn a_leading_tilde_is_the_home_folder_in_flags_and_specs() {
     let (home, folder) = (with_run(), scratch());
     let tool = |line: &str| run(command(line).current_dir(&folder).env("HOME", home.path()));

@@ -83,6 +83,52 @@ fn a_run_stays_with_the_commit_that_it_fetched_and_its_report_names_it() {
 }
 
 #[test]
+fn clear_leaves_a_copy_of_a_fetched_tree_and_one_that_was_edited() {
+    let (repository, folder) = (git_checkout(), scratch());
+    with_cache(&folder, &format!("check --llama-cpp file://{}", repository.path().display())).ok();
+    let trees = folder.path().join("cache/trees");
+    let fetched = trees.join(head(&repository));
+    run(std::process::Command::new("cp").arg("-a").arg(&fetched).arg(trees.join("mine"))).ok();
+    edit(fetched.join(CUDA_DIR).join("mmq.cu"), "#include", "// mine\n#include");
+    with_cache(&folder, "cache clear").ok();
+    assert!(trees.join("mine/ggml").exists() && !trees.join("mmq-tune.git").exists());
+    has(&read(fetched.join(CUDA_DIR).join("mmq.cu")), &["// mine"]);
+}
+
+#[test]
+fn what_a_killed_fetch_leaves_blocks_no_other_and_is_removed() {
+    let (repository, folder) = (git_checkout(), scratch());
+    let check = format!("check --llama-cpp file://{}", repository.path().display());
+    with_cache(&folder, &check).ok();
+    add_a_comment(&repository, "mmq.cuh");
+    git(&repository, "commit -qam moved");
+    let of_ref = format!("refs/fetched/{}.lock", head(&repository));
+    let names =
+        ["shallow.lock", "index.lock", "config.lock", &of_ref, "objects/pack/tmp_pack_a", "unpacking-a/b/c.lock"];
+    let left = names.map(|name| folder.path().join("cache/trees/mmq-tune.git").join(name));
+    for path in &left {
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, "").unwrap();
+    }
+    with_cache(&folder, &check).ok();
+    assert!(!left.iter().any(|path| path.exists()));
+}
+
+#[test]
+fn a_tree_is_read_through_symlinked_folders() {
+    let (checkout, elsewhere) = (bundled_checkout(), scratch());
+    let sources = || mmq_tune::upstream::Tree::open(Some(checkout.path())).unwrap().sources();
+    let before = sources();
+    for (number, name) in ["ggml/src/ggml-cuda/vendors", CUDA_DIR, "ggml/include"].iter().enumerate() {
+        let moved = elsewhere.path().join(number.to_string());
+        std::fs::rename(checkout.path().join(name), &moved).unwrap();
+        std::os::unix::fs::symlink(moved, checkout.path().join(name)).unwrap();
+    }
+    tool_in(&checkout, "check --llama-cpp .").ok();
+    assert_eq!(sources(), before);
+}
+
+#[test]
 fn a_spec_takes_a_url_and_a_folder_named_master_stays_a_folder() {
     let (repository, folder) = (git_checkout(), scratch());
     std::fs::create_dir(folder.path().join("specs")).unwrap();

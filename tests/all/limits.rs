@@ -21,7 +21,9 @@ fn a_journal_that_unpacks_to_gigabytes_or_never_ends_is_refused() {
     let pack = |text: &str| zstd::encode_all(text.as_bytes(), 1).unwrap();
     let mebibyte = pack(&format!("{batch}\n").repeat((1 << 20) / batch.len()));
     std::fs::write(folder.path().join("run.jsonl.zst"), [pack(&journal), mebibyte.repeat(700)].concat()).unwrap();
-    capped(&folder, "emit .").fails(1, &["run.jsonl.zst", "larger than the limit", "zstd -d"]);
+    for line in ["emit .", "doctor --run ."] {
+        capped(&folder, line).fails(1, &["run.jsonl.zst", "larger than the limit", "zstd -d"]);
+    }
 
     std::fs::File::create(folder.path().join("run.jsonl")).unwrap().set_len(600 << 20).unwrap();
     capped(&folder, "emit .").fails(1, &["limit of 512 MiB"]);

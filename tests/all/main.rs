@@ -20,6 +20,7 @@ mod plan;
 mod replay;
 mod rules;
 mod rust_table;
+mod secrets;
 mod settings;
 mod small_batches;
 mod stored;

@@ -11,7 +11,8 @@ use itertools::Itertools;
 use regex::Regex;
 use walkdir::WalkDir;
 
-use crate::cache::{Part, TREE_MARK};
+use crate::cache::{self, Part, TREE_MARK, TREE_STORE};
+use crate::files;
 use crate::patterns::regex;
 use crate::workload::catalog;
 
@@ -22,6 +23,11 @@ static KEYED_FOLDER: LazyLock<Regex> = LazyLock::new(|| regex(r"^(sm_|gfx)[0-9a-
 /// A built file, the key that names it, or either while it is being written.
 static MODULE_FILE: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^([0-9a-f]{16}\.(so|o)|.+-[0-9a-f]{16}\.json|\.tmp[0-9A-Za-z]{6})$"));
+/// The copy of a module that an audit loads.
+static AUDITED_COPY: LazyLock<Regex> = LazyLock::new(|| regex(r"^mmq-tune-[0-9A-Za-z]{6}\.so$"));
+static COMMIT: LazyLock<Regex> = LazyLock::new(|| regex(r"^[0-9a-f]{40}$"));
+/// Earlier versions unpacked a commit under such a name.
+static PARTIAL_TREE: LazyLock<Regex> = LazyLock::new(|| regex(r"^\.tmp[0-9A-Za-z]{6}$"));
 /// Earlier versions gave a row's key a hash so short that a date could pass for it.
 static ROW_KEY: LazyLock<Regex> = LazyLock::new(|| regex(r"^.+-[0-9a-f]{8}\.json$"));
 static BUILD_FILE: LazyLock<Regex> = LazyLock::new(|| regex(r"^(lock|build\.log)$"));
@@ -95,12 +101,18 @@ fn our_paths(child: &DirEntry, part: Part) -> Option<Vec<PathBuf>> {
     is_keyed.then(|| children(&child.path()).into_iter().filter(is_ours).map(|own| own.path()).collect())
 }
 
+/// A copy of a tree has our mark too, so the name and the content must be as we wrote them.
 fn is_tree(child: &DirEntry) -> bool {
-    child.file_type().is_ok_and(|kind| kind.is_dir()) && child.path().join(TREE_MARK).is_file()
+    let Ok(mark) = std::fs::read_to_string(child.path().join(TREE_MARK)) else { return false };
+    if is_folder_named(child, &COMMIT) {
+        return mark.is_empty() || cache::tree_digest(&child.path()).is_ok_and(|digest| digest == mark);
+    }
+    is_folder_named(child, &PARTIAL_TREE) || (child.file_name() == TREE_STORE && !child.path().is_symlink())
 }
 
 fn is_module_file(child: &DirEntry) -> bool {
-    is_file_named(child, &MODULE_FILE) || (is_file_named(child, &ROW_KEY) && start_of(child).starts_with(r#"{"file":"#))
+    [&MODULE_FILE, &AUDITED_COPY, &files::STAGED_NAME].iter().any(|name| is_file_named(child, name))
+        || (is_file_named(child, &ROW_KEY) && start_of(child).starts_with(r#"{"file":"#))
 }
 
 /// The first thing that `verify` writes into its folder is `lock`.

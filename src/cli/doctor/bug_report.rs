@@ -1,37 +1,59 @@
 //! The one file that a user sends when a GPU does not work.
 
-use std::io::Write;
+use std::fs::File;
+use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use crate::compile::Compiler;
-use crate::journal::file;
+use crate::compile::{Compiler, FLAG_VARIABLES};
+use crate::journal::file::{self, Text};
+use crate::shareable;
 
-/// How the names of the variables start that steer the runtimes, the compilers, ggml, the loader and us.
-/// No other goes into the file, as it may hold a secret.
-const VARIABLES: [&str; 16] = [
-    "HIP_",
-    "HIPCC",
-    "HIPCXX",
-    "HSA_",
-    "ROC_",
-    "ROCM_",
-    "ROCR_",
-    "ROCBLAS_",
-    "AMD_",
-    "GPU_",
-    "CUDA_",
+/// The variables whose values are known to be harmless: numbers, switches and folders. No other value is written.
+const SHOWN_VARIABLES: &[&str] = &[
+    "AMD_LOG_LEVEL",
+    "AMD_SERIALIZE_KERNEL",
     "CUDACXX",
-    "NVCC_",
-    "GGML_",
-    "LD_",
-    "MMQ_TUNE_",
+    "CUDAHOSTCXX",
+    "CUDA_DEVICE_ORDER",
+    "CUDA_HOME",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_MODULE_LOADING",
+    "CUDA_PATH",
+    "CUDA_VISIBLE_DEVICES",
+    "GGML_CUDA_DISABLE_FUSION",
+    "GGML_CUDA_DISABLE_GRAPHS",
+    "GGML_CUDA_ENABLE_UNIFIED_MEMORY",
+    "GPU_DEVICE_ORDINAL",
+    "GPU_MAX_HW_QUEUES",
+    "HIPCXX",
+    "HIP_DEVICE_LIB_PATH",
+    "HIP_LAUNCH_BLOCKING",
+    "HIP_PATH",
+    "HIP_PLATFORM",
+    "HIP_VISIBLE_DEVICES",
+    "HSA_ENABLE_SDMA",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "HSA_XNACK",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+    "MMQ_TUNE_CACHE",
+    "MMQ_TUNE_RUNTIME",
+    "MMQ_TUNE_SYSFS",
+    "NVCC_CCBIN",
+    "ROCBLAS_TENSILE_LIBPATH",
+    "ROCBLAS_USE_HIPBLASLT",
+    "ROCM_PATH",
+    "ROCR_VISIBLE_DEVICES",
 ];
 
-/// The vendors' own views of the GPUs.
-const TOOLS: [&str; 2] = ["rocminfo", "nvidia-smi"];
+/// The vendors' own views of the GPUs. With no flags, `nvidia-smi` would list everyone's processes.
+const TOOLS: [(&str, &[&str]); 2] = [
+    ("rocminfo", &[]),
+    ("nvidia-smi", &["--query-gpu=index,name,driver_version,memory.total,memory.used,compute_mode", "--format=csv"]),
+];
 /// They can hang on a GPU that has.
 const TOOL_SECONDS: &str = "20";
 
@@ -62,16 +84,22 @@ impl BugReport {
     pub fn write(mut self, journal: Option<&str>) -> Result<PathBuf> {
         self.add_section("Environment", &environment());
         self.add_section("uname -srm", &output_of(Path::new("uname"), &["-srm"]));
-        for tool in TOOLS {
-            let output = self.find(tool).map_or("not installed".into(), |path| output_of(&path, &[]));
-            self.add_section(tool, &output);
+        for (tool, flags) in TOOLS {
+            let output = self.find(tool).map_or("not installed".into(), |path| output_of(&path, flags));
+            // That line has the card's serial number.
+            self.add_section(tool, &output.lines().filter(|line| !line.contains("Uuid:")).join("\n"));
         }
         if let Some(journal) = journal {
             self.add_section(file::FILE_NAME, journal);
         }
         let write = || -> std::io::Result<PathBuf> {
             let mut file = tempfile::Builder::new().prefix("mmq-tune-doctor-").suffix(".txt").tempfile_in(".")?;
-            write!(file, "## mmq-tune doctor\n\n{}{}", self.printed, self.sections)?;
+            write!(
+                file,
+                "## mmq-tune doctor\n\n{}{}",
+                shareable::text(&self.printed),
+                shareable::text(&self.sections)
+            )?;
             Ok(file.keep()?.1.file_name().unwrap_or_default().into())
         };
         write().context("cannot write the file for a bug report; run doctor in a folder that you can write to")
@@ -85,15 +113,23 @@ impl BugReport {
 /// The text as it is, since a journal that we cannot parse may be the fault.
 pub fn read_journal(run: &Path) -> Result<String> {
     let path = if run.is_dir() { file::in_folder(run) } else { run.to_owned() };
-    let bytes = std::fs::read(&path)
+    let file = File::open(&path)
         .with_context(|| format!("cannot open {}; pass the output folder of a sweep", path.display()))?;
-    let plain = zstd::decode_all(bytes.as_slice()).unwrap_or(bytes);
-    Ok(String::from_utf8_lossy(&plain).into_owned())
+    let mut bytes = Vec::new();
+    Text::of(&path, file)
+        .and_then(|mut text| Ok(text.read_to_end(&mut bytes)?))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
+/// A compiler's flags may define anything, so the file says only that there are some.
 fn environment() -> String {
-    let lines = std::env::vars_os().map(|(name, value)| format!("{}={}", name.display(), value.display()));
-    lines.filter(|line| VARIABLES.iter().any(|start| line.starts_with(start))).sorted().join("\n")
+    let line = |name: &str| {
+        let value = std::env::var_os(name)?;
+        let is_shown = SHOWN_VARIABLES.contains(&name);
+        Some(if is_shown { format!("{name}={}", value.display()) } else { format!("{name} is set") })
+    };
+    SHOWN_VARIABLES.iter().copied().chain(FLAG_VARIABLES).unique().filter_map(line).join("\n")
 }
 
 /// All that a tool prints, and how it failed if it did.

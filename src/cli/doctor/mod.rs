@@ -49,7 +49,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let is_stuck = doctor.ready.is_empty() && (doctor.has_failure || devices::kernel_runs_an_amd_gpu());
     if is_stuck || doctor.has_failure || journal.is_some() {
         let path = doctor.report.write(journal.as_deref())?;
-        super::say(format!("Wrote {} for a bug report. It names paths of this machine.", path.display()))?;
+        super::say(format!(
+            "Wrote {} for a bug report. It names paths, with `~` for your home folder.",
+            path.display()
+        ))?;
     }
     Ok(if is_stuck { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -31,7 +31,7 @@ pub fn amended(stored: Option<&str>, set: PatchSet) -> String {
             *part = format!("{OPERATIONS}\n\nLeft out for length; results.csv has every point.");
         }
     }
-    parts.iter().map(|part| format!("{}\n", part.trim_end())).join("\n")
+    crate::shareable::text(&parts.iter().map(|part| format!("{}\n", part.trim_end())).join("\n"))
 }
 
 /// What stands above the first heading, and each section with its heading.

@@ -62,5 +62,5 @@ pub fn render(findings: &Findings) -> String {
     let top = top.join("\n");
     let room = MAX_BYTES.saturating_sub(top.len() + end.len());
     let operations = operations::tables(findings, room.min(findings.types.len() * OPERATIONS_BYTES_PER_TYPE));
-    [top, operations, end].join("\n")
+    crate::shareable::text(&[top, operations, end].join("\n"))
 }

@@ -7,6 +7,7 @@ mod cuda;
 mod devices;
 mod doctor;
 mod fused;
+mod host_compiler;
 mod launches;
 mod merge;
 mod mmvq;

@@ -30,7 +30,8 @@ fn a_candidate_that_is_wrong_crashes_or_hangs_costs_only_itself() {
 #[test]
 fn a_failure_of_stock_stops_the_sweep_and_is_tried_again_in_the_same_folder() {
     let folder = scratch();
-    sweep(&folder, "", &[("TEST_HIP_WRONG", "128")]).fails(1, &["the unchanged q4_K table left"]);
+    sweep(&folder, "", &[("TEST_HIP_WRONG", "128")])
+        .fails(1, &["the unchanged q4_K table left", "the compiler, clang 19"]);
     sweep(&folder, "", &[("TEST_HIP_CRASH", "128")]).fails(1, &["the unchanged q4_K table crashed"]);
     has(&sweep(&folder, "", &[]).ok().out, &["table.patch"]);
     assert!(!read(folder.path().join("out/report.md")).contains("crashed"));
