@@ -93,8 +93,8 @@ fn checkout(root: &Path) -> Result<BTreeMap<String, Vec<u8>>> {
     let walk = WalkDir::new(root).follow_links(true).into_iter();
     for entry in walk.filter_entry(|entry| entry.depth() == 0 || is_source(entry)) {
         let path = match entry {
-            // A link that leads nowhere, or in a circle.
-            Err(error) if error.path().is_some_and(Path::is_symlink) => continue,
+            // A link that leads nowhere or in a circle, or a folder that has just been removed.
+            Err(error) if error.path().is_some_and(|path| path.is_symlink() || !path.exists()) => continue,
             entry => entry.with_context(|| format!("cannot list {}", root.display()))?.into_path(),
         };
         let Some(file) = path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_FILE_BYTES) else {

@@ -20,11 +20,15 @@ const OF_THE_FILES: &str = "Measured with the patch files in this folder. They a
 pub fn amended(stored: Option<&str>, set: PatchSet) -> String {
     let stored = stored.map_or_else(|| title(set.run), |text| text.replace("\r\n", "\n"));
     let (top, mut sections) = split(&stored);
-    sections.retain(|section| !section.starts_with(verified::HEADING) && !section.starts_with(COSTS));
+    let (tokens, cost_table) = (tokens(set), cost_table(set));
+    // A section gives way only to a newer one, since it is true of the patches that the rest describes.
+    let is_replaced = |section: &str, heading: &str, newer: &str| section.starts_with(heading) && !newer.is_empty();
+    sections.retain(|old| !is_replaced(old, verified::HEADING, &tokens) && !is_replaced(old, COSTS, &cost_table));
+    let top = if tokens.is_empty() { top } else { with_warnings(&top, set) };
     for section in sections.iter_mut().filter(|section| section.starts_with(NOT_MEASURED)) {
         *section = without_the_measured(section, set);
     }
-    let mut parts = [vec![with_warnings(&top, set), tokens(set), cost_table(set)], sections].concat();
+    let mut parts = [vec![top, tokens, cost_table], sections].concat();
     parts.retain(|part| !part.is_empty());
     if parts.iter().map(String::len).sum::<usize>() > MAX_BYTES {
         for part in parts.iter_mut().filter(|part| part.starts_with(OPERATIONS)) {
