@@ -184,7 +184,8 @@ impl<'a> Live<'a> {
         let stock = match outcome.results.first() {
             Some(CandidateResult::Passed { launch, .. }) => *launch,
             Some(CandidateResult::Wrong(reason)) => {
-                return Ok(Observation::Skipped { point, reason: format!("stock {reason}") });
+                let suspect = crate::compile::as_suspect(self.sweep.compiler);
+                return Ok(Observation::Skipped { point, reason: format!("stock {reason}; {suspect}") });
             }
             Some(CandidateResult::UnknownKernel) => bail!(
                 "stock {} at {point}; try a newer mmq-tune or an older tree, or leave {} out of --types",
@@ -286,7 +287,8 @@ impl Bench for Live<'_> {
                 let auditor = Auditor { space: self.sweep.space, ty: self.ty, tuning, build: &build, run, launches: 0 };
                 let outcome = auditor.audit(&request.points)?;
                 self.gpu_time += start.elapsed();
-                outcome
+                let suspect = (*tuning == TypeTuning::STOCK).then(|| crate::compile::as_suspect(self.sweep.compiler));
+                outcome.map_err(|fault| itertools::join([fault].into_iter().chain(suspect), "; "))
             }
             Err(Ok(complaint)) => Err(format!("does not compile: {complaint}")),
             Err(Err(error)) => return Err(error),

@@ -48,7 +48,10 @@ impl<'a> Expected<'a> {
         let mut answers = stock.logits(model, &[prompts, &YARDSTICK].concat())?;
         let yardstick = answers.split_off(prompts.len());
         let stock_error = nmse(&yardstick[0].logits, &yardstick[1].logits);
-        ensure!(stock_error < f32::MAX, "stock llama.cpp gives logits that are not finite; take another model");
+        ensure!(
+            stock_error < f32::MAX,
+            "stock llama.cpp gives logits that are not finite; take another model, or another release of the compiler, which may have miscompiled it"
+        );
         Ok(Expected { prompts, answers, stock_error })
     }
 
