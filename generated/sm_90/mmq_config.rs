@@ -89,6 +89,12 @@ pub enum Quantity {
     TokensPerExpert,
     /// 1 if m is no multiple of 128, else 0.
     Fallback,
+    /// m·k·TokensPerExpert / 2^20
+    MebiProductsPerExpert,
+    /// k·(2m + n) / 2^20, rounded up.
+    BlasMebibytes,
+    /// (k·(2m + n) + 2mn) / 2^20, rounded up.
+    BlasMebibytesWithOutput,
 }
 
 /// What a rule does where it holds. A width is a percentage of the mean tokens per expert, or 0 for n.
@@ -159,12 +165,11 @@ pub fn mmvq_block(ty: &str, shape: Shape, fused: bool) -> Option<MmvqBlock> {
     blocks.last()
 }
 
+/// Work that a rule takes from MMQ computes in bf16. A type of the cache has its own blocks only in bf16.
 pub fn blas(ty: &str, shape: Shape) -> Blas {
-    effects(ty, shape).fold(Blas { bf16: false, dequantize_blocks: 1 }, |blas, effect| match effect {
-        Effect::Bf16 => Blas { bf16: true, ..blas },
-        Effect::DequantizeBlocks(dequantize_blocks) => Blas { dequantize_blocks, ..blas },
-        _ => blas,
-    })
+    let bf16 = effects(ty, shape).any(|effect| matches!(effect, Effect::Bf16 | Effect::Move { from: [Method::Mmq], to: Kernel::Blas }));
+    let blocks = effects(ty, shape).find_map(|effect| if let Effect::DequantizeBlocks(blocks) = effect { Some(blocks) } else { None });
+    Blas { bf16, dequantize_blocks: blocks.filter(|_| bf16 || !["q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"].contains(&ty)).unwrap_or(1) }
 }
 
 /// What llama.cpp's number of stream-k blocks is multiplied by.
@@ -190,6 +195,9 @@ fn value(quantity: Quantity, shape: Shape) -> u64 {
         Quantity::Experts => experts,
         Quantity::TokensPerExpert => n * used / experts.max(1),
         Quantity::Fallback => u64::from(m % 128 != 0),
+        Quantity::MebiProductsPerExpert => (m * k * (n * used / experts.max(1))) >> 20,
+        Quantity::BlasMebibytes => (k * (2 * m + n)).div_ceil(1 << 20),
+        Quantity::BlasMebibytesWithOutput => (k * (2 * m + n) + 2 * m * n).div_ceil(1 << 20),
     }
 }
 
@@ -246,31 +254,28 @@ pub const RULES: &[Rule] = &[
     Rule { types: &["iq4_xs", "nvfp4", "q4_K", "q5_K", "q6_K", "q8_0"], when: &[(Quantity::N, 0, 192), (Quantity::RowsPerSm, 16, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Fuse { width: 0, most_columns: u32::MAX } },
     Rule { types: &["iq4_xs", "nvfp4", "q4_K", "q5_K", "q6_K", "q8_0"], when: &[(Quantity::N, 0, 512), (Quantity::Experts, 16, u32::MAX)], effect: Effect::Fuse { width: 150, most_columns: 48 } },
     Rule { types: &["q4_K"], when: &[(Quantity::Experts, 0, 0)], effect: Effect::FewFrom(3) },
-    Rule { types: &["iq1_s", "iq2_xxs", "iq3_s", "iq3_xxs", "iq4_nl", "mxfp4", "q2_0", "q3_K", "q4_0", "q4_1", "q4_K", "q5_0", "q5_1", "q5_K", "q8_0"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
-    Rule { types: &["iq2_s", "iq2_xs", "q2_K", "q6_K"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
-    Rule { types: &["iq4_xs", "q1_0"], when: &[(Quantity::N, 512, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
-    Rule { types: &["nvfp4"], when: &[(Quantity::N, 1024, u32::MAX), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
-    Rule { types: &["bf16", "f16"], when: &[(Quantity::N, 0, 7), (Quantity::M, 0, 1024), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmf, Method::Blas], to: Kernel::Mmvf } },
-    Rule { types: &["bf16", "f16", "f32"], when: &[(Quantity::N, 9, 16), (Quantity::M, 0, 1024), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmf], to: Kernel::Blas } },
-    Rule { types: &["bf16", "f16"], when: &[(Quantity::N, 9, u32::MAX), (Quantity::Experts, 64, u32::MAX)], effect: Effect::Move { from: &[Method::Blas], to: Kernel::Mmf } },
-    Rule { types: &["f32"], when: &[(Quantity::N, 9, u32::MAX), (Quantity::MebiWeights, 0, 1), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Move { from: &[Method::Blas], to: Kernel::Mmf } },
-    Rule { types: &["iq1_s", "iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3_xxs", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "q1_0", "q2_0", "q2_K", "q3_K", "q4_0", "q4_1", "q4_K", "q5_0", "q5_1", "q5_K", "q6_K", "q8_0"], when: &[], effect: Effect::Bf16 },
+    Rule { types: &["iq1_s", "iq2_xxs", "iq3_s", "iq3_xxs", "iq4_nl", "mxfp4", "q2_0", "q3_K", "q4_0", "q4_1", "q4_K", "q5_0", "q5_1", "q5_K", "q8_0"], when: &[(Quantity::N, 384, u32::MAX), (Quantity::Experts, 0, 0), (Quantity::BlasMebibytes, 0, 480)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["iq2_s", "iq2_xs", "q2_K", "q6_K"], when: &[(Quantity::N, 256, u32::MAX), (Quantity::Experts, 0, 0), (Quantity::BlasMebibytes, 0, 480)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["iq4_xs", "q1_0"], when: &[(Quantity::N, 512, u32::MAX), (Quantity::Experts, 0, 0), (Quantity::BlasMebibytes, 0, 480)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["nvfp4"], when: &[(Quantity::N, 1024, u32::MAX), (Quantity::Experts, 0, 0), (Quantity::BlasMebibytes, 0, 480)], effect: Effect::Move { from: &[Method::Mmq], to: Kernel::Blas } },
+    Rule { types: &["bf16"], when: &[(Quantity::N, 0, 7), (Quantity::M, 0, 1024), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmf, Method::Blas], to: Kernel::Mmvf } },
+    Rule { types: &["bf16", "f32"], when: &[(Quantity::N, 9, 16), (Quantity::M, 0, 1024), (Quantity::Experts, 0, 0)], effect: Effect::Move { from: &[Method::Mmf], to: Kernel::Blas } },
+    Rule { types: &["bf16", "f32"], when: &[(Quantity::N, 9, u32::MAX), (Quantity::MebiWeights, 0, 1), (Quantity::Experts, 1, u32::MAX), (Quantity::MebiProductsPerExpert, 0, 192)], effect: Effect::Move { from: &[Method::Blas], to: Kernel::Mmf } },
+    Rule { types: &["f16"], when: &[(Quantity::N, 9, u32::MAX), (Quantity::MebiWeights, 0, 4), (Quantity::Experts, 1, u32::MAX), (Quantity::MebiProductsPerExpert, 0, 256)], effect: Effect::Move { from: &[Method::Blas], to: Kernel::Mmf } },
     Rule { types: &["iq1_s", "iq2_s", "iq2_xs", "iq2_xxs", "iq3_s", "iq3_xxs", "iq4_xs", "mxfp4", "nvfp4", "q3_K", "q4_K"], when: &[], effect: Effect::DequantizeBlocks(16) },
     Rule { types: &["iq4_nl", "q5_K", "q6_K"], when: &[], effect: Effect::DequantizeBlocks(4) },
-    Rule { types: &["iq4_nl", "q1_0", "q4_0", "q4_1"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 16384), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
+    Rule { types: &["iq4_nl", "q1_0", "q4_0", "q4_1", "q5_1"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 16384), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
+    Rule { types: &["iq2_s", "mxfp4"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["q2_0", "q3_K"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 1024, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
     Rule { types: &["iq2_xs", "iq2_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 3072, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 8 } } },
     Rule { types: &["q5_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 2048, 4096), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 2, rows: 2 } } },
-    Rule { types: &["q5_1"], when: &[(Quantity::N, 1, 1), (Quantity::K, 2048, u32::MAX), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 2, rows: 4 } } },
     Rule { types: &["iq1_m"], when: &[(Quantity::N, 1, 1), (Quantity::K, 4096, 16384), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 2, rows: 4 } } },
     Rule { types: &["q5_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 1536, 8192)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 2 } } },
     Rule { types: &["nvfp4"], when: &[(Quantity::N, 1, 1), (Quantity::K, 1536, u32::MAX), (Quantity::Rows, 1024, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 2 } } },
-    Rule { types: &["iq2_s"], when: &[(Quantity::N, 1, 1), (Quantity::K, 3072, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 2 } } },
     Rule { types: &["q4_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 16384), (Quantity::Rows, 1024, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
-    Rule { types: &["mxfp4"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
     Rule { types: &["q6_K"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
-    Rule { types: &["iq3_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 8 } } },
     Rule { types: &["iq1_s"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 8 } } },
+    Rule { types: &["iq3_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 6144, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 8 } } },
     Rule { types: &["q8_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 3072)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 8, rows: 2 } } },
     Rule { types: &["iq1_m", "iq2_s", "iq3_s", "iq3_xxs", "nvfp4", "q3_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 6144), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 1, rows: 2 } } },
     Rule { types: &["iq2_xxs", "iq4_xs"], when: &[(Quantity::N, 1, 1), (Quantity::Rows, 1024, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 2, rows: 2 } } },
@@ -389,18 +394,18 @@ pub const RULES: &[Rule] = &[
     Rule { types: &["q2_K"], when: &[(Quantity::N, 2, 8), (Quantity::Rows, 6144, u32::MAX), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["iq2_s", "iq2_xxs", "iq3_s", "q6_K"], when: &[(Quantity::N, 2, 8), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 1, rows: 1 } } },
     Rule { types: &["q8_0"], when: &[(Quantity::N, 2, 8), (Quantity::K, 2048, u32::MAX), (Quantity::Experts, 1, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 1, rows: 1 } } },
-    Rule { types: &["iq4_nl", "q1_0", "q4_0", "q4_1", "q4_K", "q5_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 1024), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
+    Rule { types: &["iq4_nl", "q1_0", "q4_0", "q4_1", "q4_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 1024), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["q5_1", "q6_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 1024), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
-    Rule { types: &["iq2_s", "iq3_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 2048), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["iq4_xs", "q3_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["nvfp4", "q5_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 6144, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
-    Rule { types: &["mxfp4", "q2_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
+    Rule { types: &["iq3_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 2048), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["q2_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 2048), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["iq3_s"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 3072), (Quantity::Rows, 1024, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["iq1_m"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 3072), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 4 } } },
     Rule { types: &["iq2_xs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 2048), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["iq2_xxs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 2048), (Quantity::Rows, 6144, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["iq1_s"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 3072), (Quantity::Rows, 4096, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
+    Rule { types: &["q2_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 8192, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 1, rows: 8 } } },
     Rule { types: &["q8_0"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 3072), (Quantity::Rows, 2048, u32::MAX)], effect: Effect::Mmvq { fused: false, block: MmvqBlock { warps: 4, rows: 4 } } },
     Rule { types: &["iq2_s", "iq3_s", "iq3_xxs", "nvfp4", "q3_K"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 6144, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 1, rows: 1 } } },
     Rule { types: &["iq2_xs", "iq2_xxs", "iq4_xs"], when: &[(Quantity::N, 1, 1), (Quantity::K, 0, 4096), (Quantity::Rows, 3072, u32::MAX)], effect: Effect::Mmvq { fused: true, block: MmvqBlock { warps: 1, rows: 1 } } },
@@ -1072,7 +1077,7 @@ pub fn launch(ty: WeightType, operation: Operation, shape: Shape) -> Launch {
     assert!(shape.m > 0 && shape.k > 0 && shape.n > 0, "m, k and n must be at least 1");
     assert!((shape.experts == 0) == (shape.used == 0), "experts and used must both be 0, or neither");
     let stock = &STOCK[ty as usize];
-    let method = stock.method(shape);
+    let method = stock.method(operation, shape);
     // Experts fuse in MMQ before mmq-few is asked; dense matrices ask it first.
     let reaches_fusion = method == Method::Mmq || (method == Method::MmqFew && shape.experts > 0);
     if operation == Operation::Gated && reaches_fusion {
@@ -1116,7 +1121,7 @@ struct Stock {
 }
 
 impl Stock {
-    fn method(&self, shape: Shape) -> Method {
+    fn method(&self, operation: Operation, shape: Shape) -> Method {
         let few = self.few.as_ref().filter(|few| few.can_run(shape));
         let tuned_start = effects(self.name, shape).find_map(|effect| if let Effect::FewFrom(n) = effect { Some(n) } else { None });
         let mut method = if few.is_some_and(|few| shape.n >= tuned_start.unwrap_or(few.min_n.of(shape))) {
@@ -1128,12 +1133,13 @@ impl Stock {
         } else {
             Method::Blas
         };
-        // On most GPUs, mmq-few takes the experts from wherever MMVQ ends.
-        let few_follows = shape.experts > 0 && few.is_some_and(|few| few.min_n.experts == self.mmvq_max_n.experts + 1);
+        // No rule takes experts from MMVQ where that fuses.
+        if method == Method::Mmvq && shape.experts > 0 && operation != Operation::MulMat && MMVQ_FUSES_EXPERTS {
+            return method;
+        }
         for effect in effects(self.name, shape) {
             method = match effect {
                 Effect::Move { from, to } if from.contains(&method) => match to {
-                    Kernel::Mmq if method == Method::Mmvq && few_follows => Method::MmqFew,
                     Kernel::Mmq => Method::Mmq,
                     Kernel::Mmvq => Method::Mmvq,
                     Kernel::Mmvf => Method::Mmvf,
@@ -1148,7 +1154,7 @@ impl Stock {
 
     fn mmvq(&self, operation: Operation, shape: Shape) -> Geometry {
         let is_of_experts = shape.experts > 0 && shape.n > 1;
-        let fused = MMVQ_FUSES && operation != Operation::MulMat && (shape.n == 1 || is_of_experts);
+        let fused = operation != Operation::MulMat && if is_of_experts { MMVQ_FUSES_EXPERTS } else { MMVQ_FUSES && shape.n == 1 };
         let own = match shape.n {
             1 => up_to(self.one_token.of(shape), shape.k).expect("the last range is open"),
             _ if is_of_experts => block(1, self.expert_rows),
@@ -1265,6 +1271,7 @@ enum TileOrder {
 pub const WARP_SIZE: u32 = 32;
 const IS_NVIDIA: bool = true;
 const MMVQ_FUSES: bool = true;
+const MMVQ_FUSES_EXPERTS: bool = true;
 const TILE_ORDER: TileOrder = TileOrder::TokensFirst;
 /// The tiles of all experts are one list. Otherwise each expert has a layer of the grid.
 const LISTS_EXPERT_TILES: bool = true;
@@ -1369,29 +1376,4 @@ pub const MOE_RULES: &[MoeRule] = &[
 pub const DENSE_RULES: &[DenseRule] = &[];
 
 pub const DISPATCH_RULES: &[DispatchRule] = &[
-    DispatchRule { ty: "iq1_s", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xxs", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_s", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq3_xxs", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_nl", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "mxfp4", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_0", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q3_K", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_0", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_1", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q4_K", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_0", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_1", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q5_K", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q8_0", experts: (0, 0), size: (0, 4503599627370495), n: (384, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_s", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq2_xs", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q2_K", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q6_K", experts: (0, 0), size: (0, 4503599627370495), n: (256, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "iq4_xs", experts: (0, 0), size: (0, 4503599627370495), n: (512, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "q1_0", experts: (0, 0), size: (0, 4503599627370495), n: (512, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "nvfp4", experts: (0, 0), size: (0, 4503599627370495), n: (1024, u32::MAX), kernel: Kernel::Blas },
-    DispatchRule { ty: "bf16", experts: (64, u32::MAX), size: (0, 4503599627370495), n: (9, u32::MAX), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f16", experts: (64, u32::MAX), size: (0, 4503599627370495), n: (9, u32::MAX), kernel: Kernel::Mmf },
-    DispatchRule { ty: "f32", experts: (1, u32::MAX), size: (0, 2097151), n: (9, u32::MAX), kernel: Kernel::Mmf },
 ];

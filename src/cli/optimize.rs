@@ -14,7 +14,7 @@ use crate::verify::INSTALLED;
 pub fn run(options: Options) -> Result<ExitCode> {
     let Optimized { verification, left_out, unproven, speeds, ubatch, prefix, gpu, command } = optimize(&options)?;
     for (patch, fault) in left_out {
-        say(format!("Left out {}: with it, {fault}.", patch.file_name()))?;
+        say(format!("Left out {}: {fault}.", patch.file_name()))?;
     }
     say(verification.map_or_else(|| of_stock(&speeds), |verification| gains(&verification, ubatch)))?;
     if let Some(test) = unproven {

@@ -54,7 +54,7 @@ fn audited(findings: &Findings) -> Option<String> {
     let audits = findings.types.iter().filter_map(|of_type| of_type.evidence.audit(&of_type.decision.tuning));
     let launches: u32 = audits.map(|audit| audit.launches).sum();
     (launches > 0)
-        .then(|| format!("{launches} launches through upstream's selector matched the reference and the expected row"))
+        .then(|| format!("{launches} launches with all patches applied matched the reference and the expected kernel"))
 }
 
 fn decision(Policy { levers, min_gain, max_regression, blas_margin, .. }: &Policy) -> String {
@@ -74,7 +74,7 @@ pub fn setup(findings: &Findings) -> String {
         ("Noise floor", Some(noise_floor(findings))),
         ("Clock", clock(findings)),
         ("Did not settle", unsettled(findings)),
-        ("Finished tables", audited(findings)),
+        ("Audit", audited(findings)),
         ("Decision", Some(decision(&findings.policy))),
         ("Tool", Some(format!("mmq-tune {}", escape(&header.tool)))),
     ];

@@ -109,10 +109,9 @@ impl Search<'_> {
         }
         self.evidence.add(&self.bench.audit(&AuditRequest::default())?);
         match self.evidence.audit(&TypeTuning::STOCK).and_then(|audit| audit.fault.as_ref()) {
-            Some(fault) => bail!(
-                "the unchanged {} table {fault}; mmq-tune cannot tune a tree that it does not understand",
-                self.problem.ty
-            ),
+            Some(fault) => {
+                bail!("the unchanged {} table {fault}; without a sound stock, nothing can be tuned", self.problem.ty)
+            }
             None => Ok(()),
         }
     }

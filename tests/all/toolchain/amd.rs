@@ -92,7 +92,7 @@ fn a_tree_that_picks_j_on_the_host_is_swept_with_every_lever_and_rocm_7() {
     let line = format!("sweep --llama-cpp . --types q8_0 {shapes} --setting nthreads=64,I=32 --no-grid --out out");
     run(on_test_gpu(&folder, &line, &[]).env("ROCM_PATH", toolchains().join("rocm-7"))).ok();
     let report = read(folder.path().join("out/report.md"));
-    has(&report, &["ggml 1.0.0", "HIP 7.", "### Changed rows", "launches through upstream's selector matched"]);
+    has(&report, &["ggml 1.0.0", "HIP 7.", "### Changed rows", "launches with all patches applied matched"]);
     assert!(!["unwritten", "crashed", "Left out"].iter().any(|word| report.contains(word)), "{report}");
     let rows = csv_rows(folder.path().join("out/results.csv"));
     assert!(rows.len() == 6 && rows.iter().all(|row| row["verdict"] == "faster"), "{rows:?}");

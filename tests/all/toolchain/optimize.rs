@@ -87,19 +87,19 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     }
     edit(path("llama é/shim.cpp"), "#include", "// pulled\n#include");
     let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_HARM", "1")]].concat()).ok();
-    has(&pulled.out, &["Left out table.patch: with it, with all logits, it takes 600 MiB more"]);
+    has(&pulled.out, &["Left out table.patch: with all logits, it takes 600 MiB more"]);
     has(&start_server(&pulled.out), &["table 0, host 1"]);
 
     // Within 3% of the fastest, the smaller ubatch is the better.
     let slower = optimize(&folder, "-- -t 1", &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]).ok();
-    has(&slower.out, &["Left out table.patch: with it, it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);
+    has(&slower.out, &["Left out table.patch: it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);
     has(&start_server(&slower.out), &["table 0, host 1", "[-ub][16]"]);
 
     let wrong =
         optimize(&folder, "-- -t 2", &[("TEST_LOGITS", "1"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "210")]).ok();
     has(&wrong.out, &["tg128 ran at 1.10x", "more --rounds"]);
     assert!(!slower.out.contains("more --rounds"));
-    has(&wrong.out, &["Left out table.patch: with it, its logits differ", "so this is stock llama.cpp"]);
+    has(&wrong.out, &["Left out table.patch: its logits differ", "so this is stock llama.cpp"]);
     has(&start_server(&wrong.out), &["table 0, host 0"]);
     assert_eq!(read(path("bin/notes.txt")), "mine");
 
