@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 use etcetera::BaseStrategy;
 
 use crate::digest;
-use crate::domain::QuantType;
 
 /// A file in each folder that we write into `trees/`. In a commit's, it has the [`tree_digest`], or in those of
 /// earlier releases nothing.
@@ -46,8 +45,8 @@ pub fn location(named: Option<&Path>) -> Result<PathBuf> {
 }
 
 /// The file name of a model of the catalog with random weights.
-pub fn model_name(model: &str, ty: QuantType, layers: u32) -> String {
-    format!("random-{model}-{ty}-{layers}-{}.gguf", env!("CARGO_PKG_VERSION"))
+pub fn model_name(model: &str, weights: &str, layers: u32, vocabulary: u32) -> String {
+    format!("random-{model}-{weights}-{layers}x{vocabulary}-{}.gguf", env!("CARGO_PKG_VERSION"))
 }
 
 /// A hash of the names and contents of a fetched tree's files, which tells whether anyone has changed them.

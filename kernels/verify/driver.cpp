@@ -1,6 +1,6 @@
 // What `verify` asks of a build of llama.cpp. Results go to standard output.
 //
-//   sample TYPE_ID WEIGHTS               that many random weights, as blocks from the tree's quantizer
+//   sample TYPE_ID WEIGHTS RANGE         that many random weights within RANGE, as blocks from the tree's quantizer
 //   logits MODEL GPU UBATCH:TOKENS...    for each prompt, a count and that many logits, from up to POSITIONS tokens;
 //                                        then the bytes that the GPU's free memory has gone down by
 //   time MODEL GPU UBATCH:TOKENS...      for each test, a line like llama-bench's jsonl; ubatch 0 generates
@@ -20,9 +20,6 @@
 
 constexpr int POSITIONS = 24;
 
-// The spread that trained weights have: a standard deviation of 0.02.
-constexpr float WEIGHT_RANGE = 0.035f;
-
 constexpr int WARM_UP_UBATCHES = 4;
 constexpr double LEAST_SECONDS = 0.3;
 
@@ -38,10 +35,10 @@ static void require(const bool holds, const char * complaint) {
     }
 }
 
-static void sample(const ggml_type type, const int64_t count) {
+static void sample(const ggml_type type, const int64_t count, const float range) {
     constexpr int64_t ROW = 4096;
     std::mt19937 random(1);
-    std::uniform_real_distribution<float> weight(-WEIGHT_RANGE, WEIGHT_RANGE);
+    std::uniform_real_distribution<float> weight(-range, range);
     std::vector<float> values(count);
     std::generate(values.begin(), values.end(), [&] { return weight(random); });
     const std::vector<float> importance(ROW, 1.0f);
@@ -134,6 +131,9 @@ class runner {
         params.n_ctx =
             std::max(wanted.tokens, user.least_context < 0 ? llama_model_n_ctx_train(model) : user.least_context);
         params.n_ubatch = wanted.ubatch ? wanted.ubatch : wanted.tokens;
+        // As in llama-server. The defaults keep room for every token's logits, and a whole cache for a sliding window.
+        params.n_outputs_max = all_logits ? 0 : std::min(wanted.tokens, POSITIONS);
+        params.swa_full = false;
         context = llama_init_from_model(model, params);
         require(context, "llama.cpp cannot create a context");
         if (llama_adapter_lora * adapter = user.adapter) {
@@ -209,10 +209,10 @@ static void time(llama_model * model, const settings & user, const test wanted) 
 }
 
 int main(const int argc, char ** argv) {
-    require(argc >= 4, "too few arguments");
+    require(argc >= 5, "too few arguments");
     const std::string verb = argv[1];
     if (verb == "sample") {
-        sample(ggml_type(atoi(argv[2])), atoll(argv[3]));
+        sample(ggml_type(atoi(argv[2])), atoll(argv[3]), atof(argv[4]));
         return 0;
     }
     settings user;

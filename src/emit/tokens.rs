@@ -8,6 +8,11 @@ use crate::journal::verification::{BackendOps, Logits, Perplexity, Test};
 pub const COLUMNS: [&str; 6] =
     ["Test", "Microbatch size", "t/s stock", "t/s patched", "Speedup (95% interval)", "Verdict"];
 
+/// With a decimal only where that is more than a thousandth.
+pub fn speed(tokens_per_second: f64) -> String {
+    format!("{tokens_per_second:.*}", usize::from(tokens_per_second < 100.0))
+}
+
 pub fn cells(test: &Test) -> [String; COLUMNS.len()] {
     let ([stock, patched], estimate) = (test.speeds().map(|speed| format!("{speed:.1}")), test.estimate());
     let ubatch = test.ubatch.map_or("–".into(), |ubatch| ubatch.to_string());

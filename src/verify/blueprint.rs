@@ -1,9 +1,7 @@
 //! The keys and tensors that llama.cpp wants of a model in the catalog.
 
 use crate::workload::catalog::{Architecture, Attention, Dimensions, Experts, LinearAttention};
-
-/// Prompt processing hardly sees the vocabulary, and a small one keeps the file small.
-const VOCABULARY: u32 = 8192;
+use crate::workload::mix::Layer;
 
 /// Random attention averages the tokens. At full strength they would all come to look alike, and take the same experts.
 const ATTENTION_STRENGTH: f32 = 0.2;
@@ -19,8 +17,8 @@ const UNROTATED: u32 = 128;
 
 const LORA_RANK: u32 = 32;
 
-/// Random floats of this range have the standard deviation of the quantized weights.
-const WEIGHT_RANGE: f32 = 0.035;
+/// The spread that trained weights have: a standard deviation of 0.02.
+pub const WEIGHT_RANGE: f32 = 0.035;
 
 pub enum Value {
     Number(u32),
@@ -31,7 +29,10 @@ pub enum Value {
 
 #[derive(Clone, Copy)]
 pub enum Fill {
-    Quantized,
+    /// Quantized weights. Only the output matrix is in no layer.
+    Matrix(Option<Layer>),
+    /// Quantized, from minus this to this.
+    Embeddings(f32),
     Constant(f32),
     /// Floats from minus this to this.
     Random(f32),
@@ -48,8 +49,15 @@ pub struct Blueprint<'a> {
     model: &'a Dimensions,
     pub keys: Vec<(String, Value)>,
     pub tensors: Vec<Tensor>,
-    /// What the names of the tensors now being added start with.
-    prefix: String,
+    /// That of the tensors now being added.
+    layer: Option<Layer>,
+}
+
+/// The vocabulary at which the output matrix has its real share of a model of fewer layers. It stays a whole number
+/// of MMQ's tiles only if the real one is.
+pub fn vocabulary(model: &Dimensions, layers: u32) -> u32 {
+    const TILE: u32 = 128;
+    (model.vocabulary / TILE * layers).div_ceil(model.layers) * TILE + model.vocabulary % TILE
 }
 
 /// Whether `layer` is one of `some` that are spread evenly over `all`.
@@ -60,38 +68,33 @@ fn is_among(layer: u32, some: u32, all: u32) -> bool {
 impl<'a> Blueprint<'a> {
     /// The first `layers` of `model`.
     pub fn new(model: &'a Dimensions, layers: u32) -> Blueprint<'a> {
-        Blueprint::with(model, layers, VOCABULARY, ATTENTION_STRENGTH)
+        Blueprint::with(model, layers, ATTENTION_STRENGTH)
     }
 
     /// The whole of a model in `sweeps/small-models.toml`.
     pub fn small(model: &'a Dimensions) -> Blueprint<'a> {
-        Blueprint::with(model, model.layers, model.vocabulary, SMALL_MODEL_ATTENTION_STRENGTH)
+        Blueprint::with(model, model.layers, SMALL_MODEL_ATTENTION_STRENGTH)
     }
 
     fn empty(model: &'a Dimensions) -> Blueprint<'a> {
         let architecture = ("general.architecture".into(), Value::Text(model.architecture.to_string()));
-        Blueprint { model, keys: vec![architecture], tensors: Vec::new(), prefix: String::new() }
+        Blueprint { model, keys: vec![architecture], tensors: Vec::new(), layer: None }
     }
 
-    fn with(model: &'a Dimensions, layers: u32, vocabulary: u32, attention_strength: f32) -> Blueprint<'a> {
-        let mut plan = Blueprint::empty(model);
+    fn with(model: &'a Dimensions, layers: u32, attention_strength: f32) -> Blueprint<'a> {
+        let (mut plan, vocabulary) = (Blueprint::empty(model), vocabulary(model, layers));
         plan.describe(layers, vocabulary);
         let (hidden, architecture) = (model.hidden, model.architecture);
         // Gemma scales its embeddings up by as much.
         let scale = if architecture == Architecture::Gemma4 { (hidden as f32).sqrt() } else { 1.0 };
-        if vocabulary > VOCABULARY {
-            // As floats these would take a gigabyte. llama.cpp takes them for the output matrix too.
-            plan.matrix("token_embd", &[hidden, vocabulary]);
-        } else {
-            plan.add("token_embd.weight", &[hidden, vocabulary], Fill::Random(3f32.sqrt() / scale));
-            plan.matrix("output", &[hidden, vocabulary]);
-        }
+        plan.add("token_embd.weight", &[hidden, vocabulary], Fill::Embeddings(3f32.sqrt() / scale));
+        plan.matrix("output", &[hidden, vocabulary]);
         plan.norm(if architecture == Architecture::Lfm2Moe { "token_embd_norm" } else { "output_norm" }, hidden, 1.0);
         if let Some(global) = model.attention.get(1).filter(|_| (0..layers).any(|layer| plan.is_global(layer))) {
             plan.norm("rope_freqs", global.head_dim / 2, 1.0);
         }
         for layer in 0..layers {
-            plan.prefix = format!("blk.{layer}.");
+            plan.layer = Some(Layer { index: layer, of: layers });
             plan.norm("attn_norm", hidden, attention_strength);
             match (plan.attention_of(layer), model.linear_attention) {
                 (Some(attention), _) if architecture == Architecture::DeepSeek2 => plan.latent_attention(attention),
@@ -106,9 +109,12 @@ impl<'a> Blueprint<'a> {
 
     /// The matrices of its layers, each with its name before `.weight`.
     fn matrices(&self) -> impl Iterator<Item = (&str, &[u32])> {
-        let of_layers = self.tensors.iter().filter(|tensor| tensor.name.starts_with("blk."));
-        let quantized = of_layers.filter(|tensor| matches!(tensor.fill, Fill::Quantized));
-        quantized.filter_map(|tensor| Some((tensor.name.strip_suffix(".weight")?, &*tensor.dimensions)))
+        let of_layers = self.tensors.iter().filter(|tensor| matches!(tensor.fill, Fill::Matrix(Some(_))));
+        of_layers.filter_map(|tensor| Some((tensor.name.strip_suffix(".weight")?, &*tensor.dimensions)))
+    }
+
+    pub fn row_lengths(&self) -> Vec<u32> {
+        self.matrices().map(|(_, dimensions)| dimensions[0]).collect()
     }
 
     /// With a scale for each matrix and each expert, as NVFP4 models have.
@@ -219,11 +225,12 @@ impl<'a> Blueprint<'a> {
     }
 
     fn add(&mut self, name: &str, dimensions: &[u32], fill: Fill) {
-        self.tensors.push(Tensor { name: format!("{}{name}", self.prefix), dimensions: dimensions.to_vec(), fill });
+        let prefix = self.layer.map_or(String::new(), |layer| format!("blk.{}.", layer.index));
+        self.tensors.push(Tensor { name: format!("{prefix}{name}"), dimensions: dimensions.to_vec(), fill });
     }
 
     fn matrix(&mut self, name: &str, dimensions: &[u32]) {
-        self.add(&format!("{name}.weight"), dimensions, Fill::Quantized);
+        self.add(&format!("{name}.weight"), dimensions, Fill::Matrix(self.layer));
     }
 
     fn floats(&mut self, name: &str, dimensions: &[u32]) {

@@ -16,6 +16,7 @@ mod stamp;
 mod subject;
 mod timing;
 mod uses;
+mod weights;
 
 use std::path::Path;
 

@@ -16,9 +16,9 @@ pub struct Options {
     /// A GGUF file, the Hugging Face or Ollama name of one on disk, or a name from the catalog to have one written with random weights; repeatable
     #[arg(long, value_name = "FILE|NAME", required = true)]
     pub model: Vec<String>,
-    /// The weight type of a model given by name [default: the run's first]
-    #[arg(long = "type", visible_alias = "types", value_name = "TYPE")]
-    pub ty: Option<String>,
+    /// The weight types of the models given by name, as q4_K,q8_0 or a mix such as Q4_K_M [default: the run's first]
+    #[arg(long = "type", visible_alias = "types", value_name = "LIST", value_delimiter = ',')]
+    pub types: Vec<String>,
     /// Give a model by name at most this many layers [default: all]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub layers: Option<u32>,

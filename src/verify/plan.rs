@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -9,7 +10,7 @@ use itertools::Itertools;
 use super::builds::Sides;
 use super::cmake::PERPLEXITY;
 use super::programs::Flags;
-use super::subject::FALLBACK_TYPE;
+use super::weights::{FALLBACK_TYPE, Weights};
 use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity, uses};
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
@@ -18,7 +19,6 @@ use crate::sweep::conclude;
 use crate::sweep::stored::Opened;
 use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
-use crate::workload::type_names;
 
 pub struct Plan {
     /// The tree that the sweep measured, which the report is written from.
@@ -104,8 +104,19 @@ fn type_for_uses(run: &Run, touched: &[QuantType]) -> Result<QuantType> {
 /// `types` are those that the run has tuned.
 fn subjects(options: &Options, run: &Run, tree: &Tree, types: &[QuantType]) -> Result<Vec<Subject>> {
     let first = run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
-    let ty = options.ty.as_ref().map_or(Ok(*first), |name| type_names::resolve_one(name, types))?;
-    options.model.iter().unique().map(|model| Subject::find(model, ty, options.layers, tree)).collect()
+    let named = options.types.iter().map(|name| Weights::named(name.trim(), types, tree).map(Rc::new));
+    let mut weights: Vec<Rc<Weights>> = named.try_collect()?;
+    if weights.is_empty() {
+        weights.push(Rc::new(Weights::plain(*first, tree)));
+    }
+    let weights = weights.into_iter().unique_by(|one| one.name().to_owned()).collect_vec();
+    options
+        .model
+        .iter()
+        .unique()
+        .map(|model| Subject::find(model, &weights, options.layers, tree))
+        .flatten_ok()
+        .collect()
 }
 
 /// The user's settings, as each program of a build of `sources` spells them.

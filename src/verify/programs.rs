@@ -124,9 +124,9 @@ impl Programs {
         self.run(DRIVER, start.into_iter().chain(self.flags.driver.iter().map(OsString::from)).chain(jobs))
     }
 
-    /// `weights` random weights, quantized.
-    pub fn sample(&self, info: TypeInfo, weights: u64) -> Result<Vec<u8>> {
-        self.run(DRIVER, ["sample".into(), info.id.to_string(), weights.to_string()])
+    /// So many random weights from minus `range` to `range`, quantized.
+    pub fn sample(&self, info: TypeInfo, weights: u64, range: f32) -> Result<Vec<u8>> {
+        self.run(DRIVER, ["sample".into(), info.id.to_string(), weights.to_string(), range.to_string()])
     }
 
     pub fn logits(&self, model: &Path, prompts: &[Job]) -> Result<Vec<Answer>> {

@@ -1,14 +1,16 @@
 //! Writes a blueprint as a GGUF file with random weights.
 
 use std::io::{BufWriter, Write};
+use std::rc::Rc;
 
 use anyhow::Result;
 use byteorder::{LE, WriteBytesExt};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
-use super::blueprint::{Blueprint, Fill, Tensor, Value};
+use super::blueprint::{Blueprint, Fill, Tensor, Value, WEIGHT_RANGE};
 use super::programs::Programs;
+use super::weights::Weights;
 use crate::upstream::TypeInfo;
 
 /// The tree's quantizers are slow, so matrices are drawn from the blocks of this many weights.
@@ -21,24 +23,68 @@ const STRETCH_BLOCKS: usize = 1021;
 const ALIGNMENT: u64 = 32;
 const F32: u32 = 0;
 
-pub struct Blocks {
+/// Random weights of one type, from minus `range` to `range`.
+struct Blocks {
     info: TypeInfo,
+    range: f32,
     bytes_each: usize,
     pool: Vec<u8>,
 }
 
 impl Blocks {
     /// They come from the quantizer of `stock`.
-    pub fn new(info: TypeInfo, stock: &Programs) -> Result<Blocks> {
-        let sample = stock.sample(info, SAMPLE_WEIGHTS)?;
+    fn new(info: TypeInfo, range: f32, stock: &Programs) -> Result<Blocks> {
+        let sample = stock.sample(info, SAMPLE_WEIGHTS, range)?;
         let count = (SAMPLE_WEIGHTS / u64::from(info.block)) as usize;
         anyhow::ensure!(sample.len() >= count, "the tree's quantizer gave no {} blocks", info.ty);
         let (bytes_each, mut random, mut pool) = (sample.len() / count, Pcg64Mcg::seed_from_u64(1), Vec::new());
         while pool.len() < POOL_BYTES {
             pool.extend(&sample[random.random_range(0..count) * bytes_each..][..bytes_each]);
         }
-        Ok(Blocks { info, bytes_each, pool })
+        Ok(Blocks { info, range, bytes_each, pool })
     }
+}
+
+/// What a tensor is written from.
+enum Content {
+    Blocks(Rc<Blocks>),
+    Constant(f32),
+    Floats { range: f32 },
+}
+
+impl Content {
+    fn type_id(&self) -> u32 {
+        if let Content::Blocks(blocks) = self { blocks.info.id } else { F32 }
+    }
+
+    fn bytes(&self, tensor: &Tensor) -> u64 {
+        let weights: u64 = tensor.dimensions.iter().copied().map(u64::from).product();
+        let Content::Blocks(blocks) = self else { return 4 * weights };
+        weights / u64::from(blocks.info.block) * blocks.bytes_each as u64
+    }
+
+    fn write(&self, mut bytes: usize, random: &mut Pcg64Mcg, out: &mut impl Write) -> std::io::Result<()> {
+        while bytes > 0 {
+            let part = match self {
+                Content::Blocks(blocks) => {
+                    let Blocks { bytes_each, pool, .. } = &**blocks;
+                    let first = random.random_range(0..pool.len() / bytes_each - STRETCH_BLOCKS);
+                    &pool[first * bytes_each..][..bytes.min(STRETCH_BLOCKS * bytes_each)]
+                }
+                Content::Constant(value) => &value.to_le_bytes()[..],
+                Content::Floats { range } => &random.random_range(-range..*range).to_le_bytes()[..],
+            };
+            out.write_all(part)?;
+            bytes -= part.len();
+        }
+        Ok(())
+    }
+}
+
+/// A blueprint, and the content of each of its tensors.
+pub struct RandomModel<'a> {
+    blueprint: &'a Blueprint<'a>,
+    contents: Vec<Content>,
 }
 
 fn write_text(out: &mut Vec<u8>, text: &str) -> std::io::Result<()> {
@@ -60,60 +106,59 @@ fn write_value(out: &mut Vec<u8>, value: &Value) -> std::io::Result<()> {
     }
 }
 
-/// A matrix takes the first of `types` whose blocks fit its rows.
-pub fn write(blueprint: &Blueprint, types: &[Blocks], file: impl Write) -> std::io::Result<()> {
-    let blocks_of = |tensor: &Tensor| {
-        let fits = |blocks: &&Blocks| tensor.dimensions[0].is_multiple_of(blocks.info.block);
-        types.iter().find(fits).filter(|_| matches!(tensor.fill, Fill::Quantized))
-    };
-    let bytes_of = |tensor: &Tensor| {
-        let weights: u64 = tensor.dimensions.iter().copied().map(u64::from).product();
-        blocks_of(tensor).map_or(4 * weights, |of| weights / u64::from(of.info.block) * of.bytes_each as u64)
-    };
-    let padding = |bytes: u64| vec![0; (bytes.next_multiple_of(ALIGNMENT) - bytes) as usize];
-
-    let (mut header, mut offset) = (b"GGUF\x03\0\0\0".to_vec(), 0);
-    header.write_u64::<LE>(blueprint.tensors.len() as u64)?;
-    header.write_u64::<LE>(blueprint.keys.len() as u64)?;
-    for (key, value) in &blueprint.keys {
-        write_text(&mut header, key)?;
-        write_value(&mut header, value)?;
-    }
-    for tensor in &blueprint.tensors {
-        write_text(&mut header, &tensor.name)?;
-        header.write_u32::<LE>(tensor.dimensions.len() as u32)?;
-        tensor.dimensions.iter().try_for_each(|length| header.write_u64::<LE>((*length).into()))?;
-        header.write_u32::<LE>(blocks_of(tensor).map_or(F32, |blocks| blocks.info.id))?;
-        header.write_u64::<LE>(offset)?;
-        offset += bytes_of(tensor).next_multiple_of(ALIGNMENT);
-    }
-
-    let (mut out, mut random) = (BufWriter::with_capacity(4 << 20, file), Pcg64Mcg::seed_from_u64(2));
-    out.write_all(&header)?;
-    out.write_all(&padding(header.len() as u64))?;
-    for tensor in &blueprint.tensors {
-        let mut left = bytes_of(tensor) as usize;
-        while left > 0 {
-            let float;
-            let part = match (blocks_of(tensor), tensor.fill) {
-                (Some(Blocks { bytes_each, pool, .. }), _) => {
-                    let first = random.random_range(0..pool.len() / bytes_each - STRETCH_BLOCKS);
-                    &pool[first * bytes_each..][..left.min(STRETCH_BLOCKS * bytes_each)]
-                }
-                (None, fill) => {
-                    float = match fill {
-                        Fill::Constant(value) => value,
-                        Fill::Random(range) => random.random_range(-range..range),
-                        Fill::Quantized => return Err(std::io::Error::other(format!("no type fits {}", tensor.name))),
-                    }
-                    .to_le_bytes();
-                    &float
-                }
-            };
-            out.write_all(part)?;
-            left -= part.len();
+impl<'a> RandomModel<'a> {
+    pub fn new(blueprint: &'a Blueprint<'a>, weights: &Weights, stock: &Programs) -> Result<RandomModel<'a>> {
+        let mut pools: Vec<Rc<Blocks>> = Vec::new();
+        let mut blocks = |info: TypeInfo, range: f32| -> Result<Content> {
+            let known = pools.iter().position(|blocks| (blocks.info.ty, blocks.range) == (info.ty, range));
+            if known.is_none() {
+                pools.push(Rc::new(Blocks::new(info, range, stock)?));
+            }
+            Ok(Content::Blocks(pools[known.unwrap_or(pools.len() - 1)].clone()))
+        };
+        let mut contents = Vec::new();
+        for Tensor { name, dimensions, fill } in &blueprint.tensors {
+            let matrix = name.rsplit('.').nth(1).unwrap_or_default();
+            contents.push(match *fill {
+                Fill::Matrix(layer) => blocks(weights.of(matrix, layer, dimensions[0])?, WEIGHT_RANGE)?,
+                Fill::Embeddings(range) => blocks(weights.of_embeddings(dimensions[0])?, range)?,
+                Fill::Constant(value) => Content::Constant(value),
+                Fill::Random(range) => Content::Floats { range },
+            });
         }
-        out.write_all(&padding(bytes_of(tensor)))?;
+        Ok(RandomModel { blueprint, contents })
     }
-    out.flush()
+
+    pub fn write(&self, file: impl Write) -> std::io::Result<()> {
+        let padding = |bytes: u64| vec![0; (bytes.next_multiple_of(ALIGNMENT) - bytes) as usize];
+        let (mut out, mut random) = (BufWriter::with_capacity(4 << 20, file), Pcg64Mcg::seed_from_u64(2));
+        let header = self.header()?;
+        out.write_all(&header)?;
+        out.write_all(&padding(header.len() as u64))?;
+        for (tensor, content) in self.blueprint.tensors.iter().zip(&self.contents) {
+            content.write(content.bytes(tensor) as usize, &mut random, &mut out)?;
+            out.write_all(&padding(content.bytes(tensor)))?;
+        }
+        out.flush()
+    }
+
+    fn header(&self) -> std::io::Result<Vec<u8>> {
+        let Blueprint { keys, tensors, .. } = self.blueprint;
+        let (mut header, mut offset) = (b"GGUF\x03\0\0\0".to_vec(), 0);
+        header.write_u64::<LE>(tensors.len() as u64)?;
+        header.write_u64::<LE>(keys.len() as u64)?;
+        for (key, value) in keys {
+            write_text(&mut header, key)?;
+            write_value(&mut header, value)?;
+        }
+        for (tensor, content) in tensors.iter().zip(&self.contents) {
+            write_text(&mut header, &tensor.name)?;
+            header.write_u32::<LE>(tensor.dimensions.len() as u32)?;
+            tensor.dimensions.iter().try_for_each(|length| header.write_u64::<LE>((*length).into()))?;
+            header.write_u32::<LE>(content.type_id())?;
+            header.write_u64::<LE>(offset)?;
+            offset += content.bytes(tensor).next_multiple_of(ALIGNMENT);
+        }
+        Ok(header)
+    }
 }

@@ -2,45 +2,46 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::blueprint::Blueprint;
+use super::blueprint::{self, Blueprint};
 use super::programs::Programs;
-use super::random_model::{self, Blocks};
+use super::random_model::RandomModel;
+use super::weights::Weights;
 use crate::digest::digest;
-use crate::domain::QuantType;
-use crate::upstream::{Tree, TypeInfo};
+use crate::upstream::Tree;
 use crate::workload::catalog::{self, Dimensions};
 use crate::workload::gguf::Header;
 use crate::workload::matrices;
 use crate::workload::model_file::ModelFile;
 
-/// For the rows that the chosen type's blocks do not fit.
-pub const FALLBACK_TYPE: &str = "q8_0";
-
 pub enum Subject {
     File { name: String, path: PathBuf, stamp: String },
-    Random { name: &'static str, dimensions: &'static Dimensions, layers: u32, types: Vec<TypeInfo> },
+    Random { name: &'static str, dimensions: &'static Dimensions, layers: u32, weights: Rc<Weights>, title: String },
 }
 
 impl Subject {
-    /// `ty` and `layers` are for a model in the catalog.
-    pub fn find(model: &str, ty: QuantType, layers: Option<u32>, tree: &Tree) -> Result<Subject> {
+    /// A file is one subject. A model in the catalog is one for each of `all_weights`, with at most `layers`.
+    pub fn find(model: &str, all_weights: &[Rc<Weights>], layers: Option<u32>, tree: &Tree) -> Result<Vec<Subject>> {
         let Some((name, dimensions)) = catalog::find(model) else {
             let name = ModelFile::find(model)?.matrices(tree)?.name;
             let path = Subject::whole_file(model)?;
-            return Ok(Subject::File { name, stamp: stamp_of(&path)?, path });
+            return Ok(vec![Subject::File { name, stamp: stamp_of(&path)?, path }]);
         };
         let layers = layers.unwrap_or(u32::MAX).min(dimensions.layers);
         let period = dimensions.attention.iter().map(|kind| dimensions.layers / kind.layers).max().unwrap_or(1);
         ensure!(layers >= period, "{name} needs {period} layers to have one of each kind; raise --layers");
-        let mut types = vec![tree.type_info(ty)?];
-        if dimensions.ops(ty).iter().any(|op| !op.shape.k.is_multiple_of(types[0].block)) {
-            types.push(tree.type_info(FALLBACK_TYPE.parse()?)?);
-        }
-        Ok(Subject::Random { name, dimensions, layers, types })
+        let all = dimensions.layers;
+        let shortened = if layers < all { format!(", {layers} of {all} layers") } else { String::new() };
+        let row_lengths = Blueprint::new(dimensions, layers).row_lengths();
+        let subject = |weights: &Rc<Weights>| {
+            let title = format!("{name} {} (random weights{shortened})", weights.title(&row_lengths)?);
+            Ok(Subject::Random { name, dimensions, layers, weights: weights.clone(), title })
+        };
+        all_weights.iter().map(subject).collect()
     }
 
     /// The first part of the GGUF that `model` names, if all of its weights are there.
@@ -68,31 +69,28 @@ impl Subject {
     pub fn title(&self) -> String {
         match self {
             Subject::File { name, .. } => name.clone(),
-            Subject::Random { name, dimensions, layers, types } => {
-                let all = dimensions.layers;
-                let shortened = if *layers < all { format!(", {layers} of {all} layers") } else { String::new() };
-                format!("{name} {} (random weights{shortened})", types.iter().map(|info| info.ty).join("+"))
-            }
+            Subject::Random { title, .. } => title.clone(),
         }
     }
 
     /// The model's file, written into `folder` first if need be.
     pub fn file(&self, folder: &Path, stock: &Programs) -> Result<PathBuf> {
-        let (name, dimensions, layers, types) = match self {
+        let (name, dimensions, layers, weights) = match self {
             Subject::File { path, .. } => return Ok(path.clone()),
-            Subject::Random { name, dimensions, layers, types } => (name, dimensions, layers, types),
+            Subject::Random { name, dimensions, layers, weights, .. } => (name, dimensions, *layers, weights),
         };
-        let file_name = crate::cache::model_name(name, types[0].ty, *layers);
+        let file_name =
+            crate::cache::model_name(name, weights.name(), layers, blueprint::vocabulary(dimensions, layers));
         let path = folder.join(&file_name);
         if !path.exists() {
             crate::note(&format!("writing {}", path.display()));
-            let blocks = |info: &TypeInfo| Blocks::new(*info, stock);
-            let types: Vec<Blocks> = types.iter().map(blocks).try_collect()?;
+            let blueprint = Blueprint::new(dimensions, layers);
+            let model = RandomModel::new(&blueprint, weights, stock)?;
             let write = || -> std::io::Result<()> {
                 std::fs::create_dir_all(folder)?;
                 let mut file =
                     tempfile::Builder::new().prefix(&format!("{file_name}.")).suffix(".part").tempfile_in(folder)?;
-                random_model::write(&Blueprint::new(dimensions, *layers), &types, &mut file)?;
+                model.write(&mut file)?;
                 Ok(file.persist(&path).map(drop)?)
             };
             write().with_context(|| format!("cannot write {}; free some space, or lower --layers", path.display()))?;

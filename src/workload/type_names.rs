@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 
 use super::llama_sources::Fallbacks;
+use super::mix::{MIXES, Mix, SAME_LAYERS, plain_name};
 use crate::domain::QuantType;
 use crate::names;
 use crate::upstream::{Target, Tree};
@@ -14,28 +15,8 @@ const COMMONEST: [&str; 22] = [
     "q5_1", "q4_1", "iq2_s", "iq2_xs", "iq2_xxs", "nvfp4", "iq1_s", "q2_0", "q1_0",
 ];
 
-/// The types that llama-quantize gives the layers of each mix, and its Q6_K output.
-const MIXES: [(&str, &[&str]); 12] = [
-    ("Q2_K_S", &["q2_K", "q4_K", "q6_K"]),
-    ("Q3_K_S", &["q3_K", "q6_K"]),
-    ("Q3_K_M", &["q3_K", "q4_K", "q5_K", "q6_K"]),
-    ("Q3_K_L", &["q3_K", "q5_K", "q6_K"]),
-    ("Q4_K_S", &["q4_K", "q5_K", "q6_K"]),
-    ("Q4_K_M", &["q4_K", "q6_K"]),
-    ("Q5_K_S", &["q5_K", "q6_K"]),
-    ("Q5_K_M", &["q5_K", "q6_K"]),
-    ("IQ2_M", &["iq2_s", "iq3_s", "q4_K", "q5_K"]),
-    ("IQ3_XS", &["iq3_s", "iq3_xxs", "q4_K", "q6_K"]),
-    ("IQ3_M", &["iq3_s", "q4_K", "q6_K"]),
-    ("MXFP4_MOE", &["mxfp4", "q8_0"]),
-];
-
 /// Any mix may hold these too: llama-quantize raises a joint QKV matrix, or the attention of a model with 8 experts.
 const RAISED_TO: [&str; 2] = ["q5_K", "q8_0"];
-
-/// Published names whose layers are those of another. They differ in the embeddings and the output.
-const SAME_LAYERS: [(&str, &str); 4] =
-    [("Q2_K_L", "Q2_K"), ("Q4_K_L", "Q4_K_M"), ("Q5_K_L", "Q5_K_M"), ("Q6_K_L", "Q6_K")];
 
 /// The types that `--types` asks for.
 #[derive(Default)]
@@ -72,30 +53,17 @@ pub fn commonest_first(types: impl IntoIterator<Item = QuantType>) -> Vec<QuantT
 }
 
 /// The one type of `known` that `name` means, in any letter case.
-pub fn resolve_one(name: &str, known: &[QuantType]) -> Result<QuantType> {
+fn resolve_one(name: &str, known: &[QuantType]) -> Result<QuantType> {
     match known.iter().find(|ty| ty.name().eq_ignore_ascii_case(name)) {
         Some(ty) => Ok(*ty),
         None => bail!(names::unknown("type", name, known.iter().map(QuantType::name))),
     }
 }
 
-/// `name` without what publishers add to it: `i1-` says only that an imatrix was used.
-fn plain_name(name: &str) -> &str {
-    let name = name
-        .split_once(['-', '_', '.'])
-        .filter(|(tag, _)| tag.eq_ignore_ascii_case("i1"))
-        .map_or(name, |(_, rest)| rest);
-    SAME_LAYERS.iter().find(|(published, _)| published.eq_ignore_ascii_case(name)).map_or(name, |(_, same)| same)
-}
-
-fn parts_of_mix(name: &str) -> Option<&'static [&'static str]> {
-    MIXES.iter().find(|(mix, _)| mix.eq_ignore_ascii_case(plain_name(name))).map(|(_, parts)| *parts)
-}
-
 /// Whether `name` is `ty`, or a mix that has it whatever the model.
 pub fn asks_for(name: &str, ty: QuantType) -> bool {
     plain_name(name).eq_ignore_ascii_case(ty.name())
-        || parts_of_mix(name).is_some_and(|parts| parts.contains(&ty.name()))
+        || Mix::find(name).is_some_and(|mix| mix.parts().contains(&ty.name()))
 }
 
 impl<'a> Types<'a> {
@@ -132,11 +100,11 @@ impl<'a> Types<'a> {
     /// Each of `names` is a type, a mix such as `Q4_K_M`, or `all`.
     pub fn select(&self, names: &[String]) -> Result<Selection> {
         let mut selection = Selection::default();
-        let has_mix = names.iter().any(|name| parts_of_mix(name).is_some());
+        let has_mix = names.iter().any(|name| Mix::find(name).is_some());
         let fallbacks = if has_mix { Fallbacks::read(self.tree)? } else { Fallbacks::default() };
         for name in names.iter().unique() {
-            match parts_of_mix(name) {
-                Some(parts) => self.add_mix(name, parts, &fallbacks, &mut selection),
+            match Mix::find(name) {
+                Some(mix) => self.add_mix(name, &mix.parts(), &fallbacks, &mut selection),
                 None if name.eq_ignore_ascii_case("all") => selection.types.extend(&self.tunable),
                 None if self.of_tree(plain_name(name)).is_some() => selection.types.push(self.one(plain_name(name))?),
                 None => bail!(self.unknown(name)),
@@ -164,7 +132,7 @@ impl<'a> Types<'a> {
     }
 
     fn unknown(&self, name: &str) -> names::Unknown {
-        let mixes = MIXES.iter().map(|(mix, _)| *mix).chain(SAME_LAYERS.map(|(published, _)| published));
+        let mixes = MIXES.iter().map(|mix| mix.name).chain(SAME_LAYERS.map(|(published, _)| published));
         // Such a mix has a type of its own for each tensor, so no other name stands for it.
         let upper = name.to_uppercase();
         let is_per_tensor = upper.starts_with("UD-") || upper.starts_with("UD_") || upper.ends_with("_XL");

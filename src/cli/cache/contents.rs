@@ -34,13 +34,13 @@ static BUILD_FILE: LazyLock<Regex> = LazyLock::new(|| regex(r"^(lock|build\.log)
 static BUILD_FOLDER: LazyLock<Regex> = LazyLock::new(|| regex(r"^(source|build|staged|[0-9a-f]{16})$"));
 /// A [`crate::cache::model_name`], with more after it while the file is being written.
 static MODEL: LazyLock<Regex> = LazyLock::new(|| {
-    regex(r"^random-(?<model>.+)-[a-z]\w*-[0-9]+-[0-9]+\.[0-9]+\.[0-9]+\.gguf(\.[0-9A-Za-z]{6}\.part)?$")
+    regex(r"^random-(?<model>.+)-[A-Za-z]\w*-[0-9]+(x[0-9]+)?-[0-9]+\.[0-9]+\.[0-9]+\.gguf(\.[0-9A-Za-z]{6}\.part)?$")
 });
 /// Earlier versions did not name a model until it was whole.
 static UNNAMED_PARTIAL_MODEL: LazyLock<Regex> = LazyLock::new(|| regex(r"^random-[0-9A-Za-z]{6}\.part$"));
-/// Our models start with these three keys: the architecture, no tokenizer, and a vocabulary of 8192.
+/// Our models start with these three keys: the architecture, no tokenizer, and the size of the vocabulary.
 static MODEL_HEADER: LazyLock<Regex> = LazyLock::new(|| {
-    regex(r"(?s)^GGUF.{28}general\.architecture.+tokenizer\.ggml\.model.{12}none.+\.vocab_size\x04\x00{4} \x00\x00")
+    regex(r"(?s)^GGUF.{28}general\.architecture.+tokenizer\.ggml\.model.{12}none.+\.vocab_size\x04\x00{3}")
 });
 
 pub struct Entry {

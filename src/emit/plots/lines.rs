@@ -3,11 +3,12 @@
 use anyhow::Result;
 use itertools::Itertools;
 use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use super::{Area, COLOURS, INK, WIDTH, figure, font, label, ubatch_label};
+use super::{Area, COLOURS, INK, figure, fitted, font, ubatch_label};
 use crate::journal::Run;
 
-const PANEL_HEIGHT: u32 = 280;
+const PANEL_HEIGHT: u32 = 290;
 const GRID: RGBColor = RGBColor(0xe6, 0xe9, 0xed);
 
 pub struct Panel {
@@ -21,19 +22,30 @@ pub fn render(title: &str, run: &Run, tuned: &str, panels: &[Panel]) -> Result<S
     let rows = panels.len().div_ceil(columns).max(1);
     figure(title, run, PANEL_HEIGHT * rows as u32, |area| {
         let mut panels = panels.iter().zip(area.split_evenly((rows, columns)));
-        panels.try_for_each(|(panel, area)| draw(panel, &area, ["stock", tuned], WIDTH as usize / columns / 7))
+        panels.try_for_each(|(panel, area)| draw(panel, &below_title(&panel.title, &area)?, ["stock", tuned]))
     })
 }
 
-fn draw(panel: &Panel, area: &Area, names: [&str; 2], title_length: usize) -> Result<()> {
+/// Writes `title`, with any remark in brackets on a line of its own, and returns the rest of `area`.
+fn below_title<'a>(title: &str, area: &Area<'a>) -> Result<Area<'a>> {
+    const LINE_HEIGHT: i32 = 17;
+    let (name, remark) = title.split_at(title.find(" (").unwrap_or(title.len()));
+    let width = area.dim_in_pixel().0;
+    for (line, text, size) in [(0, name, 16), (1, remark.trim(), 14)] {
+        let centred = font(size).pos(Pos::new(HPos::Center, VPos::Top));
+        area.draw_text(&fitted(text, size, width - 12), &centred, (width as i32 / 2, 8 + line * LINE_HEIGHT))?;
+    }
+    Ok(area.split_vertically(2 * LINE_HEIGHT).1)
+}
+
+fn draw(panel: &Panel, area: &Area, names: [&str; 2]) -> Result<()> {
     let x = |n: u32| f64::from(n).log2();
     let (first, last) = panel.points.iter().map(|(n, _)| x(*n)).minmax().into_option().unwrap_or_default();
     let top = panel.points.iter().flat_map(|(_, values)| *values).fold(f64::MIN_POSITIVE, f64::max);
     let mut chart = ChartBuilder::on(area)
-        .caption(label(&panel.title, title_length), font(16))
         .margin(12)
         .x_label_area_size(36)
-        .y_label_area_size(46)
+        .y_label_area_size(50)
         .build_cartesian_2d(first.floor() - 0.3..last.ceil() + 0.3, 0.0..1.08 * top)?;
     let ubatch = |x: &f64| if x.fract() == 0.0 { ubatch_label(x.exp2() as u32) } else { String::new() };
     chart

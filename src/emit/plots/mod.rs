@@ -51,6 +51,11 @@ fn label(text: &str, most: usize) -> String {
     shown.chain((text.chars().count() > most).then_some('…')).collect()
 }
 
+/// As much of `text` as fits into `pixels` in DejaVu Sans, the widest font that a viewer is likely to take.
+fn fitted(text: &str, size: u32, pixels: u32) -> String {
+    label(text, (2 * pixels / size) as usize)
+}
+
 /// Four digits do not fit between two ticks.
 fn ubatch_label(n: u32) -> String {
     if n.is_multiple_of(1024) { format!("{}k", n / 1024) } else { n.to_string() }
@@ -63,7 +68,7 @@ fn figure(title: &str, run: &Run, height: u32, draw: impl FnOnce(&Area) -> Resul
     let mut svg = String::new();
     let root = SVGBackend::with_string(&mut svg, (WIDTH, HEAD + height)).into_drawing_area();
     root.fill(&WHITE)?;
-    root.draw_text(&format!("{title}{replay}"), &font(20), (14, 12))?;
+    root.draw_text(&fitted(&format!("{title}{replay}"), 20, WIDTH), &font(20), (14, 12))?;
     draw(&root.split_vertically(HEAD).1)?;
     root.present()?;
     drop(root);

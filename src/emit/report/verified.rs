@@ -70,6 +70,21 @@ fn uses(set: PatchSet, verified: &[&Verification]) -> String {
     format!("\n{}", details(&tokens::uses(uses), &within(3000, intro, rows, "uses are in run.jsonl")))
 }
 
+/// The table that upstream's reviewers ask for: a row for each model and type, and a column for each of `ubatches`.
+fn speeds(set: PatchSet, verified: &[&Verification], ubatches: &[u32]) -> String {
+    let tests = ubatches.iter().copied().map(Some).chain([None]).collect_vec();
+    let heading = |ubatch: &Option<u32>| ubatch.map_or("Generation".into(), |n| format!("ub\u{a0}{n}"));
+    let titles = ["Tokens per second, stock → patched".to_owned()].into_iter().chain(tests.iter().map(heading));
+    let line = |verification: &&Verification| {
+        let cell = |ubatch: &Option<u32>| {
+            let test = verification.tests.iter().find(|test| test.ubatch == *ubatch);
+            test.map_or("–".into(), |test| test.speeds().map(tokens::speed).join("\u{a0}→\u{a0}"))
+        };
+        row([title(set, verification)].into_iter().chain(tests.iter().map(cell)))
+    };
+    within(6500, head(&titles.collect_vec(), 1), verified.iter().map(line), "models are in run.jsonl")
+}
+
 pub fn models(set: PatchSet) -> String {
     let verified = set.verified();
     if verified.is_empty() {
@@ -112,10 +127,11 @@ pub fn models(set: PatchSet) -> String {
             "{HEADING}\n\nWhole models in llama.cpp, patched against stock: prompt processing by ubatch, and generation. \
              The best ubatch is the smallest within {NEARLY_PERCENT}% of the fastest.\n"
         ),
-        within(2500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
+        within(4500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
+        speeds(set, &verified, &columns),
         evidence(set, &verified) + &uses(set, &verified),
         if plots::has_tokens(set) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
-        details("Every test, with its interval", &within(7000, String::new(), verified.iter().map(table), rest)),
+        details("Every test, with its interval", &within(5000, String::new(), verified.iter().map(table), rest)),
     ]
     .join("\n")
 }

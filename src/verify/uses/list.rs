@@ -7,10 +7,10 @@ use anyhow::Result;
 use itertools::iproduct;
 
 use crate::domain::QuantType;
-use crate::upstream::{Tree, TypeInfo};
+use crate::upstream::Tree;
 use crate::verify::blueprint::Blueprint;
 use crate::verify::programs::Job;
-use crate::verify::subject::FALLBACK_TYPE;
+use crate::verify::weights::Weights;
 use crate::workload::catalog::Dimensions;
 
 static SMALL_MODELS: LazyLock<BTreeMap<String, Dimensions>> = LazyLock::new(|| {
@@ -25,8 +25,7 @@ const LEAST_TOKENS: u32 = 16;
 /// A model with random weights, and what is tried on it.
 pub struct Bench {
     pub blueprint: Blueprint<'static>,
-    /// A matrix takes the first whose blocks fit its rows.
-    pub types: [TypeInfo; 2],
+    pub weights: Weights,
     pub uses: Vec<Use>,
 }
 
@@ -54,9 +53,10 @@ impl Use {
 
 /// `ty` is the type of the weights wherever a use does not name one.
 pub fn all(ty: QuantType, tree: &Tree) -> Result<Vec<Bench>> {
-    let fallback = tree.type_info(FALLBACK_TYPE.parse()?)?;
-    let bench = |model: &str, ty: QuantType, uses: Vec<Use>| -> Result<Bench> {
-        Ok(Bench { blueprint: Blueprint::small(&SMALL_MODELS[model]), types: [tree.type_info(ty)?, fallback], uses })
+    let bench = |model: &str, ty: QuantType, uses: Vec<Use>| Bench {
+        blueprint: Blueprint::small(&SMALL_MODELS[model]),
+        weights: Weights::plain(ty, tree),
+        uses,
     };
     let mut on_dense = vec![
         Use { streams: Some(4), ..Use::new("four streams", "") },
@@ -67,16 +67,16 @@ pub fn all(ty: QuantType, tree: &Tree) -> Result<Vec<Bench>> {
     let on_latent = [("with", 1), ("without", 0)]
         .map(|(word, is_on)| Use::new(format!("MLA {word} flash attention"), &format!("flash_attention={is_on}")));
     let mut benches = vec![
-        bench("large-output", ty, vec![Use::new("all logits", "all_logits=1")])?,
-        bench("dense", ty, on_dense)?,
-        bench("latent", ty, on_latent.into())?,
+        bench("large-output", ty, vec![Use::new("all logits", "all_logits=1")]),
+        bench("dense", ty, on_dense),
+        bench("latent", ty, on_latent.into()),
     ];
     for float in QuantType::floats() {
-        benches.push(bench("experts", float, vec![Use::new(format!("{float} experts"), "")])?);
+        benches.push(bench("experts", float, vec![Use::new(format!("{float} experts"), "")]));
     }
     let scaled = tree.types.iter().map(|info| info.ty).filter(|ty| ty.can_have_scale());
     for (ty, (model, what)) in iproduct!(scaled, [("dense", "matrices"), ("experts", "experts")]) {
-        let plain = bench(model, ty, vec![Use::new(format!("scaled {ty} {what}"), "")])?;
+        let plain = bench(model, ty, vec![Use::new(format!("scaled {ty} {what}"), "")]);
         benches.push(Bench { blueprint: plain.blueprint.with_scales(), ..plain });
     }
     Ok(benches)

@@ -6,13 +6,11 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use itertools::Itertools;
 
-use super::blueprint::Blueprint;
 use super::builds::Sides;
 use super::logits::Expected;
 use super::programs::{Answer, Failure, Programs};
-use super::random_model::{self, Blocks};
+use super::random_model::RandomModel;
 use crate::journal::uses::{Outcome, TriedUse};
 use crate::patterns::regex;
 use crate::{children, names};
@@ -25,14 +23,15 @@ const CONTEXT: u32 = 8192;
 
 pub fn try_all(sides: &Sides<Programs>, benches: &[Bench]) -> Result<Vec<TriedUse>> {
     let (folder, mut tried) = (children::scratch()?, Vec::new());
-    for Bench { blueprint, types, uses } in benches {
-        let blocks: Vec<Blocks> = types.iter().map(|info| Blocks::new(*info, &sides.stock)).try_collect()?;
-        let model = write(blueprint, &blocks, &folder.path().join("small-model.gguf"))?;
+    for Bench { blueprint, weights, uses } in benches {
+        let model =
+            write(RandomModel::new(blueprint, weights, &sides.stock)?, &folder.path().join("small-model.gguf"))?;
         for one in uses {
             let mut settings = [vec![format!("context={CONTEXT}")], one.settings.clone()].concat();
             settings.extend(one.streams.map(|streams| format!("streams={streams}")));
             if one.has_adapter {
-                let adapter = write(&blueprint.adapter(), &[], &folder.path().join("adapter.gguf"))?;
+                let (adapter, path) = (blueprint.adapter(), folder.path().join("adapter.gguf"));
+                let adapter = write(RandomModel::new(&adapter, weights, &sides.stock)?, &path)?;
                 settings.push(format!("adapter={}", adapter.display()));
             }
             let sides = Sides {
@@ -50,9 +49,9 @@ pub fn try_all(sides: &Sides<Programs>, benches: &[Bench]) -> Result<Vec<TriedUs
     Ok(tried)
 }
 
-fn write(blueprint: &Blueprint, blocks: &[Blocks], path: &Path) -> Result<PathBuf> {
+fn write(model: RandomModel, path: &Path) -> Result<PathBuf> {
     File::create(path)
-        .and_then(|file| random_model::write(blueprint, blocks, file))
+        .and_then(|file| model.write(file))
         .with_context(|| format!("cannot write {}; free some space there, or set TMPDIR", path.display()))?;
     Ok(path.to_owned())
 }

@@ -97,6 +97,30 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
 }
 
 #[test]
+fn several_types_and_mixes_give_a_table_of_tokens_per_second() {
+    let folder = bench(true);
+    let flags = "--model granite-3.1-1b-a400m --layers 4 --types q4_k_m,q4_K,Q4_K";
+    verify(&folder, flags, &[("TEST_SPEED", "1500")]).ok();
+    let report = read(folder.path().join("out/report.md")).replace('\u{a0}', " ");
+    let row = |ty: &str| format!("| granite-3.1-1b-a400m {ty} (random weights, 4 of 24 layers) | 1000 → 1500 |");
+    has(
+        &report,
+        &["| Tokens per second, stock → patched | ub 16 | ub 32 | Generation |", &row("Q4_K_M"), &row("q4_K")],
+    );
+
+    let written = std::fs::read_dir(folder.path().join("cache/models")).unwrap().map(|entry| entry.unwrap().path());
+    let [mix, _] = <[_; 2]>::try_from(itertools::sorted(written).collect::<Vec<_>>()).unwrap();
+    let tensors = mmq_tune::workload::gguf::Header::read(&mix).unwrap().tensors;
+    let in_q6_k = tensors.iter().filter(|tensor| tensor.type_id == gguf::Q6_K).map(|tensor| tensor.name.as_str());
+    let of_layers = ["blk.2.attn_v", "blk.2.ffn_down_exps", "blk.3.attn_v", "blk.3.ffn_down_exps"];
+    assert!(in_q6_k.map(|name| name.trim_end_matches(".weight")).eq(["output"].into_iter().chain(of_layers)));
+    // A sixth of the layers has a sixth of the 49,155 tokens.
+    assert!(tensors.iter().any(|tensor| tensor.name == "output.weight" && tensor.dimensions == [1024, 8195]));
+    tool_in(&folder, "cache clear --cache cache").ok();
+    assert!(!mix.exists());
+}
+
+#[test]
 fn patches_that_are_not_todays_decision_are_measured_as_they_are_and_their_report_gets_the_results() {
     let folder = bench(true);
     let path = |name: &str| folder.path().join("out").join(name);

@@ -15,6 +15,8 @@ add_library(llama SHARED shim.cpp)
 set_target_properties(llama PROPERTIES OUTPUT_NAME shim VERSION 1.0.0 SOVERSION 1)
 install(TARGETS llama)
 target_compile_definitions(llama PRIVATE PATCHED=${PATCHED} HOST_PATCHED=${HOST_PATCHED})
+# The prebuilt library is older than that setting, and ignores this one.
+target_compile_definitions(llama INTERFACE n_outputs_max=defrag_thold)
 target_include_directories(llama PUBLIC ${PREBUILT}/include)
 target_link_libraries(llama PUBLIC ${PREBUILT}/lib/libllama.so ${PREBUILT}/lib/libggml.so ${PREBUILT}/lib/libggml-base.so)
 target_link_options(llama PUBLIC -Wl,--no-as-needed,--allow-shlib-undefined)
