@@ -9,10 +9,10 @@ use itertools::Itertools;
 use super::say;
 use crate::arguments::named;
 use crate::domain::Patch;
-use crate::emit;
 use crate::journal::Run;
 use crate::upstream::Tree;
 use crate::upstream::checkout::{Locked, Origin, Plan, RunPatches, names};
+use crate::{emit, levers};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -73,8 +73,14 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
 fn read_run(folder: &Path, tree: &Tree) -> Result<RunPatches> {
     let patches = emit::read_patches(folder)?;
     let run = Run::open(folder)?;
-    let searched = run.jobs.iter().flat_map(|job| &job.policy.levers).map(|lever| lever.patch()).collect();
-    let origin = Origin { arch: run.header.card.arch, fingerprint: run.header.sources.fingerprint.clone() };
+    let searched =
+        run.cards().flat_map(|card| &card.jobs).flat_map(|job| &job.policy.levers).map(|lever| lever.patch()).collect();
+    let archs = run.cards().map(|card| card.header.card.arch).unique_by(|arch| arch.generation());
+    let origin = Origin {
+        arch: run.header.card.arch,
+        others: archs.skip(1).collect(),
+        fingerprint: run.header.sources.fingerprint.clone(),
+    };
     RunPatches::new(origin, run.sources_in(tree), &patches, searched)
 }
 
@@ -82,7 +88,7 @@ fn plan_apply(arguments: &Arguments, checkout: &Locked, run: &RunPatches) -> Res
     for patch in arguments.only.iter().filter(|patch| !run.has(**patch)) {
         say(format!("The run has no {}.", patch.file_name()))?;
     }
-    Plan::apply(checkout, run, &arguments.only, arguments.force)
+    Plan::apply(checkout, run, &arguments.only, arguments.force, levers::restack)
 }
 
 /// The checkout's record stands in for a run folder that is gone or damaged.
@@ -97,7 +103,7 @@ fn plan_revert(arguments: &Arguments, checkout: &Locked, run: Result<RunPatches>
     if let (None, Some(folder)) = (&run, &arguments.run) {
         crate::note(&format!("{} holds no readable run, so the checkout's own record is used", folder.display()));
     }
-    Plan::revert(checkout, run.as_ref(), &arguments.only)
+    Plan::revert(checkout, run.as_ref(), &arguments.only, levers::restack)
 }
 
 fn describe(plan: &Plan, arguments: &Arguments) -> Result<()> {
@@ -118,7 +124,7 @@ fn describe(plan: &Plan, arguments: &Arguments) -> Result<()> {
     }
     if plan.applied.contains(&Patch::Dispatch) {
         say(
-            "dispatch.patch changes the arithmetic: other kernels round otherwise, and BLAS computes in f16 or bf16 and takes more memory. The report has the figures.",
+            "dispatch.patch changes the arithmetic: other kernels round otherwise, and BLAS computes in bf16 and takes more memory. The report has the figures.",
         )?;
     }
     if plan.adds_or_removes_files {

@@ -12,7 +12,7 @@ use crate::cache::Root;
 use crate::compile::{self, Builder, BuiltRow};
 use crate::domain::{Candidate, QuantType, Role, Row};
 use crate::journal::Job;
-use crate::levers::{self, Space};
+use crate::levers::{self, Space, Stock};
 use crate::sweep::Options;
 use crate::sweep::plan::{self, Work};
 use crate::sweep::progress::Progress;
@@ -54,9 +54,9 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = arguments.options.with_spec()?;
-    let tree = options.tree()?;
+    let stock = Stock::new(options.tree()?);
     let arch = super::arch_of(&options).context("name the GPU to build for with --arch")?;
-    let target = Target::new(&tree, arch, arch.nominal_limits())?;
+    let (target, tree) = (stock.target(arch, arch.nominal_limits())?, stock.bare);
     let job = options.job(&tree, &target, Vec::new())?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;

@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::domain::Policy;
-use crate::levers;
-use crate::upstream::{Arch, Target, Tree, lint};
+use crate::domain::{Patch, Policy, TypeTuning};
+use crate::levers::{self, Stock};
+use crate::upstream::{Arch, Tree, lint};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -20,21 +20,25 @@ pub struct Arguments {
     arch: Vec<Arch>,
 }
 
-/// The levers that work on `tree`, and a line for each whose anchor has moved. That is no fault of the tree's.
-fn levers_for(tree: &Tree, arch: Arch) -> Vec<String> {
-    let target = match Target::new(tree, arch, arch.nominal_limits()) {
+/// The levers that work on `stock`, and a line for each whose anchor has moved. That is no fault of the tree's.
+fn levers_for(stock: &Stock, arch: Arch) -> Vec<String> {
+    let target = match stock.target(arch, arch.nominal_limits()) {
         Ok(target) => target,
         Err(error) => return vec![format!("{arch}: no lever works: {error:#}")],
     };
-    let (policy, left_out) = levers::usable(tree, &target, &Policy::default());
+    let (policy, left_out) = levers::usable(&stock.bare, &target, &Policy::default());
     let working = format!("{arch}: these levers work: {}", policy.levers.iter().join(", "));
-    [working].into_iter().chain(left_out.iter().map(|lever| format!("{arch}: {lever}"))).collect()
+    let merged =
+        target.standing.values().flat_map(TypeTuning::patches).sorted().dedup().map(Patch::file_name).join(", ");
+    let merged = (!merged.is_empty()).then(|| format!("{arch}: the tree has its rules of {merged}"));
+    [working].into_iter().chain(merged).chain(left_out.iter().map(|lever| format!("{arch}: {lever}"))).collect()
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let tree = Tree::find(arguments.llama_cpp.as_deref(), None)?;
     let lint = lint::lint(&tree)?;
-    arguments.arch.iter().flat_map(|arch| levers_for(&tree, *arch)).try_for_each(super::say)?;
+    let stock = Stock::new(tree);
+    arguments.arch.iter().flat_map(|arch| levers_for(&stock, *arch)).try_for_each(super::say)?;
     lint.unchecked.iter().chain(&lint.faults).try_for_each(super::say)?;
     let unchecked =
         if lint.unchecked.is_empty() { String::new() } else { format!(", {} not checked", lint.unchecked.len()) };

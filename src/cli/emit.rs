@@ -6,13 +6,13 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use crate::arguments::{List, flatten, words};
-use crate::domain::{Policy, QuantType};
+use crate::arguments::{List, flatten, named, words};
+use crate::domain::{Patch, Policy, QuantType, TableScope};
 use crate::emit;
 use crate::journal::{Journal, Run, file};
+use crate::sweep::conclude::{self, Basis};
 use crate::sweep::policy::PolicyOptions;
-use crate::sweep::{conclude, stored};
-use crate::upstream::Tree;
+use crate::sweep::stored;
 use crate::workload::type_names::{self, Types};
 
 #[derive(clap::Args)]
@@ -28,11 +28,14 @@ pub struct Arguments {
     /// Write the outputs for these of the run's types alone, or for those of a mix such as Q4_K_M [default: all]
     #[arg(long, value_name = "LIST", value_parser = words)]
     types: Vec<List<String>>,
+    /// Write these of the decided patches alone, with a report of just them [default: all]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
+    only: Vec<Patch>,
     #[command(flatten)]
     policy: PolicyOptions,
 }
 
-pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) -> Result<ExitCode> {
+pub fn run(Arguments { run: source, out, llama_cpp, types, only, policy }: Arguments) -> Result<ExitCode> {
     let beside = source.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     let (own_folder, journal) =
         if source.is_dir() { (source.as_path(), file::in_folder(&source)) } else { (beside, source.clone()) };
@@ -45,11 +48,12 @@ pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) 
         emit::check_folder(out)?;
     }
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &emit::read_patches(own_folder)?)?;
-    let policy = Policy { types: chosen_types(&run, &tree, &flatten(&types))?, ..policy.over(&run.job()?.policy) };
+    let (basis, policy) = (Basis::new(&run, tree)?, policy.over(&swept_policy(&run)?));
+    let policy = Policy { types: chosen_types(&run, &basis, policy.scope, &flatten(&types))?, only, ..policy };
     let summary = if is_in_place {
-        conclude::write(&run, &tree, &policy, out, || stored::earlier(Some(&run), &tree, out))?.summary
+        conclude::write(&run, &basis, &policy, out, || stored::earlier(Some(&run), &basis.stock.found, out))?.summary
     } else {
-        let (journal, held) = lock_for(&run, &tree, out)?;
+        let (journal, held) = lock_for(&run, &basis, &policy, out)?;
         let has_nothing_more =
             |held: &Run| held.is_within(&run) && held.verifications.iter().all(|one| run.verifications.contains(one));
         ensure!(
@@ -57,19 +61,29 @@ pub fn run(Arguments { run: source, out, llama_cpp, types, policy }: Arguments) 
             "{} holds another run; choose another folder with --out",
             out.display()
         );
-        write_with_journal(&run, &tree, &policy, out, &journal, held.as_ref())?
+        write_with_journal(&run, &basis, &policy, out, &journal, held.as_ref())?
     };
     super::say(summary)?;
     Ok(ExitCode::SUCCESS)
 }
 
+/// That of the first card, with the levers of all.
+pub(super) fn swept_policy(run: &Run) -> Result<Policy> {
+    let mut policy = run.job()?.policy.clone();
+    for card in run.others.iter().filter(|card| card.header.card.arch.generation() != run.header.card.arch.generation())
+    {
+        policy.levers.extend(&card.job()?.policy.levers);
+    }
+    Ok(policy)
+}
+
 /// The run's types that `names` stand for. There are none, which means all, without any name.
-fn chosen_types(run: &Run, tree: &Tree, names: &[String]) -> Result<Vec<QuantType>> {
+fn chosen_types(run: &Run, basis: &Basis, scope: TableScope, names: &[String]) -> Result<Vec<QuantType>> {
     if names.is_empty() {
         return Ok(Vec::new());
     }
-    let (done, targets) = (conclude::done_types(run)?, conclude::targets(run, tree)?);
-    let named = Types::new(tree, &targets[0]).select(names)?.types;
+    let done = basis.done_types(run, scope)?;
+    let named = Types::new(&basis.stock.bare, &basis.targets[0]).select(names)?.types;
     let (present, absent): (Vec<QuantType>, Vec<QuantType>) = named.into_iter().partition(|ty| done.contains(ty));
     let is_asked_for = |ty: &QuantType| names.iter().any(|name| type_names::asks_for(name, *ty));
     ensure!(
@@ -86,26 +100,24 @@ fn is_same_file(one: &Path, other: &Path) -> bool {
 }
 
 /// Locks the folder that is to hold `run`, and returns the run that it holds now.
-pub(super) fn lock_for(run: &Run, tree: &Tree, out: &Path) -> Result<(Journal, Option<Run>)> {
+pub(super) fn lock_for(run: &Run, basis: &Basis, policy: &Policy, out: &Path) -> Result<(Journal, Option<Run>)> {
     // What cannot be decided leaves no folder behind.
-    conclude::targets(run, tree)?;
-    conclude::done_types(run)?;
+    basis.done_types(run, policy.scope)?;
     Journal::lock(out)
 }
 
 /// Makes `out`, which has `held`, the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
 pub(super) fn write_with_journal(
     run: &Run,
-    tree: &Tree,
+    basis: &Basis,
     policy: &Policy,
     out: &Path,
     journal: &Journal,
     held: Option<&Run>,
 ) -> Result<String> {
-    let targets = conclude::targets(run, tree)?;
-    let findings = conclude::findings(run, tree, &targets, policy)?;
-    let outputs = emit::Outputs::new(&findings, out)?;
-    outputs.keep_earlier(&findings, || stored::earlier(held, tree, out))?;
+    let conclusion = conclude::conclude(run, basis, policy)?;
+    let outputs = emit::Outputs::new(&conclusion, out)?;
+    outputs.keep_earlier(&conclusion, || stored::earlier(held, &basis.stock.found, out))?;
     journal.replace(run)?;
-    Ok(emit::summary(&findings, out, &outputs.write()?))
+    Ok(emit::summary(&conclusion, out, &outputs.write()?))
 }

@@ -6,15 +6,15 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::emit::{lock_for, write_with_journal};
+use super::emit::{lock_for, swept_policy, write_with_journal};
 use crate::journal::Run;
 use crate::journal::merge::{Named, merge};
-use crate::sweep::conclude;
+use crate::sweep::conclude::{self, Basis};
 use crate::sweep::policy::PolicyOptions;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The output folders of all shards of a sweep, or of sweeps on several cards of one family
+    /// The output folders of all shards of a sweep, or of sweeps on several cards of any architectures
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     /// Where the merged journal and its outputs go
@@ -35,8 +35,8 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
         .try_collect()?;
     let mut run = merge(runs)?;
     let tree = conclude::measured_tree(&run, llama_cpp.as_deref(), None, &Default::default())?;
-    let policy = policy.over(&run.job()?.policy);
-    let (journal, earlier) = lock_for(&run, &tree, &out)?;
+    let (basis, policy) = (Basis::new(&run, tree)?, policy.over(&swept_policy(&run)?));
+    let (journal, earlier) = lock_for(&run, &basis, &policy, &out)?;
     if let Some(earlier) = &earlier {
         ensure!(
             earlier.header.replay || earlier.is_within(&run),
@@ -48,6 +48,6 @@ pub fn run(Arguments { runs, out, llama_cpp, policy }: Arguments) -> Result<Exit
         let kept = earlier.costs.iter().filter(|kept| !run.costs.contains(kept)).cloned().collect_vec();
         run.costs.splice(..0, kept);
     }
-    super::say(write_with_journal(&run, &tree, &policy, &out, &journal, earlier.as_ref())?)?;
+    super::say(write_with_journal(&run, &basis, &policy, &out, &journal, earlier.as_ref())?)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -11,10 +11,9 @@ use serde_json::{Value, json};
 use super::{columns, say};
 use crate::domain::{Point, Role, Shape, TypeTuning};
 use crate::journal::Job;
-use crate::levers::{self, Space};
+use crate::levers::{self, Space, Stock};
 use crate::sweep::plan::{self, TypePlan};
 use crate::sweep::{Options, replayed};
-use crate::upstream::Target;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -27,19 +26,20 @@ pub struct Arguments {
 
 pub fn run(Arguments { options, json }: Arguments) -> Result<ExitCode> {
     let options = options.with_spec()?;
-    let (tree, target, mut job) = if options.replay.is_some() {
-        let (_, tree, target, job) = replayed::prepare(&options, Vec::new())?;
-        (tree, target, job)
+    let (stock, target, mut job) = if options.replay.is_some() {
+        let (_, stock, target, job) = replayed::prepare(&options, Vec::new())?;
+        (stock, target, job)
     } else {
-        let tree = options.tree()?;
+        let stock = Stock::new(options.tree()?);
         let arch = super::arch_of(&options).or_else(|_| {
             crate::note("no GPU found, so this is the plan for sm_90; --arch names another");
             "sm_90".parse()
         })?;
-        let target = Target::new(&tree, arch, arch.nominal_limits())?;
-        let job = options.job(&tree, &target, Vec::new())?;
-        (tree, target, job)
+        let target = stock.target(arch, arch.nominal_limits())?;
+        let job = options.job(&stock.bare, &target, Vec::new())?;
+        (stock, target, job)
     };
+    let tree = stock.bare;
     let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
     job.workload.notes.extend(left_out.iter().map(ToString::to_string));
     let space = Space { target: &target, policy: &policy };

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
+use super::table::OWN_TABLES;
 use super::unit::Unit;
 use super::{Builder, overlay};
 use crate::domain::QuantType;
@@ -64,9 +65,10 @@ impl<'a> Builder<'a> {
             units.push(Unit::new(cuda_path(file), source));
         }
         units.extend(OWN.map(|(name, included)| Unit::own(name, self.source_of(included, variant))));
-        let kernels = OTHER_KERNELS.map(|file| (cuda_path(file), self.source_of(file, variant)));
+        let kernels =
+            OTHER_KERNELS.into_iter().chain(OWN_TABLES).map(|file| (cuda_path(file), self.source_of(file, variant)));
         let base = GGML_BASE.map(|name| (format!("src/{name}"), self.source.clone()));
-        let present = kernels.into_iter().chain(base).filter(|(path, _)| self.tree.files.contains_key(path));
+        let present = kernels.chain(base).filter(|(path, _)| self.tree.files.contains_key(path));
         units.extend(present.map(|(path, source)| Unit::new(path, source)));
         Ok(self.link_units("harness", &units, true, 0).context("cannot build the harness")?.0)
     }

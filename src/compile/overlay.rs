@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use tempfile::TempDir;
 
-use crate::domain::QuantType;
+use crate::domain::{QuantType, RowTable};
 use crate::patterns::regex;
 use crate::upstream::dialect::{LAUNCH, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
@@ -83,7 +83,9 @@ pub fn for_modules<'a>(mut source: Edited<'a>, target: &Target) -> Result<Edited
 /// Other GPUs' rows are never looked up, and would take a third of the time that a module spends on its headers.
 fn empty_other_tables(source: &mut Edited, target: &Target) -> Result<()> {
     let row = regex(r"(?m)^[ \t]*CASE\(.*\);");
-    for name in source.tree.table_names().filter(|name| target.tables.iter().all(|table| table.name != *name)) {
+    let of_own_kinds = [RowTable::Moe, RowTable::Fused].map(|which| format!("{}-{which}", target.arch.generation()));
+    let own = target.tables.iter().map(|table| &table.name).chain(&of_own_kinds).collect_vec();
+    for name in source.tree.table_names().filter(|name| own.iter().all(|own| own != name)) {
         let emptied = row.replace_all(source.text(&file_name(name))?, "").into_owned();
         source.write(&file_name(name), emptied);
     }

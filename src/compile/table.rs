@@ -20,6 +20,9 @@ use crate::upstream::tree::cuda_path;
 const MOST_PARTS: usize = 3;
 const WIDTHS_PER_PART: usize = 3;
 
+/// The sources that `moe.patch` and `fused.patch` add. A bare tree has them only if they could not be taken out.
+pub const OWN_TABLES: [&str; 2] = ["mmq-moe.cu", "mmq-fused.cu"];
+
 const SWITCH_ON_J: Anchor = Anchor::in_function("mmq.cuh", "mul_mat_q_switch_J", "switch (");
 
 /// Stock's module, and the kernels that it also hands out one by one.
@@ -48,6 +51,7 @@ impl<'a> Builder<'a> {
     pub fn stock_table(&self, ty: QuantType) -> Result<StockTable> {
         let mut units = self.stock_parts(ty)?;
         let kernels = units.iter().flat_map(|unit| &unit.kernels).map(|(_, kernel)| *kernel).collect_vec();
+        units.extend(self.own_tables(Edited::new(self.tree))?);
         units.push(self.host(ty, Edited::new(self.tree))?);
         let (module, resources) = self.link_table(ty, &units)?;
         Ok((module, kernels.into_iter().zip(resources).collect()))
@@ -58,14 +62,18 @@ impl<'a> Builder<'a> {
         ty: QuantType,
         TunedTable { whole, shared, rebuilt_rows }: TunedTable<'a>,
     ) -> Result<PathBuf> {
-        let added_sources =
-            whole.changed.keys().filter(|name| name.ends_with(".cu") && self.tree.cuda_file(name).is_err());
-        let with_hooks = overlay::for_modules(whole.clone(), self.target)?;
-        let mut units = added_sources.map(|name| Unit::new(cuda_path(name), with_hooks.clone())).collect_vec();
+        let mut units = self.own_tables(whole.clone())?;
         units.extend(self.parts(ty, shared, &rebuilt_rows, Side::Tuned)?);
         units.extend(self.stock_parts(ty)?);
         units.push(self.host(ty, whole)?);
         Ok(self.link_table(ty, &units)?.0)
+    }
+
+    /// Those of [`OWN_TABLES`] that `source` has.
+    fn own_tables(&self, source: Edited<'a>) -> Result<Vec<Unit<'a>>> {
+        let source = overlay::for_modules(source, self.target)?;
+        let present = OWN_TABLES.into_iter().filter(|name| source.text(name).is_ok());
+        Ok(present.map(|name| Unit::new(cuda_path(name), source.clone())).collect())
     }
 
     fn link_table(&self, ty: QuantType, units: &[Unit]) -> Result<(PathBuf, Vec<Resources>)> {
@@ -75,7 +83,11 @@ impl<'a> Builder<'a> {
 
     fn stock_rows(&self, ty: QuantType) -> Vec<Row> {
         let of_set = |fallback: bool| {
-            self.target.stock(ty, fallback).iter().map(move |(&j, &setting)| Row { fallback, j, setting })
+            self.target.stock(ty, fallback).iter().map(move |(&j, &setting)| Row {
+                fallback,
+                j,
+                setting: setting.in_table(),
+            })
         };
         [false, true].into_iter().flat_map(of_set).collect()
     }

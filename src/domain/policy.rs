@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Changes, LeverName, Levers, QuantType, Setting};
+use super::{Changes, LeverName, Levers, Patch, QuantType, Setting};
 
 /// Which GPUs a change to a shared table reaches.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display, strum::VariantArray)]
@@ -32,6 +32,9 @@ pub struct Policy {
     /// If there are any, the outputs are for these of the run's types alone.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub types: Vec<QuantType>,
+    /// If there are any, the outputs have these of the decided patches alone.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub only: Vec<Patch>,
 }
 
 impl Policy {
@@ -50,6 +53,7 @@ impl Default for Policy {
             scope: TableScope::default(),
             allow_vgpr_overrun: false,
             types: Vec::new(),
+            only: Vec::new(),
         }
     }
 }

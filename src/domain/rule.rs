@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Block, Op, Point, Width};
 
 /// Something about a point that a condition can test.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::VariantArray)]
 #[serde(rename_all = "kebab-case")]
 pub enum Quantity {
     N,

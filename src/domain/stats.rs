@@ -114,6 +114,11 @@ pub fn combined(terms: &[Term]) -> Estimate {
     Estimate::normal((before / after).ln(), (before_variance + after_variance).sqrt(), samples)
 }
 
+/// The gain of one candidate over another, given each one's over stock.
+pub fn between(before: Estimate, after: Estimate) -> Estimate {
+    combined(&[Term { time: 1.0, before, after }])
+}
+
 /// The sum of stock's times after their gains, and the variance of its logarithm.
 fn total_time(parts: impl Iterator<Item = (f64, Estimate)> + Clone) -> (f64, f64) {
     let times = parts.map(|(time, estimate)| (time * (-estimate.gain).exp(), estimate.standard_error()));

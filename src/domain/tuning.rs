@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use strum::VariantArray;
 
 use super::{MmvqKernel, Patch, Point, QuantType, Rows, Rule, Setting, Value};
 
@@ -163,6 +164,29 @@ impl TypeTuning {
         patches.sort();
         patches.dedup();
         patches
+    }
+
+    /// With what `other` has for `patches` in place of its own.
+    pub fn with_patches_of(&self, other: &TypeTuning, patches: &[Patch]) -> TypeTuning {
+        let (mut tuning, TypeTuning { rules, rows }) = (self.clone(), other.only(patches));
+        tuning.rules.retain(|choice, _| !patches.contains(&choice.patch()));
+        tuning.rows.retain(|set, _| !patches.contains(&set.table.patch()));
+        tuning.rules.extend(rules);
+        tuning.rows.extend(rows);
+        tuning
+    }
+
+    /// The patches in which it differs from `other`, in order.
+    pub fn patches_unlike(&self, other: &TypeTuning) -> Vec<Patch> {
+        Patch::VARIANTS.iter().copied().filter(|patch| self.only(&[*patch]) != other.only(&[*patch])).collect()
+    }
+
+    /// Its rules and sets of rows that `other` lacks.
+    pub fn beyond(&self, other: &TypeTuning) -> TypeTuning {
+        let mut new = self.clone();
+        new.rules.retain(|choice, rule| other.rules.get(choice) != Some(rule));
+        new.rows.retain(|set, rows| other.rows.get(set) != Some(rows));
+        new
     }
 
     /// What remains with only `patches` applied.

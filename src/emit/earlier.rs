@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Deserialize;
 
-use super::{Findings, Outputs, PatchSet, csv, read};
+use super::{Conclusion, Outputs, PatchSet, csv, read};
 use crate::domain::Patch;
 use crate::journal::{Run, file};
 use crate::{files, note};
@@ -53,8 +53,8 @@ impl Earlier {
     }
 
     /// `patches` are the folder's, and `outputs` are about to replace them.
-    pub(super) fn give_way(self, patches: &BTreeMap<Patch, String>, now: &Findings, outputs: &Outputs) -> Result<()> {
-        let dropped = dropped_measurements(PatchSet { run: &self.measured, patches }, now.patch_set());
+    pub(super) fn give_way(self, patches: &BTreeMap<Patch, String>, now: &Conclusion, outputs: &Outputs) -> Result<()> {
+        let dropped = dropped_measurements(PatchSet::new(&self.measured, patches), now.patch_set());
         let mut lines = changed_patches(patches, &now.patches);
         lines.extend(slower_points(outputs));
         lines.extend(dropped.iter().map(|what| format!("{what} is of the earlier patches, and leaves the report")));

@@ -1,4 +1,4 @@
-//! A run, decided: what every output is made from.
+//! One generation of a run, decided: what every output is made from.
 
 use std::collections::BTreeMap;
 
@@ -20,6 +20,10 @@ pub struct TypeFindings {
     pub problem: Problem,
     pub evidence: Evidence,
     pub decision: Decision,
+    /// The decision's rules and rows that the tree does not have yet.
+    pub new: TypeTuning,
+    /// Those that change anything for this type.
+    pub patches: Vec<Patch>,
     /// The models' points that were measured.
     pub results: BTreeMap<Point, PointResult>,
     /// The other points at which something changes: the grid's, the guards', and those at other n.
@@ -27,6 +31,12 @@ pub struct TypeFindings {
 }
 
 pub struct Findings<'a> {
+    /// With all of its cards, and what `verify` and `cost` have measured.
+    pub whole: &'a Run,
+    /// Of the generation, if the whole run has several.
+    pub name: Option<&'static str>,
+    /// Among the cards of the whole run, from 0.
+    pub card_index: usize,
     pub run: &'a Run,
     pub job: &'a Job,
     pub tree: &'a Tree,
@@ -37,10 +47,11 @@ pub struct Findings<'a> {
     pub policy: Policy,
     /// The types that are done, in the job's order.
     pub types: Vec<TypeFindings>,
+    /// With the standing rules and rows that stay, of any type.
     pub tuning: Tuning,
     pub patches: BTreeMap<Patch, String>,
     pub left_out: Vec<LeftOut>,
-    /// The same decision on the other cards of a merged run.
+    /// The same decision on the generation's other cards.
     pub others: Vec<Findings<'a>>,
 }
 
@@ -74,6 +85,8 @@ impl TypeFindings {
             all.partition(|result| problem.reported.contains(&result.point));
         probes.retain(|result| !result.unchanged());
         TypeFindings {
+            new: decision.tuning.beyond(case.standing()),
+            patches: decision.tuning.patches_unlike(case.standing()),
             results: results.into_iter().map(|result| (result.point, result)).collect(),
             probes,
             problem,
@@ -99,10 +112,19 @@ impl<'a> Findings<'a> {
         Patcher { tree: self.tree, target: self.target, tuning: &self.tuning, scope: self.policy.scope }
     }
 
+    /// Every measured point of one type, with only `patches` applied.
+    pub fn with_only(&self, of_type: &TypeFindings, patches: &[Patch]) -> Vec<PointResult> {
+        let case = self.case(of_type);
+        let tuning = case.standing().with_patches_of(&of_type.decision.tuning, patches);
+        let known = of_type.evidence.points.keys().filter(|point| of_type.problem.shapes.contains(&point.shape));
+        known.filter_map(|point| results::at(&case, &tuning, *point)).collect()
+    }
+
     /// The models' points of one type with only `patch` applied.
     pub fn alone(&self, of_type: &TypeFindings, patch: Patch) -> Vec<PointResult> {
-        let (case, tuning) = (self.case(of_type), of_type.decision.tuning.only(&[patch]));
-        of_type.results.keys().filter_map(|point| results::at(&case, &tuning, *point)).collect()
+        let mut results = self.with_only(of_type, &[patch]);
+        results.retain(|result| of_type.results.contains_key(&result.point));
+        results
     }
 
     /// The measured points of one type at which its tuning launches something else than `other` does.
@@ -135,7 +157,8 @@ impl<'a> Findings<'a> {
 
     /// The types that the run was to tune, and has not.
     pub fn unfinished(&self) -> Vec<QuantType> {
-        self.job.own_types().into_iter().filter(|ty| self.policy.writes(*ty) && !self.tuning.contains_key(ty)).collect()
+        let is_done = |ty: &QuantType| self.types.iter().any(|of_type| of_type.problem.ty == *ty);
+        self.job.own_types().into_iter().filter(|ty| self.policy.writes(*ty) && !is_done(ty)).collect()
     }
 
     pub fn results(&self) -> impl Iterator<Item = &PointResult> {
@@ -160,10 +183,14 @@ impl<'a> Findings<'a> {
 
     /// Each model that has a measured point, with its time at each ubatch. Those of the first type come first.
     pub fn models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
-        let workload = &self.job.workload;
-        let result = |point: &Point| {
+        self.models_by(|point| {
             self.types.iter().find(|of_type| of_type.problem.ty == point.shape.ty)?.results.get(point).copied()
-        };
+        })
+    }
+
+    /// The same with other results.
+    pub fn models_by(&self, result: impl Fn(&Point) -> Option<PointResult>) -> Vec<(&Model, Vec<ModelTime>)> {
+        let workload = &self.job.workload;
         let time = |model: &Model, n: u32| {
             let runs = workload.runs(model, n);
             let parts = runs
@@ -183,7 +210,11 @@ impl<'a> Findings<'a> {
 
     /// Those of [`Findings::models`] that stand for the others: each in the first type that can hold all of it.
     pub fn first_models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
-        let whole_ones_first = self.models().into_iter().sorted_by_key(|(model, _)| !self.is_whole(model));
+        self.first_of(self.models())
+    }
+
+    pub fn first_of<'m>(&self, models: Vec<(&'m Model, Vec<ModelTime>)>) -> Vec<(&'m Model, Vec<ModelTime>)> {
+        let whole_ones_first = models.into_iter().sorted_by_key(|(model, _)| !self.is_whole(model));
         whole_ones_first.unique_by(|(model, _)| &model.name).collect()
     }
 

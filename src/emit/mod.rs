@@ -2,6 +2,7 @@
 
 pub mod amend;
 mod carried;
+mod conclusion;
 pub mod costs;
 mod csv;
 mod earlier;
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
@@ -28,6 +30,7 @@ use crate::files;
 use crate::levers::tuned_table;
 use ownership::Found;
 
+pub use conclusion::Conclusion;
 pub use earlier::Earlier;
 pub use findings::{Findings, TypeFindings};
 pub use ownership::check_folder;
@@ -62,23 +65,22 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub fn new(findings: &Findings, folder: &Path) -> Result<Outputs> {
-        let mut files = vec![
-            tuned_table(&findings.patcher()),
-            (RUST_TABLE.into(), rust_table::render(&findings.patcher(), &findings.run.header)),
-            (REPORT.into(), report::render(findings)),
-        ];
-        for (index, card) in findings.cards().enumerate() {
-            files.push((csv::file_name("results", index), csv::render(card, card.results())?));
-            files.push((csv::file_name("probes", index), csv::render(card, card.probes())?));
+    pub fn new(conclusion: &Conclusion, folder: &Path) -> Result<Outputs> {
+        let generations = &conclusion.generations;
+        let mut files = generations.iter().map(|findings| tuned_table(&findings.patcher())).collect_vec();
+        let tables = generations.iter().map(|findings| (findings.patcher(), &findings.run.header)).collect_vec();
+        files.extend([(RUST_TABLE.into(), rust_table::render(&tables)), (REPORT.into(), report::render(conclusion))]);
+        for card in generations.iter().flat_map(Findings::cards) {
+            files.push((csv::file_name("results", card.card_index), csv::render(card, card.results())?));
+            files.push((csv::file_name("probes", card.card_index), csv::render(card, card.probes())?));
         }
-        files.extend(plots::render(findings)?);
-        files.extend(findings.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));
+        files.extend(plots::render(conclusion)?);
+        files.extend(conclusion.patches.iter().map(|(patch, text)| (patch.file_name(), text.clone())));
         let names = std::iter::once(POLICY).chain(files.iter().map(|(name, _)| name.as_str())).collect();
         let decided = serde_json::to_string_pretty(&Decided {
-            policy: &findings.asked,
+            policy: &generations[0].asked,
             files: names,
-            changes: findings.changes(),
+            changes: if let [only] = &generations[..] { only.changes() } else { Changes::new() },
         })?;
         // It is written first, so that a kill leaves no file of ours that it does not list.
         files.insert(0, (POLICY.into(), decided + "\n"));
@@ -90,13 +92,17 @@ impl Outputs {
 
     /// Tells the user how these outputs differ from the folder's, and first copies those aside if anything would be
     /// lost. `earlier` is asked for only if a patch changes.
-    pub fn keep_earlier(&self, findings: &Findings, earlier: impl FnOnce() -> Result<Option<Earlier>>) -> Result<()> {
+    pub fn keep_earlier(
+        &self,
+        conclusion: &Conclusion,
+        earlier: impl FnOnce() -> Result<Option<Earlier>>,
+    ) -> Result<()> {
         let mut patches = read_patches(&self.folder).unwrap_or_default();
         patches.retain(|patch, _| self.found.ours.contains(&patch.file_name()));
-        if patches.is_empty() || patches == findings.patches {
+        if patches.is_empty() || patches == conclusion.patches {
             return Ok(());
         }
-        earlier()?.map_or(Ok(()), |earlier| earlier.give_way(&patches, findings, self))
+        earlier()?.map_or(Ok(()), |earlier| earlier.give_way(&patches, conclusion, self))
     }
 
     /// Writes them, removes those of an earlier decision, and returns the names.

@@ -17,6 +17,7 @@ use super::{POLICY, REPORT, RUST_TABLE, report};
 use crate::domain::Patch;
 use crate::journal::file;
 use crate::patterns::regex;
+use crate::upstream::arch;
 
 /// How much of a file is read to recognize it.
 const START_BYTES: u64 = 1 << 20;
@@ -40,9 +41,13 @@ static KINDS: LazyLock<Vec<Kind>> = LazyLock::new(|| {
         Kind { name: TABLE_NAME.clone(), start: regex("ggml_cuda_mmq_get_config_") },
     ];
     let plot_start = |plot: &Plot| format!(r"^<svg .*\n<rect .*\n<text .*\n{}", start_of_title(*plot));
-    kinds.extend(Plot::VARIANTS.iter().map(|plot| named(&plot.to_string(), &plot_start(plot))));
+    let generations = arch::ALL.iter().map(|arch| arch.generation()).unique().chain(["(sm|gfx)[0-9a-f]+"]).join("|");
+    // A plot of one generation among several has that in its name.
+    let plot_name =
+        |plot: &Plot| regex(&format!("^{}$", plot.to_string().replace('.', &format!(r"(-({generations}))?\."))));
+    kinds.extend(Plot::VARIANTS.iter().map(|plot| Kind { name: plot_name(plot), start: regex(&plot_start(plot)) }));
     // A patch that git wrote has an `index` line before its `---`.
-    let patch_start = r"^diff --git a/(ggml/)?src/.*\n(new file mode .*\n)?--- ";
+    let patch_start = r"^diff --git a/(ggml/)?src/.*\n((new|deleted) file mode .*\n)?--- ";
     kinds.extend(Patch::VARIANTS.iter().map(|patch| named(&patch.file_name(), patch_start)));
     kinds
 });

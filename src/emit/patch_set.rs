@@ -14,9 +14,15 @@ use crate::journal::verification::Verification;
 pub struct PatchSet<'run, 'patches> {
     pub run: &'run Run,
     pub patches: &'patches BTreeMap<Patch, String>,
+    /// Its name, if these are the patches of one generation among several.
+    pub generation: Option<&'static str>,
 }
 
-impl<'run> PatchSet<'run, '_> {
+impl<'run, 'patches> PatchSet<'run, 'patches> {
+    pub fn new(run: &'run Run, patches: &'patches BTreeMap<Patch, String>) -> Self {
+        PatchSet { run, patches, generation: None }
+    }
+
     /// The latest verification of each model, card and subset of these patches.
     pub fn verified(self) -> Vec<&'run Verification> {
         let current = self.run.verifications.iter().filter(|verification| verification.is_of(self.patches));
@@ -35,6 +41,6 @@ impl<'run> PatchSet<'run, '_> {
 
 impl<'a> Findings<'a> {
     pub fn patch_set(&self) -> PatchSet<'a, '_> {
-        PatchSet { run: self.run, patches: &self.patches }
+        PatchSet { run: self.whole, patches: &self.patches, generation: self.name }
     }
 }

@@ -4,10 +4,10 @@ use std::path::Path;
 
 use itertools::Itertools;
 
-use super::Findings;
 use super::carried::Outcome;
 use super::findings::{mean_speedup, prompts, speedup, with_interval};
 use super::generation::{Generation, of_the_card};
+use super::{Conclusion, Findings};
 use crate::levers::LeftOut;
 
 const MAX_MODELS: usize = 10;
@@ -39,7 +39,12 @@ fn generation_lines(findings: &Findings) -> Vec<String> {
     section(heading, lines.collect(), MAX_MODELS)
 }
 
-pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
+pub fn summary(conclusion: &Conclusion, folder: &Path, files: &[String]) -> String {
+    let wrote = format!("Wrote {}: {}", folder.display(), files.join(", "));
+    conclusion.generations.iter().flat_map(lines_of).chain([wrote]).join("\n")
+}
+
+fn lines_of(findings: &Findings) -> Vec<String> {
     let card = &findings.run.header.card;
     let source = if findings.run.header.replay { "Replay of a recording of" } else { "Measured on" };
     let mut lines = vec![format!("{source} {} ({})", card.name, card.arch)];
@@ -74,6 +79,5 @@ pub fn summary(findings: &Findings, folder: &Path, files: &[String]) -> String {
     );
     let missing = findings.unfinished().iter().join(", ");
     lines.extend((!missing.is_empty()).then(|| format!("Not done: {missing}. The same command resumes.")));
-    lines.push(format!("Wrote {}: {}", folder.display(), files.join(", ")));
-    lines.join("\n")
+    lines
 }

@@ -44,7 +44,8 @@ pub fn merge(runs: Vec<Named>) -> Result<Run> {
     let Named { name, run: mut merged } = cards.next().context("name at least one run")??;
     for card in cards {
         let Named { name: other_name, run: mut other } = card?;
-        check_cards(&merged, &other).with_context(|| format!("cannot merge {name} with {other_name}"))?;
+        let checked = merged.cards().try_for_each(|earlier| check_cards(earlier, &other));
+        checked.with_context(|| format!("cannot merge {name} with {other_name}"))?;
         merged.verifications.append(&mut other.verifications);
         merged.costs.append(&mut other.costs);
         merged.others.push(other);
@@ -57,6 +58,14 @@ fn check_cards(first: &Run, other: &Run) -> Result<()> {
     ensure!(changed.is_empty(), "they measured other sources ({changed}); sweep the same commit on both cards");
     ensure!(first.header.replay == other.header.replay, "one is a replay and the other was measured");
     ensure!(first.is_null_test() == other.is_null_test(), "one is a null test, whose rows are stock under other names");
+    if first.header.card.arch.generation() == other.header.card.arch.generation() {
+        check_points(first, other)?;
+    }
+    Ok(())
+}
+
+/// Cards that share one decision must have the same points.
+pub fn check_points(first: &Run, other: &Run) -> Result<()> {
     let (a, b) = (&first.job()?.workload, &other.job()?.workload);
     for ty in a.types.iter().filter(|ty| b.types.contains(ty)) {
         ensure!(

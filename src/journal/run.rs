@@ -213,9 +213,10 @@ impl Run {
         !pending.any(|ty| done_earlier.contains(&ty))
     }
 
-    /// The measured files that this run's GPU reads in `tree`.
+    /// The measured files that the GPUs of its cards read in `tree`.
     pub fn sources_in(&self, tree: &Tree) -> Sources {
-        self.header.sources.read_by(self.header.card.arch, tree)
+        let of_card = |Run { header, .. }: &Run| header.sources.read_by(header.card.arch, tree).kernel_files;
+        Sources { kernel_files: self.cards().flat_map(of_card).collect(), ..self.header.sources.clone() }
     }
 
     pub fn records(&self, ty: QuantType) -> &[Record] {

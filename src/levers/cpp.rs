@@ -1,15 +1,8 @@
-//! Rules as C++, in the form of the cases that upstream writes by hand.
+//! Pieces of the C++ that the patches share.
 
-use itertools::Itertools;
-
-use super::Patcher;
-use super::patcher::Pooled;
-use crate::domain::{Choice, Comparison, Condition, Quantity, Rule, Value, Width};
+use crate::domain::{Comparison, Condition, Quantity};
 use crate::upstream::edit::indented;
 use crate::upstream::{Arch, Vendor};
-
-/// Upstream's lines are seldom longer than this, less their indent.
-const LINE_LENGTH: usize = 140;
 
 /// What the function that a rule goes into calls the facts of an operation. Those that it cannot see are empty, and
 /// no form of its rules has a bound on them.
@@ -30,11 +23,11 @@ impl Names {
         Names { ty: "type", m: "", k: "", n: "", experts: "", used: "", sms: "", precision: "" };
 
     /// A function that is not even told n answers with a bound, and so has no tests but that of the type.
-    fn sees_operation(&self) -> bool {
+    pub fn sees_operation(&self) -> bool {
         !self.n.is_empty()
     }
 
-    fn test(&self, Condition { quantity, comparison, bound }: Condition) -> String {
+    pub fn test(&self, Condition { quantity, comparison, bound }: Condition) -> String {
         let Names { m, k, n, experts, used, sms, precision, .. } = *self;
         let sign = if comparison == Comparison::AtLeast { ">=" } else { "<=" };
         match quantity {
@@ -56,98 +49,24 @@ impl Names {
     }
 }
 
-/// One place in upstream's code where the rules of a choice are written.
-pub struct Site<'a> {
-    /// What must hold before any rule is looked at: the GPU, and perhaps the kind of operation.
-    pub guard: String,
-    pub names: Names,
-    /// Only MMQ's types come here, so a rule that most of them have lists the others.
-    pub only_mmq_types: bool,
-    /// The statement that a rule runs.
-    pub statement: &'a dyn Fn(&Rule) -> String,
-}
-
-impl Site<'_> {
-    /// The rules for `choice` as `if` statements, with no newline at the end.
-    pub fn cases(&self, patcher: &Patcher, choice: Choice) -> String {
-        match &patcher.rules(choice)[..] {
-            [] => String::new(),
-            [only] => self.case(patcher, only, self.guard_and(&only.rule.when)),
-            several => {
-                let is_common =
-                    |condition: &Condition| several.iter().all(|pooled| pooled.rule.when.contains(condition));
-                let own_tests = |rule: &Rule| self.tests(rule.when.iter().copied().filter(|one| !is_common(one)));
-                let cases = several.iter().map(|pooled| self.case(patcher, pooled, own_tests(pooled.rule))).join("\n");
-                let common = several[0].rule.when.iter().copied().filter(is_common).collect_vec();
-                let guard = self.guard_and(&common).iter().map(|test| format!("{test} &&")).collect_vec();
-                format!("if ({}) {{\n{}}}", wrapped(&guard), indented(&cases, "    "))
-            }
-        }
-    }
-
-    fn tests(&self, conditions: impl Iterator<Item = Condition>) -> Vec<String> {
-        conditions.filter(|_| self.names.sees_operation()).map(|condition| self.names.test(condition)).collect()
-    }
-
-    fn guard_and(&self, conditions: &[Condition]) -> Vec<String> {
-        [vec![self.guard.clone()], self.tests(conditions.iter().copied())].concat()
-    }
-
-    /// `tests` go before those of the type.
-    fn case(&self, patcher: &Patcher, Pooled { rule, types }: &Pooled, mut tests: Vec<String>) -> String {
-        let mut alternatives = types.iter().map(|ty| format!("{} == {}", self.names.ty, ty.enumerator())).collect_vec();
-        let others = patcher.target.types.keys().filter(|ty| !types.contains(ty)).collect_vec();
-        if self.only_mmq_types && 2 * others.len() < types.len() {
-            alternatives.clear();
-            tests.extend(others.iter().map(|ty| format!("{} != {}", self.names.ty, ty.enumerator())));
-        }
-
-        // Each piece ends in the operator that joins it to the next.
-        let mut pieces = tests.iter().map(|test| format!("{test} &&")).collect_vec();
-        let needs_brackets = !tests.is_empty() && alternatives.len() > 1;
-        for (index, alternative) in alternatives.iter().enumerate() {
-            let open = if needs_brackets && index == 0 { "(" } else { "" };
-            let close = if needs_brackets && index + 1 == alternatives.len() { ")" } else { "" };
-            pieces.push(format!("{open}{alternative}{close} ||"));
-        }
-        format!("if ({}) {{\n    {}\n}}", wrapped(&pieces), (self.statement)(rule))
-    }
-}
-
-/// The pieces joined by spaces, on as few lines as they fit, and without the last one's operator.
-fn wrapped(pieces: &[String]) -> String {
-    let mut lines: Vec<String> = Vec::new();
-    for piece in pieces {
-        match lines.last_mut() {
-            Some(line) if line.len() + piece.len() < LINE_LENGTH => *line += &format!(" {piece}"),
-            _ => lines.push(piece.clone()),
-        }
-    }
-    lines.join("\n        ").trim_end_matches(['&', '|', ' ']).to_owned()
-}
-
 /// Holds where `src0` and `src1` are those of a dense matmul as a sweep measures it. Attention's are batched views,
 /// and so is a single expert.
-pub const ONE_WHOLE_MATRIX: &str = "ggml_is_matrix(src1) && !src0->view_src";
+pub const ONE_WHOLE_MATRIX: [&str; 2] = ["ggml_is_matrix(src1)", "!src0->view_src"];
 
-/// The statement of a rule for a width, in a function that has `n` and the lambda `of_mean`.
-pub fn return_width(rule: &Rule, n: &str) -> String {
-    match rule.value {
-        Value::Width(Width::Mean { percent }) => format!("return of_mean({percent});"),
-        Value::CappedWidth(Width::Mean { percent }, most) => {
-            format!("return std::min<int64_t>(of_mean({percent}), {most});")
-        }
-        _ => format!("return {n};"),
-    }
-}
+/// The same in a function that serves MUL_MAT_ID too.
+pub const WITHOUT_IDS: [&str; 3] = ["!ids", ONE_WHOLE_MATRIX[0], ONE_WHOLE_MATRIX[1]];
 
 /// `lines`, for the builds whose host code knows what the device runs. Without nvcc's list of architectures it takes
 /// the device's own for granted, and would launch other rows than were compiled.
 pub fn where_compiled_code_is_known(arch: Arch, lines: &str) -> String {
     match arch.vendor() {
-        Vendor::Nvidia => format!("#ifdef __CUDA_ARCH_LIST__\n{lines}\n#endif // __CUDA_ARCH_LIST__"),
+        Vendor::Nvidia => in_builds_of_vendor(arch, lines),
         Vendor::Amd => lines.to_owned(),
     }
+}
+
+pub fn in_builds_of_vendor(arch: Arch, lines: &str) -> String {
+    format!("#ifdef {0}\n{lines}\n#endif // {0}", arch.build_macro())
 }
 
 /// One of our templates, with each `@NAME@` filled in.

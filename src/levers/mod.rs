@@ -6,6 +6,7 @@ mod cpp;
 mod dense;
 mod dequantize;
 pub mod dispatch;
+mod files;
 mod fused;
 mod mmvq;
 mod moe;
@@ -14,12 +15,16 @@ mod part;
 mod patcher;
 mod predicate;
 mod reach;
+mod restack;
 mod route;
 mod rows;
+mod site;
 mod space;
+mod standing;
+mod stock;
 mod table;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::domain::{LeverName, Patch, Point, Policy, TypeTuning};
 use crate::upstream::callers::Callers;
@@ -30,10 +35,13 @@ pub use audited::Audited;
 pub use cpp::fill;
 pub use part::{Bound, Part, RuleForm};
 pub use patcher::Patcher;
+pub use restack::restack;
 pub use route::FUSION_PERCENT;
 use route::Route;
 pub use rows::{Reach, RowSpace};
 pub use space::Space;
+use standing::{Mark, Standing};
+pub use stock::Stock;
 pub use table::tuned_table;
 
 /// In the order in which they are decided. Each is tuned on top of those before it.
@@ -90,8 +98,18 @@ trait Lever: Sync {
         Ok(())
     }
 
-    /// Makes the edits of its patch.
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()>;
+    /// Makes the edits of its patch, for one or more generations that all have something for it.
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()>;
+
+    /// `None` if a merged patch needs no taking out.
+    fn mark(&self) -> Option<Mark> {
+        None
+    }
+
+    /// Undoes [`Lever::edit`] in a tree that has its mark.
+    fn take_out(&self, _source: &mut Edited) -> Result<Standing> {
+        Ok(Standing::default())
+    }
 }
 
 fn lever_of(patch: Patch) -> &'static dyn Lever {
@@ -111,7 +129,7 @@ impl std::fmt::Display for LeftOut {
     }
 }
 
-/// `asked` with only the levers that work on this tree and GPU, and those that should work and do not.
+/// `asked` with only the levers that work on this bare tree and GPU, and those that should work and do not.
 pub fn usable(tree: &Tree, target: &Target, asked: &Policy) -> (Policy, Vec<LeftOut>) {
     let (space, source) = (Space { target, policy: asked }, Edited::new(tree));
     let (mut levers, mut left_out) = (Vec::new(), Vec::new());
@@ -120,7 +138,12 @@ pub fn usable(tree: &Tree, target: &Target, asked: &Policy) -> (Policy, Vec<Left
         let find_anchors =
             || lever.anchors(name, target).into_iter().try_for_each(|anchor| source.find(anchor).map(drop));
         let count_callers = || lever.callers(name).iter().try_for_each(|callers| callers.check(tree));
-        match lever.check(name, target).and_then(|()| find_anchors()).and_then(|()| count_callers()) {
+        let is_readable = target.unreadable.get(&name.patch()).map_or(Ok(()), |reason| Err(anyhow!("{reason}")));
+        match is_readable
+            .and_then(|()| lever.check(name, target))
+            .and_then(|()| find_anchors())
+            .and_then(|()| count_callers())
+        {
             Ok(()) => levers.push(name),
             Err(error) => left_out.push(LeftOut { lever: name, reason: format!("{error:#}") }),
         }

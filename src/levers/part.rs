@@ -1,6 +1,6 @@
 //! What a lever hands to the search: the forms that its rules may take, and the table that it may fill.
 
-use crate::domain::{Choice, Comparison, Patch, Pick, Point, QuantType, Quantity, RowTable, Rule, Value};
+use crate::domain::{Choice, Comparison, Patch, Pick, Point, QuantType, Quantity, RowTable, Rule, TypeTuning, Value};
 
 /// Whether a part can change what runs at a point, given what upstream picks there.
 type Reaches = Box<dyn Fn(&Point, Pick) -> bool + Sync>;
@@ -36,6 +36,20 @@ pub struct Bound {
     pub values: &'static [u32],
     /// Every rule has this condition: it is the rule's threshold, or a limit past which the rule does harm.
     pub is_required: bool,
+}
+
+impl Part {
+    /// Gives `tuning` what `other` has for this part, in place of its own.
+    pub fn copy(&self, other: &TypeTuning, tuning: &mut TypeTuning) {
+        for RuleForm { choice, .. } in &self.rules {
+            tuning.rules.remove(choice);
+            tuning.rules.extend(other.rules.get(choice).map(|rule| (*choice, rule.clone())));
+        }
+        for set in self.rows.into_iter().flat_map(RowTable::sets) {
+            tuning.rows.remove(&set);
+            tuning.rows.extend(other.rows.get(&set).map(|rows| (set, rows.clone())));
+        }
+    }
 }
 
 impl Bound {

@@ -1,22 +1,25 @@
-//! A tuning as edits to a tree, and those edits as patch files.
+//! One generation's tuning as edits to a tree.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
 use super::lever_of;
-use crate::domain::{Choice, Patch, QuantType, Row, RowSet, RowTable, Rule, TableScope, Tuning, changed_widths};
+use crate::domain::{
+    Choice, Patch, QuantType, Row, RowSet, RowTable, Rule, TableScope, Tuning, TypeTuning, changed_widths,
+};
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
-use crate::upstream::tree::cuda_path;
-use crate::upstream::{Target, Tree, diff};
+use crate::upstream::{Target, Tree};
 
 /// What the patches are made from.
 #[derive(Clone, Copy)]
 pub struct Patcher<'a> {
+    /// The bare one.
     pub tree: &'a Tree,
     pub target: &'a Target,
+    /// With any standing rules and rows that are to stay.
     pub tuning: &'a Tuning,
     pub scope: TableScope,
 }
@@ -27,15 +30,14 @@ pub struct Pooled<'a> {
     pub types: Vec<QuantType>,
 }
 
-/// The files that a patch changes or adds, by name.
-type Changed = BTreeMap<String, String>;
-
 impl<'a> Patcher<'a> {
-    /// The tree with `patches` applied.
+    /// The tree with `patches` applied, for this generation alone.
     pub fn edited(&self, patches: &[Patch]) -> Result<Edited<'a>> {
         let mut source = Edited::new(self.tree);
         for patch in patches.iter().filter(|patch| self.patches().contains(patch)) {
-            lever_of(*patch).edit(self, &mut source).with_context(|| format!("cannot write {}", patch.file_name()))?;
+            lever_of(*patch)
+                .edit(&[*self], &mut source)
+                .with_context(|| format!("cannot write {}", patch.file_name()))?;
         }
         Ok(source)
     }
@@ -63,8 +65,15 @@ impl<'a> Patcher<'a> {
         rows
     }
 
-    fn patches(&self) -> Vec<Patch> {
+    pub fn patches(&self) -> Vec<Patch> {
         self.tuning.values().flat_map(|tuned| tuned.patches()).sorted().dedup().collect()
+    }
+
+    /// Those in which the tuning differs from the standing one.
+    pub fn changed_patches(&self) -> Vec<Patch> {
+        let none = TypeTuning::STOCK;
+        let of_type = |ty: &QuantType| self.tuning.get(ty).unwrap_or(&none).patches_unlike(self.target.standing(*ty));
+        self.tuning.keys().chain(self.target.standing.keys()).flat_map(of_type).sorted().dedup().collect()
     }
 
     /// The different rules for `choice`; the one that the most types have comes first.
@@ -84,58 +93,4 @@ impl<'a> Patcher<'a> {
         }
         all
     }
-
-    /// The text of each patch that changes something.
-    pub fn files(&self) -> Result<BTreeMap<Patch, String>> {
-        let mut alone: BTreeMap<Patch, Changed> = BTreeMap::new();
-        for patch in self.patches() {
-            alone.insert(patch, self.edited(&[patch])?.changed);
-        }
-        let contexts = self.contexts(&alone)?;
-        let mut files: BTreeMap<Patch, String> = BTreeMap::new();
-        for (patch, changed) in &alone {
-            for (name, after) in changed {
-                let path = format!("{}{}", self.tree.prefix, cuda_path(name));
-                let context = contexts.get(&(*patch, name.as_str())).copied().unwrap_or(MOST_CONTEXT);
-                let section = diff::git_diff(&path, self.tree.cuda_file(name).ok(), after, context);
-                files.entry(*patch).or_default().push_str(&section);
-            }
-        }
-        Ok(files)
-    }
-
-    /// The lines of context of each patch in each file that another patch edits too.
-    /// Patches that edit neighbouring lines get less, so that each applies with or without the other.
-    fn contexts<'b>(&self, alone: &'b BTreeMap<Patch, Changed>) -> Result<BTreeMap<(Patch, &'b str), usize>> {
-        let mut contexts = BTreeMap::new();
-        for [(first, of_first), (second, of_second)] in alone.iter().array_combinations() {
-            let names = of_first.keys().filter(|name| of_second.contains_key(*name)).collect_vec();
-            if names.is_empty() {
-                continue;
-            }
-            let both = self.edited(&[*first, *second])?;
-            for name in names {
-                let (before, together) = (self.tree.cuda_file(name)?, both.text(name)?);
-                let (one, other) = (of_first[name].as_str(), of_second[name].as_str());
-                let fits = |context: &usize| {
-                    [[one, other], [other, one]]
-                        .iter()
-                        .all(|order| diff::apply_in_turn(before, order, *context, together))
-                };
-                let context = (1..=MOST_CONTEXT).rev().find(fits).with_context(|| {
-                    format!(
-                        "{first}.patch and {second}.patch edit the same lines of {name}; choose fewer with --levers"
-                    )
-                })?;
-                for patch in [*first, *second] {
-                    let least = contexts.entry((patch, name.as_str())).or_insert(context);
-                    *least = context.min(*least);
-                }
-            }
-        }
-        Ok(contexts)
-    }
 }
-
-/// What git writes.
-const MOST_CONTEXT: usize = 3;

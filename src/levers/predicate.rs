@@ -6,6 +6,7 @@ use anyhow::Result;
 use crate::domain::Family;
 use crate::upstream::callers::{Callers, SHOULD_FUSE_MMQ};
 use crate::upstream::edit::Edited;
+use crate::upstream::trace::Trace;
 use crate::upstream::{Anchor, Target};
 
 const BACK_END: &str = "ggml-cuda.cu";
@@ -81,6 +82,24 @@ impl Predicate {
             add_argument(source, anchor, &call.operation(target, checked))?;
         }
         Ok(())
+    }
+
+    /// Undoes [`Predicate::pass_operation`], if `source` has it.
+    pub fn take_operation_back(&self, checked: &dyn Fn(&str) -> String, source: &mut Edited) -> Result<()> {
+        if !self.takes_operation(source) {
+            return Ok(());
+        }
+        let arguments = [
+            (self.header, format!("{PARAMETER} = nullptr")),
+            (self.source, format!("[[maybe_unused]] {PARAMETER}")),
+            (BACK_END, format!("up_scale ? nullptr : {}", checked("up"))),
+            (BACK_END, checked("up")),
+            (BACK_END, checked("dst")),
+        ];
+        let function = self.callers.function;
+        arguments.into_iter().try_for_each(|(file, argument)| {
+            source.take_out(file, &[Trace::Piece(&format!("{function}(…, {argument})"), &format!("{function}($1)"))])
+        })
     }
 }
 

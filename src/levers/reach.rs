@@ -1,7 +1,9 @@
 //! Which kinds of operation a patch reaches. A rule is open in size, and closed in kind: `docs/reach.md`.
 
+use itertools::Itertools;
+
+use super::Patcher;
 use crate::domain::{Kernel, Patch, Pick, Point};
-use crate::upstream::Target;
 
 /// Whether `patch` can change what runs at `point`, given what upstream picks there.
 ///
@@ -17,15 +19,17 @@ pub fn reaches_kind(patch: Patch, point: &Point, stock: Pick) -> bool {
 
 /// C++ for MMQ's host function: the launch is of one tensor, with no scale, at the precision that a sweep measures.
 /// It ends in `&&` unless it is empty.
-pub fn is_usual_launch(target: &Target) -> String {
-    let mut tests = String::new();
-    if target.dialect.has_fusion {
+pub fn is_usual_launch(generations: &[Patcher]) -> String {
+    let (dialect, mut tests) = (generations[0].target.dialect, String::new());
+    if dialect.has_fusion {
         tests += "!fusion && ";
     }
-    // A model may ask for 8-bit activations in place of FP4, and then gets other kernels.
-    let native_fp4 = target.types.keys().filter(|ty| target.dialect.has_precision && target.native_fp4(**ty));
-    for ty in native_fp4 {
-        tests += &format!("(src0->type != {} || use_native_fp4) && ", ty.enumerator());
+    // On Blackwell, a model may ask for 8-bit activations in place of FP4, and then gets other kernels.
+    let targets = generations.iter().map(|patcher| patcher.target).filter(|_| dialect.has_precision);
+    let native_fp4 = targets.flat_map(|target| target.types.keys().filter(|ty| target.native_fp4(**ty)));
+    let other_types = native_fp4.sorted().dedup().map(|ty| format!("src0->type != {}", ty.enumerator())).join(" && ");
+    if !other_types.is_empty() {
+        tests += &format!("(use_native_fp4 || !blackwell_mma_available(cc) || ({other_types})) && ");
     }
     tests
 }

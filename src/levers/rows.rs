@@ -148,7 +148,8 @@ impl<'a> RowSpace<'a> {
     ///
     /// The lever `stream-k` changes one line for all rows, and puts it into `table.patch`.
     fn as_launched(&self, setting: Setting) -> Option<Setting> {
-        let fills = self.space.allows(LeverName::StreamK) && setting.splits_k() && setting.occupancy > 1;
+        let may_fill = self.space.allows(LeverName::StreamK) || self.space.target.fills_stream_k;
+        let fills = may_fill && setting.splits_k() && setting.occupancy > 1;
         match self.set.table {
             RowTable::Fused => Some(Setting { stream_k: StreamK::Off, ..setting }),
             RowTable::Shared if fills => Some(Setting { stream_k: StreamK::Filled, ..setting }),

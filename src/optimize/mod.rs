@@ -16,9 +16,9 @@ use itertools::Itertools;
 use crate::domain::Patch;
 use crate::gpu::{self, Visibility, devices, sysfs};
 use crate::journal::verification::{self, Speed, Test, Verification};
-use crate::levers::{self, Space};
+use crate::levers::{self, Space, Stock};
 use crate::sweep::{self, measured, plan};
-use crate::upstream::{Target, Tree};
+use crate::upstream::Tree;
 use crate::verify::{self, Builds, Programs, Purpose, Settings, Side, Sources, Subject};
 use crate::workload::catalog;
 use crate::{arguments, children, compile, emit, note, shareable};
@@ -146,9 +146,10 @@ impl Prepared<'_> {
     /// Says how long it will take. Working that out also shows any fault in the model's shapes.
     fn announce(&self, stock_build: StockBuild) -> Result<()> {
         let device = &self.builds.device;
-        let target = Target::new(&self.tree, device.arch()?, device.limits)?;
-        let job = self.sweep.job(&self.tree, &target, Vec::new())?;
-        let (policy, _) = levers::usable(&self.tree, &target, &job.policy);
+        let stock = Stock::new(self.tree.clone());
+        let target = stock.target(device.arch()?, device.limits)?;
+        let job = self.sweep.job(&stock.bare, &target, Vec::new())?;
+        let (policy, _) = levers::usable(&stock.bare, &target, &job.policy);
         let space = Space { target: &target, policy: &policy };
         let plans = plan::of_types(space, &job);
         note(&format!(

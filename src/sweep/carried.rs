@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 
-use super::conclude;
-use crate::domain::{Changes, Policy, QuantType, Workload};
+use super::conclude::{self, Basis};
+use crate::domain::{Changes, Policy, QuantType, TableScope, Workload};
 use crate::emit;
 use crate::journal::Run;
 use crate::workload::assemble::SHORT_ROWS;
@@ -25,9 +25,15 @@ impl Carried {
         let run = Run::open(path)?;
         let job = run.job()?;
         let policy = emit::read_policy(path)?.unwrap_or(job.policy.clone());
+        ensure!(
+            policy.scope == TableScope::Family
+                || run.cards().map(|card| card.header.card.arch.generation()).all_equal(),
+            "{} has the changes of several generations; pass --from one of the runs that it was merged from",
+            path.display()
+        );
         let decide = || -> Result<Changes> {
             let tree = conclude::measured_tree(&run, None, cache, &Default::default())?;
-            Ok(conclude::findings(&run, &tree, &conclude::targets(&run, &tree)?, &policy)?.changes())
+            Ok(conclude::conclude(&run, &Basis::new(&run, tree)?, &policy)?.generations[0].changes())
         };
         let changes = emit::read_changes(path)?.map_or_else(decide, Ok).with_context(|| {
             format!("{0} does not list its changes; `mmq-tune emit {0} --llama-cpp DIR` adds them", path.display())
@@ -37,7 +43,7 @@ impl Carried {
             "{} changes nothing, so there is nothing to carry; leave out --from",
             path.display()
         );
-        let policy = Policy { types: Vec::new(), ..policy };
+        let policy = Policy { types: Vec::new(), only: Vec::new(), ..policy };
         Ok(Carried { path: path.to_owned(), changes, policy, workload: job.workload.clone() })
     }
 

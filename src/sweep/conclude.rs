@@ -8,9 +8,10 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
-use crate::emit::{self, Earlier, Findings, Outputs, TypeFindings};
+use crate::emit::{self, Conclusion, Earlier, Findings, Outputs, TypeFindings};
+use crate::journal::merge::check_points;
 use crate::journal::{Job, Run};
-use crate::levers::{self, Patcher, Space};
+use crate::levers::{self, Patcher, Space, Stock};
 use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
 use crate::upstream::{Target, Tree};
@@ -58,26 +59,59 @@ pub fn as_measured(run: &Run, tree: &Tree, patches: &BTreeMap<Patch, String>) ->
     Ok(unpatched.with_line_ends_of(&sources))
 }
 
-/// One for each of the run's cards.
-pub fn targets(run: &Run, tree: &Tree) -> Result<Vec<Target>> {
-    let targets: Vec<Target> =
-        run.cards().map(|run| Target::new(tree, run.header.card.arch, run.header.card.limits)).try_collect()?;
-    ensure!(
-        targets.iter().map(|target| &target.tables[0].name).all_equal(),
-        "{} read different tables, so their runs need no merging; apply the patches of each",
-        targets.iter().map(|target| target.arch).dedup().join(" and ")
-    );
-    Ok(targets)
+/// A card of a run, and the tree as it sees it.
+#[derive(Clone, Copy)]
+struct Card<'a> {
+    /// Among the run's cards, from 0.
+    index: usize,
+    run: &'a Run,
+    target: &'a Target,
 }
 
-/// The types that are done on all of the run's cards. A run with none cannot be decided.
-pub fn done_types(run: &Run) -> Result<Vec<QuantType>> {
-    let mut done = run.job()?.own_types();
-    for card in run.cards() {
-        let job = card.job()?;
-        done.retain(|ty| card.is_done(job, *ty));
+/// What a run is decided on.
+pub struct Basis {
+    pub stock: Stock,
+    /// One for each of the run's cards.
+    pub targets: Vec<Target>,
+}
+
+impl Basis {
+    pub fn new(run: &Run, tree: Tree) -> Result<Basis> {
+        let stock = Stock::new(tree);
+        let targets =
+            run.cards().map(|run| stock.target(run.header.card.arch, run.header.card.limits)).try_collect()?;
+        Ok(Basis { stock, targets })
     }
-    let place = if run.others.is_empty() { "in this run" } else { "on all cards" };
+
+    /// The cards that share one decision: those of a generation, or with `--scope family` those of a table.
+    fn groups<'a>(&'a self, run: &'a Run, scope: TableScope) -> Vec<Vec<Card<'a>>> {
+        let cards =
+            run.cards().zip(&self.targets).enumerate().map(|(index, (run, target))| Card { index, run, target });
+        let shared = |card: &Card<'a>| match scope {
+            TableScope::Generation => card.target.arch.generation(),
+            TableScope::Family => card.target.tables[0].name.as_str(),
+        };
+        cards.into_group_map_by(shared).into_values().sorted_by_key(|group| group[0].index).collect()
+    }
+
+    /// The types that are done in any group of cards. It fails where [`conclude`] would for want of one.
+    pub fn done_types(&self, run: &Run, scope: TableScope) -> Result<Vec<QuantType>> {
+        self.groups(run, scope)
+            .iter()
+            .map(|group| done_types(group))
+            .flatten_ok()
+            .process_results(|all| all.unique().collect())
+    }
+}
+
+/// The types that are done on all of `cards`. With none, they cannot be decided.
+fn done_types(cards: &[Card]) -> Result<Vec<QuantType>> {
+    let mut done = cards[0].run.job()?.own_types();
+    for Card { run, .. } in cards {
+        let job = run.job()?;
+        done.retain(|ty| run.is_done(job, *ty));
+    }
+    let place = if cards.len() == 1 { "in this run" } else { "on all cards" };
     ensure!(!done.is_empty(), "no type is done {place}; run the sweep again to resume it");
     Ok(done)
 }
@@ -99,44 +133,76 @@ fn known(card: &Run, types: &[QuantType]) -> Result<Vec<Known>> {
         .collect())
 }
 
-/// `cards` has what each card knows of each type.
-fn decide(cards: &[Vec<Known>], targets: &[Target], policy: &Policy) -> Vec<Decision> {
-    let mut by_type: Vec<Vec<Case>> = vec![Vec::new(); cards[0].len()];
-    for (card, target) in cards.iter().zip(targets) {
-        for (cases, Known { problem, evidence }) in by_type.iter_mut().zip(card) {
+/// `known` has what each of `cards` knows of each type.
+fn decide(cards: &[Card], known: &[Vec<Known>], policy: &Policy) -> Vec<Decision> {
+    let mut by_type: Vec<Vec<Case>> = vec![Vec::new(); known[0].len()];
+    for (Card { target, .. }, of_card) in cards.iter().zip(known) {
+        for (cases, Known { problem, evidence }) in by_type.iter_mut().zip(of_card) {
             cases.push(Case { space: Space { target, policy }, problem, evidence });
         }
     }
-    tune::decide(&by_type)
+    let mut decisions = tune::decide(&by_type);
+    for (decision, cases) in decisions.iter_mut().zip(&by_type).filter(|_| !policy.only.is_empty()) {
+        decision.tuning = cases[0].standing().with_patches_of(&decision.tuning, &policy.only);
+    }
+    decisions
 }
 
 /// Decides under `asked`. A lever whose anchors the tree lacks is left out, and the rest decided without it.
-pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: &Policy) -> Result<Findings<'a>> {
-    let mut allowed = asked.clone();
+pub fn conclude<'a>(run: &'a Run, basis: &'a Basis, asked: &Policy) -> Result<Conclusion<'a>> {
+    let groups = basis.groups(run, asked.scope);
+    let mut generations = Vec::new();
+    for cards in &groups {
+        let mut allowed = asked.clone();
+        if groups.len() > 1 {
+            let swept = &cards[0].run.job()?.policy.levers;
+            allowed.levers.retain(|lever| swept.contains(lever));
+        }
+        let name = (groups.len() > 1).then(|| cards[0].target.arch.generation());
+        generations.push(Findings { asked: asked.clone(), name, ..findings(run, cards, &basis.stock, allowed)? });
+    }
+    let patches = match &generations[..] {
+        [only] => only.patches.clone(),
+        several => basis.stock.patches(&several.iter().map(Findings::patcher).collect_vec())?,
+    };
+    Ok(Conclusion { run, generations, patches })
+}
+
+/// The one decision that `cards` of the run `whole` share.
+fn findings<'a>(whole: &'a Run, cards: &[Card<'a>], stock: &'a Stock, mut allowed: Policy) -> Result<Findings<'a>> {
+    let (tree, first) = (&stock.bare, cards[0].target);
     // Generations that share a table have nothing else in common: the other patches name one generation.
-    if !targets.iter().map(|target| target.arch.generation()).all_equal() {
-        allowed.scope = TableScope::Family;
+    if !cards.iter().map(|card| card.target.arch.generation()).all_equal() {
+        ensure!(
+            cards.iter().all(|card| card.target.standing.is_empty()),
+            "the tree has rules of ours for one of these generations, so they cannot share a decision; leave out --scope family"
+        );
+        cards.iter().try_for_each(|card| check_points(cards[0].run, card.run))?;
         allowed.levers.retain(|lever| *lever == LeverName::Table);
     }
-    let (policy, left_out) = levers::usable(tree, &targets[0], &allowed);
-    let done = done_types(run)?;
-    let cards: Vec<Vec<Known>> = run.cards().map(|card| known(card, &done)).try_collect()?;
+    let (policy, left_out) = levers::usable(tree, first, &allowed);
+    let done = done_types(cards)?;
+    let known: Vec<Vec<Known>> = cards.iter().map(|card| known(card.run, &done)).try_collect()?;
     // All types are decided even if only some are written, so that those get the rules that were audited.
-    let decisions = decide(&cards, targets, &policy);
-    let of_types = done.iter().zip(&decisions).filter(|(ty, _)| policy.writes(**ty));
-    let tuning: Tuning = of_types.map(|(ty, decision)| (*ty, decision.tuning.clone())).collect();
-    let patches = Patcher { tree, target: &targets[0], tuning: &tuning, scope: policy.scope }.files()?;
+    let decisions = decide(cards, &known, &policy);
+    let mut tuning: Tuning = first.standing.clone();
+    let written = done.iter().zip(&decisions).filter(|(ty, _)| policy.writes(**ty));
+    tuning.extend(written.map(|(ty, decision)| (*ty, decision.tuning.clone())));
+    let patches = stock.patches(&[Patcher { tree, target: first, tuning: &tuning, scope: policy.scope }])?;
 
     let mut all = Vec::new();
-    for ((run, target), known) in run.cards().zip(targets).zip(cards) {
+    for (&Card { index, run, target }, known) in cards.iter().zip(known) {
         let space = Space { target, policy: &policy };
         let types = known.into_par_iter().zip(decisions.clone()).filter(|(known, _)| policy.writes(known.problem.ty));
         all.push(Findings {
+            whole,
+            name: None,
+            card_index: index,
             run,
             job: run.job()?,
             tree,
             target,
-            asked: asked.clone(),
+            asked: allowed.clone(),
             types: types
                 .map(|(Known { problem, evidence }, decision)| TypeFindings::new(space, problem, evidence, decision))
                 .collect(),
@@ -154,16 +220,15 @@ pub fn findings<'a>(run: &'a Run, tree: &'a Tree, targets: &'a [Target], asked: 
 /// Decides, and replaces the outputs in `out`. `earlier` gives the run that those were written from.
 pub fn write(
     run: &Run,
-    tree: &Tree,
+    basis: &Basis,
     policy: &Policy,
     out: &Path,
     earlier: impl FnOnce() -> Result<Option<Earlier>>,
 ) -> Result<Written> {
-    let targets = targets(run, tree)?;
-    let findings = findings(run, tree, &targets, policy)?;
-    let outputs = Outputs::new(&findings, out)?;
-    outputs.keep_earlier(&findings, earlier)?;
-    Ok(Written { summary: emit::summary(&findings, out, &outputs.write()?), interrupted: false })
+    let conclusion = conclude(run, basis, policy)?;
+    let outputs = Outputs::new(&conclusion, out)?;
+    outputs.keep_earlier(&conclusion, earlier)?;
+    Ok(Written { summary: emit::summary(&conclusion, out, &outputs.write()?), interrupted: false })
 }
 
 /// Ends a sweep that has written its journal to `out`.
@@ -174,6 +239,6 @@ pub fn finish(run: &Run, tree: &Tree, out: &Path, earlier: Option<Earlier>) -> R
             let summary = format!("Shard {shard} has no type: there are only {}.", job.workload.types.len());
             Ok(Written { summary, interrupted: false })
         }
-        None => write(run, tree, &job.policy, out, || Ok(earlier)),
+        None => write(run, &Basis::new(run, tree.clone())?, &job.policy, out, || Ok(earlier)),
     }
 }

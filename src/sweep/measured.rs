@@ -19,9 +19,9 @@ use crate::emit::Earlier;
 use crate::gpu::{Device, devices};
 use crate::journal::record::FORMAT;
 use crate::journal::{Card, Header, Job, Journal, Record, Run, file};
-use crate::levers::{self, Space};
+use crate::levers::{self, Space, Stock};
 use crate::tune::Evidence;
-use crate::upstream::{Commit, Repository, Target, Tree};
+use crate::upstream::{Commit, Repository, Tree};
 
 /// Measures what the journal lacks, writes the outputs, and returns a summary.
 /// Nothing is written until the tree, the GPU, the compiler and the workload have been found in order.
@@ -33,35 +33,36 @@ pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Writt
 /// The same, once [`tree_to_measure`] has found the tree.
 pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Result<conclude::Written> {
     let stop = Stop::new(options.budget);
-    check_input(&options, &tree)?;
+    let stock = Stock::new(tree);
+    check_input(&options, &stock)?;
 
     let devices = devices::choose(options.arch, &options.devices(), compile::build_hip_probe)?;
     let (device, arch) = (&devices[0], devices[0].arch()?);
-    let target = Target::new(&tree, arch, device.limits)?;
-    let job = options.job(&tree, &target, arguments)?;
+    let (tree, target) = (&stock.bare, stock.target(arch, device.limits)?);
+    let job = options.job(tree, &target, arguments)?;
     options.check_folder(&options.out_dir(arch))?;
     let compiler = compile::find_compiler(arch.vendor())?;
     let cache = Root::open(options.cache.as_deref())?;
     let builder = Builder::new(
-        levers::instrumented(&tree, &target)?,
+        levers::instrumented(tree, &target)?,
         &target,
         &*compiler,
         &cache,
         job.own_types(),
         options.jobs(),
     )?;
-    let header = header(device, &*compiler, &tree)?;
+    let header = header(device, &*compiler, &stock.found)?;
     let peers = options.peers(&header)?;
     if tree.root.is_none() {
         crate::note(&format!("note: {}", header.sources.age_of_bundled()));
     }
-    let (policy, left_out) = levers::usable(&tree, &target, &job.policy);
+    let (policy, left_out) = levers::usable(tree, &target, &job.policy);
     left_out.iter().for_each(|lever| crate::note(&lever.to_string()));
     let space = Space { target: &target, policy: &policy };
 
     let out = options.out_dir(arch);
     let (journal, held) = Journal::lock(&out)?;
-    let replaced = stored::earlier(held.as_ref(), &tree, &out)?;
+    let replaced = stored::earlier(held.as_ref(), &stock.found, &out)?;
     let mut earlier = resume(&journal, held, &out, header, &job, options.fresh)?;
     if earlier.jobs.last() != Some(&job) {
         journal.append(&Record::Job(job.clone()))?;
@@ -72,7 +73,7 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
     let samples = children::scratch()?;
     let sweep = Sweep {
         options: &options,
-        tree: &tree,
+        tree,
         space,
         job: &job,
         peers: &peers,
@@ -94,13 +95,13 @@ pub fn sweep_tree(options: Options, tree: Tree, arguments: Vec<String>) -> Resul
     // A stop makes whatever is running fail, which is no fault.
     settle_all(&sweep, searched).or_else(|error| if stop.requested() { Ok(()) } else { Err(error) })?;
     drop(sweep);
-    Ok(conclude::Written { interrupted: stop.interrupted(), ..write_outputs(&job, &tree, &out, replaced)? })
+    Ok(conclude::Written { interrupted: stop.interrupted(), ..write_outputs(&job, &stock.found, &out, replaced)? })
 }
 
 /// This comes before the search for a GPU, so that a mistake shows on any machine.
-fn check_input(options: &Options, tree: &Tree) -> Result<()> {
+fn check_input(options: &Options, stock: &Stock) -> Result<()> {
     let any_arch = options.arch.map_or_else(|| "sm_90".parse(), Ok)?;
-    options.job(tree, &Target::new(tree, any_arch, any_arch.nominal_limits())?, Vec::new()).map(drop)
+    options.job(&stock.bare, &stock.target(any_arch, any_arch.nominal_limits())?, Vec::new()).map(drop)
 }
 
 fn header(device: &Device, compiler: &dyn Compiler, tree: &Tree) -> Result<Header> {

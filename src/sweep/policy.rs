@@ -64,6 +64,7 @@ impl PolicyOptions {
             scope: self.scope.unwrap_or(base.scope),
             allow_vgpr_overrun: self.allow_vgpr_overrun || base.allow_vgpr_overrun,
             types: base.types.clone(),
+            only: base.only.clone(),
         }
     }
 

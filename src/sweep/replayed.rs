@@ -9,9 +9,9 @@ use super::recording::{self, Replay};
 use super::{Options, conclude, plan};
 use crate::domain::{Batch, Candidate, Observation, QuantType};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
-use crate::levers::{self, Space};
+use crate::levers::{self, Space, Stock};
 use crate::tune::{self, AuditRequest, Bench, Evidence, Problem, Request, Search};
-use crate::upstream::{Arch, Sources, Target, Tree};
+use crate::upstream::{Arch, Sources, Target};
 
 /// Keeps what a bench hands out, for the replay's own journal.
 struct Copying<'a> {
@@ -56,7 +56,7 @@ fn search(recording: &Run, space: Space, job: &Job) -> Result<Vec<Observation>> 
 }
 
 /// The recording that `options` name, with its tree and target, and what they ask of it.
-pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, Target, Job)> {
+pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Stock, Target, Job)> {
     let recording = options.replay.clone().flatten().map_or_else(recording::bundled, |path| Run::open(&path))?;
     ensure!(!recording.is_null_test(), "the recording is a null test, whose rows are stock under other names");
     let card = &recording.header.card;
@@ -73,9 +73,10 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
         options.cache.as_deref(),
         &Default::default(),
     )?;
-    let target = Target::new(&tree, card.arch, card.limits)?;
-    let mut job = options.job(&tree, &target, arguments)?;
-    job.commit = tree.commit.clone().or(recording.job()?.commit.clone());
+    let stock = Stock::new(tree);
+    let target = stock.target(card.arch, card.limits)?;
+    let mut job = options.job(&stock.bare, &target, arguments)?;
+    job.commit = stock.found.commit.clone().or(recording.job()?.commit.clone());
 
     let recorded = recording.by_type.keys().join(", ");
     let (present, absent): (Vec<QuantType>, Vec<QuantType>) =
@@ -91,7 +92,7 @@ pub fn prepare(options: &Options, arguments: Vec<String>) -> Result<(Run, Tree, 
         job.workload.keep_kinds_of(&recording.job()?.workload);
     }
     job.workload.keep_types(&present);
-    Ok((recording, tree, target, job))
+    Ok((recording, stock, target, job))
 }
 
 /// By default, a replay goes beside a measured run.
@@ -104,12 +105,12 @@ fn out_dir(options: &Options, arch: Arch) -> PathBuf {
 }
 
 pub fn sweep(options: Options, arguments: Vec<String>) -> Result<conclude::Written> {
-    let (recording, tree, target, job) = prepare(&options, arguments)?;
+    let (recording, Stock { found: tree, bare, .. }, target, job) = prepare(&options, arguments)?;
     ensure!(options.confirm.is_empty(), "--confirm measures, which a replay cannot; leave one of the two out");
     ensure!(!job.strategy.null_test, "--null-test measures, which a replay cannot; leave one of the two out");
     let out = out_dir(&options, target.arch);
     options.check_folder(&out)?;
-    let policy = levers::usable(&tree, &target, &job.policy).0;
+    let policy = levers::usable(&bare, &target, &job.policy).0;
     let observations = search(&recording, Space { target: &target, policy: &policy }, &job)?;
     let asked = job.workload.reported_points();
     let is_timed = |batch: &Batch| asked.contains(&batch.point) && !batch.ns.is_empty();

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::conclude;
+use super::conclude::{Basis, conclude};
 use crate::domain::{Patch, Policy};
-use crate::emit::{self, Earlier, Findings, Outputs, PatchSet};
+use crate::emit::{self, Conclusion, Earlier, Outputs, PatchSet};
 use crate::journal::{Journal, Record, Run, file};
-use crate::upstream::{Target, Tree};
+use crate::upstream::Tree;
 
 /// An output folder, locked so that a command can add to its journal.
 pub struct Opened {
@@ -38,9 +38,8 @@ impl Opened {
     }
 
     /// Today's decision, if it comes to the folder's patches.
-    pub fn findings<'a>(&'a self, tree: &'a Tree, targets: &'a [Target]) -> Option<Findings<'a>> {
-        let findings = conclude::findings(&self.run, tree, targets, &self.policy).ok();
-        findings.filter(|findings| findings.patches == self.patches)
+    pub fn conclusion<'a>(&'a self, basis: &'a Basis) -> Option<Conclusion<'a>> {
+        conclude(&self.run, basis, &self.policy).ok().filter(|conclusion| conclusion.patches == self.patches)
     }
 
     /// Adds measurements of the folder's patches to its journal and its report. `tree` is the one that the run measured.
@@ -52,9 +51,9 @@ impl Opened {
             self.journal.append(&record)?;
             self.run.push(record);
         }
-        match self.findings(tree, &conclude::targets(&self.run, tree)?) {
-            Some(findings) => Outputs::new(&findings, &self.folder)?.write().map(drop),
-            None => emit::amend::write(PatchSet { run: &self.run, patches: &self.patches }, &self.folder),
+        match self.conclusion(&Basis::new(&self.run, tree.clone())?) {
+            Some(conclusion) => Outputs::new(&conclusion, &self.folder)?.write().map(drop),
+            None => emit::amend::write(PatchSet::new(&self.run, &self.patches), &self.folder),
         }
     }
 }
@@ -68,8 +67,7 @@ pub fn earlier(held: Option<&Run>, tree: &Tree, folder: &Path) -> Result<Option<
     let patches = emit::read_patches(folder).unwrap_or_default();
     let Some(run) = held.filter(|_| !patches.is_empty()) else { return Ok(None) };
     let decide = || -> Result<BTreeMap<Patch, String>> {
-        let targets = conclude::targets(run, tree)?;
-        Ok(conclude::findings(run, tree, &targets, &policy_of(folder, run)?)?.patches)
+        Ok(conclude(run, &Basis::new(run, tree.clone())?, &policy_of(folder, run)?)?.patches)
     };
     let is_decided_again = decide().is_ok_and(|decided| decided == patches);
     Earlier::new(run, is_decided_again).map(Some)

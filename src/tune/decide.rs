@@ -6,6 +6,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 
 use super::Evidence;
+use super::challenge::Challenge;
 use super::fit::{Fitted, Fitter};
 use super::judge::{Case, Judge, Mode, Need, Refusal};
 use super::pool::pool;
@@ -16,6 +17,7 @@ use crate::levers::Part;
 /// For one type.
 #[derive(Clone, Debug, Default)]
 pub struct Decision {
+    /// With the standing rules and rows that stay.
     pub tuning: TypeTuning,
     pub refusals: Vec<Refusal>,
 }
@@ -54,7 +56,7 @@ type AuditFault = fn(&Evidence, &TypeTuning) -> Option<String>;
 /// Decides again without each type that has a fault, since the others' rules were pooled with its own.
 fn decide_beside_audits(types: &[Vec<Case>], fault_of: AuditFault) -> Vec<Decision> {
     let audit_fault = |cards: &[Case], tuning: &TypeTuning| {
-        cards.iter().find_map(|case| fault_of(case.evidence, tuning)).filter(|_| *tuning != TypeTuning::STOCK)
+        cards.iter().find_map(|case| fault_of(case.evidence, tuning)).filter(|_| tuning != cards[0].standing())
     };
     let mut faults: Vec<Option<String>> = vec![None; types.len()];
     loop {
@@ -107,6 +109,13 @@ fn run(types: &[Vec<Case>], audit_faults: &[Option<String>]) -> Vec<Draft> {
             }
         }
         decide_part(&part, &strict, &mut drafts);
+    }
+    for (cards, Draft { decision, keeps_stock, .. }) in strict.iter().zip(&mut drafts) {
+        decision.tuning = if *keeps_stock {
+            cards[0].case.standing().clone()
+        } else {
+            Challenge::new(cards, &decision.tuning).tuning
+        };
     }
     drafts
 }

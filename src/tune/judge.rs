@@ -60,7 +60,12 @@ pub enum Outlook {
     Unusable,
 }
 
-impl Case<'_> {
+impl<'a> Case<'a> {
+    /// What our merged patches have for this type. It is the baseline of all results.
+    pub fn standing(&self) -> &'a TypeTuning {
+        self.space.target.standing(self.problem.ty)
+    }
+
     /// What upstream picks at `point`. Until stock has run there, it is a guess.
     pub fn pick(&self, point: &Point) -> Pick {
         self.evidence.pick(point).unwrap_or_else(|| {

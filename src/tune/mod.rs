@@ -3,6 +3,7 @@
 //! Screening samples rank the candidates. Confirmation samples are fresh and can only veto, so the
 //! figures that we report are not the best of many noisy ones.
 
+mod challenge;
 mod decide;
 pub mod evidence;
 mod fit;

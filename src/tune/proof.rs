@@ -117,6 +117,10 @@ impl Proof {
     }
 }
 
+pub fn is_clear_gain(gain: Estimate, least: f64) -> bool {
+    gain.gain >= least && gain.gain - GAIN_ERRORS * gain.standard_error() > least / 2.0
+}
+
 /// The sets of the tuning's patches that have `patch` among them.
 fn subsets_with(patch: Patch, tuning: &TypeTuning) -> Vec<Vec<Patch>> {
     tuning.patches().into_iter().powerset().filter(|patches| patches.contains(&patch)).collect()
@@ -148,7 +152,7 @@ fn confirmed_gain(fitter: &Fitter, before: &TypeTuning, after: &TypeTuning) -> V
     if !missing_after.is_empty() {
         // Those samples may overturn the change, and what it replaces then needs none.
         Verdict::Open(missing_after)
-    } else if gain.gain >= least && gain.gain - GAIN_ERRORS * error > least / 2.0 {
+    } else if is_clear_gain(gain, least) {
         Verdict::Enough
     } else if !missing_before.is_empty() {
         Verdict::Open(missing_before)

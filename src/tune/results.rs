@@ -38,19 +38,27 @@ impl PointResult {
     }
 }
 
-/// `None` if the point, or what `tuning` runs there, has no confirmation samples. Where a journal has none for a
-/// model's point and can get none, screening stands in, and the report says so.
-pub fn at(Case { space, problem, evidence }: &Case, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
+/// `tuning` against the standing one. `None` if the point, or what either runs there, has no confirmation samples.
+/// Where a journal has none for a model's point and can get none, screening stands in, and the report says so.
+pub fn at(case @ Case { space, problem, evidence }: &Case, tuning: &TypeTuning, point: Point) -> Option<PointResult> {
     let (stock, us) = (evidence.pick(&point)?, evidence.points.get(&point)?.stock_ns()? / 1e3);
-    let candidate = space.candidate(tuning, &point, stock);
-    let screened = || evidence.screened_estimate(&point, candidate).filter(|_| problem.reported.contains(&point));
-    let estimate = evidence.confirmed(&point, candidate).or_else(screened)?;
+    let over_bare = |candidate: Candidate| {
+        let screened = || evidence.screened_estimate(&point, candidate).filter(|_| problem.reported.contains(&point));
+        evidence.confirmed(&point, candidate).or_else(screened)
+    };
+    let [old, new] = [case.standing(), tuning].map(|tuning| space.candidate(tuning, &point, stock));
+    let after = over_bare(new)?;
+    let (before, estimate) = match old {
+        Candidate::Stock => (Estimate::default(), after),
+        _ if old == new => (after, Estimate::default()),
+        _ => over_bare(old).map(|before| (before, stats::between(before, after)))?,
+    };
     let side = |tuning: &TypeTuning, us: f64| {
         let launch = space.launch(tuning, &point, stock);
         let stock_block = stock.block.filter(|_| launch.kernel() == Some(Kernel::Mmvq));
         Side { launch, block: launch.block().or(stock_block), us }
     };
-    let (base, tuned) = (side(&TypeTuning::STOCK, us), side(tuning, us * (-estimate.gain).exp()));
+    let (base, tuned) = (side(case.standing(), us * (-before.gain).exp()), side(tuning, us * (-after.gain).exp()));
     Some(PointResult { point, base, tuned, estimate })
 }
 

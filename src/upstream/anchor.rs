@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use regex::Regex;
 
 use super::cpp;
 use crate::patterns::regex;
@@ -31,6 +32,11 @@ pub struct Anchor<'a> {
     matches: usize,
     meant: usize,
     subject: &'a str,
+}
+
+/// A pattern as an [`Anchor`] reads it. Each `…` is a group.
+pub fn as_regex(pattern: &str) -> Regex {
+    regex(&regex::escape(pattern).replace(' ', r"\s*").replace('…', "([^;{}]*?)"))
 }
 
 impl Anchor<'static> {
@@ -71,7 +77,7 @@ impl Anchor<'_> {
         let (file, pattern) = (self.file, self.pattern.replace('@', self.subject));
         let code = cpp::blank_comments(text);
         let within = self.scope_in(&code)?;
-        let regex = regex(&regex::escape(&pattern).replace(' ', r"\s*").replace('…', "[^;{}]*?"));
+        let regex = as_regex(&pattern);
         let found: Vec<Range<usize>> = regex.find_iter(&code[within.clone()]).map(|found| found.range()).collect();
         let place = match self.scope {
             Scope::File => String::new(),

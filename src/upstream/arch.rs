@@ -6,6 +6,8 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+use super::cpp;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Vendor {
     Nvidia,
@@ -210,7 +212,8 @@ impl Arch {
         }
     }
 
-    fn generation_test(self) -> String {
+    /// The same, whatever code it runs.
+    pub fn generation_test(self) -> String {
         match self.generation {
             "hopper" => "cc == GGML_CUDA_CC_HOPPER".into(),
             "rdna2" => "GGML_CUDA_CC_IS_RDNA2(cc)".into(),
@@ -224,8 +227,24 @@ impl Arch {
         }
     }
 
+    /// The first architecture of the generation for which [`Arch::generation_test`] is `test`, spacing aside.
+    pub fn of_generation_test(test: &str) -> Option<Arch> {
+        let last_word = test.trim_end_matches(')').rsplit([' ', '=', '+']).next()?;
+        let unlisted = match last_word.strip_prefix("0x") {
+            Some(digits) => u32::from_str_radix(digits, 16).ok().map(|number| Arch::new(Vendor::Amd, number)),
+            None => last_word.parse().ok().map(|cc: u32| Arch::new(Vendor::Nvidia, cc / 10)),
+        };
+        ALL.iter().copied().chain(unlisted).find(|arch| cpp::is_same_code(&arch.generation_test(), test))
+    }
+
+    /// The first architecture of the generation with this name.
+    pub fn of_generation(name: &str) -> Option<Arch> {
+        let unlisted = name.replace("sm", "sm_").parse().ok();
+        ALL.iter().copied().chain(unlisted).find(|arch| arch.generation == name)
+    }
+
     /// A C++ test of `cc` that holds where the device runs code built under [`Arch::device_test`].
-    /// It must stand under the macro of [`Arch::build_test`], without which CUDA's host code only guesses.
+    /// It must stand under [`Arch::build_macro`], without which CUDA's host code only guesses.
     pub fn compiled_test(self) -> String {
         match self.vendor {
             Vendor::Amd => self.host_test(),
@@ -251,16 +270,16 @@ impl Arch {
         }
     }
 
-    /// What tells whether a build has code for this generation: a macro that only its vendor's compiler defines, and
-    /// under that a constant test, which ends in `&&`. HIP's host code cannot see the architectures, so it has none.
-    pub fn build_test(self) -> (&'static str, String) {
-        match self.vendor {
-            Vendor::Amd => ("GGML_USE_HIP", String::new()),
-            Vendor::Nvidia => {
-                let has_arch = self.any_sibling(|arch| format!("ggml_cuda_has_arch({})", arch.c_number()));
-                ("__CUDA_ARCH_LIST__", format!("{has_arch} && "))
-            }
-        }
+    /// A macro that only this vendor's compiler defines.
+    pub fn build_macro(self) -> &'static str {
+        if self.vendor == Vendor::Amd { "GGML_USE_HIP" } else { "__CUDA_ARCH_LIST__" }
+    }
+
+    /// Under [`Arch::build_macro`], a constant test of whether the build has code for this generation. HIP's host code
+    /// cannot see the architectures, so it has none.
+    pub fn build_test(self) -> Option<String> {
+        let has_arch = |arch: Arch| format!("ggml_cuda_has_arch({})", arch.c_number());
+        (self.vendor == Vendor::Nvidia).then(|| self.any_sibling(has_arch))
     }
 
     fn c_number(self) -> String {

@@ -3,7 +3,8 @@
 use anyhow::{Context, Result};
 
 use super::edit::Edited;
-use super::{Anchor, Tree, cpp};
+use super::trace::Trace;
+use super::{Anchor, Arch, Tree, cpp};
 
 /// The function of `mmq.cu` that quantizes the activations and launches MMQ.
 pub const HOST: &str = "ggml_cuda_mul_mat_q";
@@ -23,6 +24,18 @@ const MOE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_arg
 
 /// Stream-k's blocks where they are no more than the pieces of work (ggml 0.28).
 pub const CAPPED_STREAM_K_BLOCKS: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "? ntiles_dst : std::min(nsm");
+
+/// How `dense.patch` and `moe.patch` set the width, on top of upstream's rule.
+pub const OUR_WIDTHS: [Trace; 2] = [
+    Trace::Piece("int64_t ncols_opt = …ggml_cuda_mmq_get_dense_ncols(…;", "int64_t ncols_opt = ne11;"),
+    Trace::Statement("ncols_opt = ncols_moe >"),
+];
+
+/// Whether the tree has the lever `stream-k` merged for `arch`. An earlier release went by the device's generation.
+pub fn fills_stream_k(tree: &Tree, arch: Arch) -> bool {
+    const FACTOR: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "(@ ? config.occupancy : 1)");
+    [arch.compiled_test(), arch.generation_test()].iter().any(|test| Edited::new(tree).has(FACTOR.about(test)))
+}
 
 /// Where J is picked, and for how many columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,7 +123,8 @@ impl Dialect {
             Selector::Width => (FIRST_MOE_WIDTH, MOE_ARGUMENTS),
             Selector::Host => (FIRST_WIDTH, PICKS_J),
         };
-        let source = Edited::new(tree);
+        let mut source = Edited::new(tree);
+        source.take_out("mmq.cu", &OUR_WIDTHS)?;
         let range = source.find(first)?.start..source.find(after)?.start;
         let rule = source.text("mmq.cu")?.get(range).context("its statements are out of order")?;
         Ok(cpp::blank_comments(rule).replace("ids->ne[0]", "n_expert_used") + "return ncols_opt;")

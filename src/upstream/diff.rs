@@ -1,12 +1,16 @@
 //! An edit to a file as a section of a patch for `git apply`.
 
-/// `before` is `None` for a new file. Each hunk has `context` unchanged lines on either side.
-pub fn git_diff(path: &str, before: Option<&str>, after: &str, context: usize) -> String {
-    let (mode, old) =
-        if before.is_some() { ("", format!("a/{path}")) } else { ("new file mode 100644\n", "/dev/null".into()) };
+/// `before` is `None` for a new file, and `after` for a removed one. Each hunk has `context` unchanged lines on either
+/// side.
+pub fn git_diff(path: &str, before: Option<&str>, after: Option<&str>, context: usize) -> String {
+    let (mode, old, new) = match (before, after) {
+        (None, _) => ("new file mode 100644\n", "/dev/null".into(), format!("b/{path}")),
+        (_, None) => ("deleted file mode 100644\n", format!("a/{path}"), "/dev/null".into()),
+        _ => ("", format!("a/{path}"), format!("b/{path}")),
+    };
     let mut options = diffy::DiffOptions::new();
-    options.set_context_len(context).set_original_filename(old).set_modified_filename(format!("b/{path}"));
-    let patch = options.create_patch(before.unwrap_or_default(), after);
+    options.set_context_len(context).set_original_filename(old).set_modified_filename(new);
+    let patch = options.create_patch(before.unwrap_or_default(), after.unwrap_or_default());
     let hunks = diffy::PatchFormatter::new().suppress_blank_empty(false).fmt_patch(&patch).to_string();
     format!("diff --git a/{path} b/{path}\n{mode}{hunks}")
 }

@@ -1,12 +1,12 @@
 //! All we know of llama.cpp's tree: finding it, reading its C++ and its tables, legal rows, anchors, edits and diffs.
 
-mod anchor;
+pub mod anchor;
 pub mod arch;
 mod arch_name;
 pub mod bundled;
 pub mod callers;
 pub mod checkout;
-mod cpp;
+pub mod cpp;
 pub mod dialect;
 pub mod diff;
 pub mod edit;
@@ -21,6 +21,7 @@ pub mod small_batches;
 mod sources;
 pub mod table;
 pub mod target;
+pub mod trace;
 pub mod tree;
 pub mod types;
 

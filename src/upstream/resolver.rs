@@ -6,12 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 
 use super::cpp::{Program, Value};
-use super::dialect::Dialect;
+use super::dialect::{self, Dialect};
 use super::small_batches::SmallBatches;
 use super::table::{self, Table};
 use super::target::TypeRows;
 use super::{Arch, Limits, Target, Tree, Vendor, arch};
-use crate::domain::{MAX_J, QuantType, Rows, Width};
+use crate::domain::{MAX_J, QuantType, Rows, StreamK, Tuning, Width};
 
 /// Whether a GPU has matrix cores for bf16. The lever that needs it reports a tree that lacks this function.
 pub const HAS_BF16: &str = "bf16_mma_hardware_available";
@@ -106,10 +106,15 @@ impl<'a> Resolver<'a> {
         let (matrix_cores, mut dialect) = (self.matrix_cores(arch)?, Dialect::of(self.tree)?);
         dialect.pairs_share_limit &= arch.vendor() == Vendor::Nvidia;
         dialect.has_few &= arch.vendor() == Vendor::Nvidia;
+        let fills_stream_k = dialect::fills_stream_k(self.tree, arch);
         let mut fused = BTreeSet::new();
         let mut types = BTreeMap::new();
         for info in &self.tree.types {
-            if let Some(rows) = self.type_rows(&chain, info.ty, matrix_cores)? {
+            if let Some(mut rows) = self.type_rows(&chain, info.ty, matrix_cores)? {
+                let settings = rows.plain.values_mut().chain(rows.fallback.values_mut());
+                for setting in settings.filter(|one| fills_stream_k && one.splits_k() && one.occupancy > 1) {
+                    setting.stream_k = StreamK::Filled;
+                }
                 types.insert(info.ty, rows);
                 let fuses =
                     || self.program.call("ggml_cuda_mmq_fusion_supported", &[Value::Name(info.ty.enumerator())])?.int();
@@ -129,6 +134,9 @@ impl<'a> Resolver<'a> {
             dialect,
             fused,
             small_batches: SmallBatches::read(self.tree, arch, limits),
+            fills_stream_k,
+            standing: Tuning::new(),
+            unreadable: BTreeMap::new(),
             moe_width: self.moe_width(arch, dialect).context("cannot understand MoE's width rule in mmq.cu")?,
         })
     }

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::dialect::{Dialect, Padding};
 use super::resolver::Resolver;
 use super::small_batches::SmallBatches;
 use super::table::{Layout, Table};
 use super::{Arch, Limits, Tree};
-use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Width};
+use crate::domain::{MAX_J, Patch, Point, QuantType, Row, Rows, Setting, Shape, Tuning, TypeTuning, Width};
 
 /// The bytes of one column's activation block in shared memory (`block_q8_1_mmq`).
 const ACTIVATION_BLOCK_BYTES: u32 = 144;
@@ -45,6 +45,12 @@ pub struct Target {
     /// The types whose rows without fallback also serve a fused launch of a gate and an up matrix.
     pub fused: BTreeSet<QuantType>,
     pub small_batches: SmallBatches,
+    /// A merged `table.patch` has stream-k launch as many blocks per SM as a row's occupancy.
+    pub fills_stream_k: bool,
+    /// What our merged patches have for this generation. [`crate::levers::Stock`] fills this in, and the next.
+    pub standing: Tuning,
+    /// What is wrong with each merged patch that cannot be read.
+    pub unreadable: BTreeMap<Patch, String>,
 }
 
 impl TypeRows {
@@ -58,15 +64,6 @@ impl TypeRows {
 
 impl Target {
     pub fn new(tree: &Tree, arch: Arch, limits: Limits) -> Result<Target> {
-        let mmvq_table = format!("mmvq-config-{}.cuh", arch.generation());
-        for (patch, file) in [(Patch::Moe, "mmq-moe.cuh"), (Patch::Fused, "mmq-fused.cuh"), (Patch::Mmvq, &mmvq_table)]
-        {
-            ensure!(
-                tree.cuda_file(file).is_err(),
-                "{} has a {patch}.patch applied, and a sweep starts from stock; take it out with `mmq-tune apply RUN --llama-cpp DIR --revert`",
-                tree.name()
-            );
-        }
         let resolve = || Resolver::new(tree)?.target(arch, limits);
         resolve().with_context(|| format!("cannot read the MMQ tables of {}", tree.name()))
     }
@@ -74,6 +71,11 @@ impl Target {
     /// Whether the serving table is this generation's own, and so may be edited on one card's word.
     pub fn owns_table(&self) -> bool {
         self.shared_with.is_empty() || self.tables[0].name == self.arch.generation()
+    }
+
+    pub fn standing(&self, ty: QuantType) -> &TypeTuning {
+        static NONE: TypeTuning = TypeTuning::STOCK;
+        self.standing.get(&ty).unwrap_or(&NONE)
     }
 
     /// The stock rows of a type, with fallback or without; none for a float type.

@@ -15,7 +15,7 @@ use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
 use crate::journal::Run;
-use crate::sweep::conclude;
+use crate::sweep::conclude::{self, Basis};
 use crate::sweep::stored::Opened;
 use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
@@ -58,18 +58,24 @@ impl Plan {
         let measured = conclude::as_measured(run, &tree, patches)
             .or_else(|error| conclude::measured_tree(run, None, cache, patches).map_err(|_| error))?;
 
-        let targets = conclude::targets(run, &measured)?;
-        let findings = opened.findings(&measured, &targets);
+        let basis = Basis::new(run, measured.clone())?;
+        let conclusion = opened.conclusion(&basis);
         crate::emit::amend::check_plot(&options.run)?;
         let chosen = Patch::chosen(patches.keys(), &options.only);
         ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 
         let all_types = tree.types.iter().map(|info| info.ty);
-        let types = all_types.filter(|ty| run.by_type.contains_key(ty) && policy.writes(*ty)).collect_vec();
+        let types = all_types
+            .filter(|ty| run.cards().any(|card| card.by_type.contains_key(ty)) && policy.writes(*ty))
+            .collect_vec();
         // Patches that are not today's decision may touch any of the run's types.
         let is_touched = |ty: &QuantType| {
-            let Some(findings) = &findings else { return true };
-            findings.tuning.get(ty).is_some_and(|tuned| tuned.patches().iter().any(|patch| chosen.contains(patch)))
+            let Some(conclusion) = &conclusion else { return true };
+            let of_types = conclusion.generations.iter().flat_map(|findings| &findings.types);
+            of_types
+                .filter(|one| one.problem.ty == *ty)
+                .flat_map(|one| &one.patches)
+                .any(|patch| chosen.contains(patch))
         };
         let touched_types = types.iter().copied().filter(is_touched).collect_vec();
         let uses = if options.no_uses { Vec::new() } else { uses::all(type_for_uses(run, &touched_types)?, &tree)? };

@@ -109,12 +109,11 @@ fn apply_does_what_git_does_in_any_order_once_and_revert_restores_every_byte() {
     assert!(contents(&folder) == stock);
     has(
         &apply(&folder, "--only dispatch,MOE").ok().out,
-        &["Applied moe.patch, dispatch.patch", "changes the arithmetic", "f16 or bf16"],
+        &["Applied moe.patch, dispatch.patch", "changes the arithmetic", "in bf16"],
     );
     assert!(!apply(&folder, "").ok().out.contains("arithmetic"));
     has(&apply(&folder, "").ok().out, &["Nothing to apply"]);
     assert!(sources(&folder) == sources(&by_git));
-    tool_in(&folder, "build --arch sm_90 --llama-cpp .").fails(1, &["has a moe.patch applied"]);
 
     apply(&folder, "--revert --only table").ok();
     apply(&folder, "--revert").ok();
@@ -300,7 +299,7 @@ fn a_run_that_measured_a_patched_checkout_goes_on_top_and_comes_out_alone() {
 
     let (tree, no_patches) = (Tree::open(Some(folder.path())).unwrap(), BTreeMap::new());
     assert_eq!(Checkout::new(&tree, &no_patches).measured_as(&measured).unpatched().unwrap().sources(), measured);
-    apply(&folder, "--only dispatch").fails(1, &["table.patch of a run for another GPU or other sources", "--force"]);
+    apply(&folder, "--only dispatch").fails(1, &["table.patch of another run for this generation", "--force"]);
     has(&apply_run(&second, &folder, "--revert").ok().out, &["Still applied, from another run: table.patch"]);
     assert!(contents(&folder) == with_table);
     apply(&folder, "--revert").ok();

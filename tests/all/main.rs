@@ -9,6 +9,7 @@ mod decision;
 mod downloaded;
 mod folders;
 mod following;
+mod generations;
 mod journal;
 mod leaders;
 mod limits;

@@ -23,7 +23,7 @@ fn stock_table(tree: &Tree, arch: &str) -> String {
     let arch = arch.parse().unwrap();
     let target = Target::new(tree, arch, arch.nominal_limits()).unwrap();
     let patcher = Patcher { tree, target: &target, tuning: &Tuning::new(), scope: TableScope::default() };
-    rust_table::render(&patcher, &Run::open(&REPLAYED).unwrap().header)
+    rust_table::render(&[(patcher, &Run::open(&REPLAYED).unwrap().header)])
 }
 
 #[test]

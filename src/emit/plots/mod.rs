@@ -12,7 +12,7 @@ use strum::VariantArray;
 
 use super::findings::ModelTime;
 use super::generation::{Bandwidth, Generation};
-use super::{Findings, PatchSet};
+use super::{Conclusion, Findings, PatchSet};
 use crate::domain::Model;
 use crate::journal::Run;
 use crate::journal::verification::Verification;
@@ -103,6 +103,11 @@ impl Plot {
         }
     }
 
+    /// With the name of the generation, if it shows one among several.
+    pub fn file_name(self, generation: Option<&str>) -> String {
+        generation.map_or(self.to_string(), |name| self.to_string().replace('.', &format!("-{name}.")))
+    }
+
     /// `None` if the run has nothing for it to show.
     fn render(self, findings: &Findings) -> Result<Option<String>> {
         let title = format!("{}, {}", self.title(), label(&findings.run.header.card.name, 40));
@@ -143,10 +148,13 @@ pub fn tokens(set: PatchSet) -> Result<Option<String>> {
 }
 
 /// Each plot's file name and text.
-pub fn render(findings: &Findings) -> Result<Vec<(String, String)>> {
+pub fn render(conclusion: &Conclusion) -> Result<Vec<(String, String)>> {
     let mut plots = Vec::new();
-    for plot in Plot::VARIANTS {
-        plots.extend(plot.render(findings)?.map(|text| (plot.to_string(), text)));
+    for (findings, plot) in conclusion.generations.iter().cartesian_product(Plot::VARIANTS) {
+        plots.extend(plot.render(findings)?.map(|text| (plot.file_name(findings.name), text)));
+    }
+    if conclusion.generations.len() > 1 {
+        plots.extend(tokens(conclusion.patch_set())?.map(|text| (Plot::Tokens.to_string(), text)));
     }
     Ok(plots)
 }

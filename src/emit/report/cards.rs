@@ -9,7 +9,7 @@ pub fn cards(findings: &Findings) -> String {
     if findings.others.is_empty() {
         return String::new();
     }
-    let line = |(index, card): (usize, &Findings)| {
+    let line = |card: &Findings| {
         let header = &card.run.header;
         let mean = |family: Family| {
             let results = card.results().filter(|result| result.point.family() == family);
@@ -18,7 +18,7 @@ pub fn cards(findings: &Findings) -> String {
         row([
             format!("{} ({})", escape(&header.card.name), header.card.arch),
             format!("{}; {}", escape(&header.card.driver), escape(&header.compiler)),
-            crate::emit::csv::file_name("results", index),
+            crate::emit::csv::file_name("results", card.card_index),
             mean(Family::Dense),
             mean(Family::Moe),
             card.worst().map_or("–".into(), |worst| with_interval(worst.estimate)),
@@ -32,7 +32,7 @@ pub fn cards(findings: &Findings) -> String {
         "## Per card\n\nEvery change was confirmed on each card, and loses on none. These are geometric means over the models' \
          operations. The sections below are the first card's.\n\n{}{}\n{}",
         head(&["Card", "Driver; compiler", "Points", "Dense", "MoE", "Worst point"], 3),
-        findings.cards().enumerate().map(line).collect::<String>(),
+        findings.cards().map(line).collect::<String>(),
         findings.others.iter().map(models).collect::<String>()
     )
 }

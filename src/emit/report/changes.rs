@@ -4,10 +4,11 @@ use itertools::Itertools;
 
 use crate::domain::{
     Block, Candidate, Check, Choice, Kernel, MAX_EXTRA_MEBIBYTES, MmvqKernel, Patch, RowSet, RowTable, Rows, Rule,
-    Setting, StreamK, Value, changed_widths,
+    Setting, StreamK, Tuning, Value, changed_widths,
 };
 use crate::emit::findings::mean_speedup;
 use crate::emit::{Findings, TypeFindings};
+use crate::levers::Patcher;
 use crate::markdown::{details, head, row, within};
 use crate::tune::results::PointResult;
 
@@ -26,8 +27,7 @@ fn section(title: &str, intro: &str, titles: &[&str], text_columns: usize, lines
 
 /// The sets of rows that the tuning has in the shared table, or in the others.
 fn row_sets<'a>(findings: &'a Findings, is_wanted: fn(RowTable) -> bool) -> Vec<(&'a TypeFindings, RowSet, &'a Rows)> {
-    let of_type =
-        |of_type: &'a TypeFindings| of_type.decision.tuning.rows.iter().map(move |(set, rows)| (of_type, *set, rows));
+    let of_type = |of_type: &'a TypeFindings| of_type.new.rows.iter().map(move |(set, rows)| (of_type, *set, rows));
     findings.types.iter().flat_map(of_type).filter(|(_, set, _)| is_wanted(set.table)).collect()
 }
 
@@ -62,9 +62,32 @@ pub fn changes(findings: &Findings) -> String {
     )
 }
 
+/// The standing rules that have lost to having none.
+fn dropped_rules(findings: &Findings) -> Vec<String> {
+    let mut lines = Vec::new();
+    for of_type in &findings.types {
+        let (standing, tuning) = (findings.case(of_type).standing(), &of_type.decision.tuning);
+        for (choice, rule) in standing.rules.iter().filter(|(choice, _)| !tuning.rules.contains_key(choice)) {
+            let mut with_it = tuning.clone();
+            with_it.rules.insert(*choice, rule.clone());
+            let results = findings.differing(of_type, &with_it);
+            let (patch, ty) = (format!("`{}`", choice.patch().file_name()), of_type.problem.ty.to_string());
+            lines.push(row([
+                patch,
+                format!("drops {}", choice.describe(rule)),
+                ty,
+                results.len().to_string(),
+                mean_of(&results),
+            ]));
+        }
+    }
+    lines
+}
+
 fn rules(findings: &Findings) -> Option<String> {
-    let (mut lines, patcher) = (Vec::new(), findings.patcher());
-    let choices = findings.tuning.values().flat_map(|tuned| tuned.rules.keys().copied());
+    let new: Tuning = findings.types.iter().map(|of_type| (of_type.problem.ty, of_type.new.clone())).collect();
+    let (mut lines, patcher) = (dropped_rules(findings), Patcher { tuning: &new, ..findings.patcher() });
+    let choices = new.values().flat_map(|tuned| tuned.rules.keys().copied());
     for choice in choices.filter(|choice| choice.patch() != Patch::Mmvq).sorted().dedup() {
         for pooled in patcher.rules(choice) {
             let mut results = Vec::new();
@@ -91,29 +114,34 @@ fn shared_rows(findings: &Findings) -> Option<String> {
     let mut lines = Vec::new();
     for (of_type, set, rows) in row_sets(findings, |table| table == RowTable::Shared) {
         let stock = findings.target.stock(of_type.problem.ty, set.fallback);
-        let results = findings.alone(of_type, Patch::Table);
+        let results = findings.with_only(of_type, &[Patch::Table]);
         for j in changed_widths(stock, rows) {
             let is_served = |result: &&PointResult| {
                 let side = if rows.contains_key(&j) { result.tuned } else { result.base };
                 !result.unchanged() && side.launch.row().is_some_and(|row| (row.j, row.fallback) == (j, set.fallback))
             };
             let [before, after] = [stock, rows].map(|rows| rows.get(&j).map_or("no row".into(), short));
-            lines.push(row([
-                name(of_type, set),
-                j.to_string(),
-                before,
-                after,
-                mean_of(results.iter().filter(is_served)),
-            ]));
+            let served = results.iter().filter(is_served).collect_vec();
+            let gain = if served.is_empty() { reason_for_row(findings, set).into() } else { mean_of(served) };
+            lines.push(row([name(of_type, set), j.to_string(), before, after, gain]));
         }
     }
     section(
         "Changed rows",
-        "In the table that dense and MoE share.",
+        "In the table that dense and MoE share. The speedup is that of `table.patch` alone, on the models and the grid.",
         &["Type", "J", "Stock", "Tuned", "Speedup"],
         4,
         lines,
     )
+}
+
+/// Why a row changes though no measured point gains by it.
+fn reason_for_row(findings: &Findings, set: RowSet) -> &'static str {
+    if set.fallback && findings.target.dialect.pairs_share_limit {
+        "shares its limit of shared memory with the row without fallback"
+    } else {
+        "keeps the other changes within the padding of the activations"
+    }
 }
 
 fn own_rows(findings: &Findings) -> Option<String> {
@@ -130,11 +158,11 @@ fn mmvq_blocks(findings: &Findings) -> Option<String> {
     let kernels = MmvqKernel::all().filter(|kernel| findings.types.iter().any(|one| !blocks(one, *kernel).is_empty()));
     let kernels = kernels.collect_vec();
     let line = |of_type: &TypeFindings| {
-        let changed =
-            findings.alone(of_type, Patch::Mmvq).into_iter().filter(|result| !result.unchanged()).collect_vec();
+        let mut changed = findings.with_only(of_type, &[Patch::Mmvq]);
+        changed.retain(|result| !result.unchanged());
         let by_kernel = kernels.iter().map(|kernel| blocks(of_type, *kernel));
         let cells = [of_type.problem.ty.to_string()].into_iter().chain(by_kernel).chain([mean_of(&changed)]);
-        of_type.decision.tuning.patches().contains(&Patch::Mmvq).then(|| row(cells))
+        of_type.new.patches().contains(&Patch::Mmvq).then(|| row(cells))
     };
     let titles = ["Type".into()].into_iter().chain(kernels.iter().map(MmvqKernel::to_string)).chain(["Speedup".into()]);
     let intro = "Warps × rows of a thread block; experts have that many warps per token. A launch takes the first \
@@ -149,9 +177,9 @@ fn mmvq_blocks(findings: &Findings) -> Option<String> {
     )
 }
 
-/// Empty if the kernel keeps upstream's.
+/// Empty if the kernel keeps stock's.
 fn blocks(of_type: &TypeFindings, kernel: MmvqKernel) -> String {
-    let describe = |choice: Choice| match of_type.decision.tuning.rules.get(&choice)? {
+    let describe = |choice: Choice| match of_type.new.rules.get(&choice)? {
         rule @ Rule { value: Value::Block(Block { warps, rows }), .. } => {
             Some(format!("{warps}×{rows} ({})", rule.describe_conditions()))
         }

@@ -4,6 +4,7 @@ pub mod amend;
 mod cards;
 mod changes;
 mod costs;
+mod first_pull_request;
 mod generality;
 mod generation;
 mod operations;
@@ -13,7 +14,11 @@ mod setup;
 mod unmeasured;
 mod verified;
 
-use super::Findings;
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+
+use super::{Conclusion, Findings};
 use crate::journal::Run;
 use crate::markdown::escape;
 
@@ -25,42 +30,90 @@ const OPERATIONS_BYTES_PER_TYPE: usize = 8000;
 
 pub const TITLE: &str = "# MMQ tuning: ";
 
-fn title(run: &Run) -> String {
-    let names = run.cards().map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch));
-    format!("{TITLE}{}\n", itertools::join(names, ", "))
+/// What a section gives way to when there is too little room. The first in this order goes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    Refused,
+    Changes,
+    Detail,
+    Result,
+    Always,
 }
 
-pub fn render(findings: &Findings) -> String {
-    let mut top = vec![title(findings.run), verified::warnings(findings.patch_set())];
-    if findings.run.header.replay {
-        top.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. No operation was measured for this report, and only what the recording confirmed can be proven here.\n".into());
+fn card_names<'a>(cards: impl Iterator<Item = &'a Run>) -> String {
+    cards.map(|run| format!("{} ({})", escape(&run.header.card.name), run.header.card.arch)).join(", ")
+}
+
+fn title(run: &Run) -> String {
+    format!("{TITLE}{}\n", card_names(run.cards()))
+}
+
+pub fn render(conclusion: &Conclusion) -> String {
+    let mut parts = vec![title(conclusion.run), verified::warnings(conclusion.patch_set())];
+    if conclusion.run.header.replay {
+        parts.push("> **This is a replay.** The search and the decision ran on the samples of a recorded run. No operation was measured for this report, and only what the recording confirmed can be proven here.\n".into());
     }
-    top.extend([
-        overview::summary(findings),
-        verified::models(findings.patch_set()),
-        cards::cards(findings),
-        overview::models(findings),
-        generation::generation(findings),
-        overview::carried(findings),
-        generality::generality(findings),
-        unmeasured::not_measured(findings),
-        overview::plots(findings),
-        overview::patches(findings),
-        costs::costs(findings),
-    ]);
-    let (setup, end) = (setup::setup(findings), setup::reproduce(findings));
-    // With many cards and verified models, these give way.
-    for section in [changes::changes(findings), refused::refused(findings)] {
-        if top.iter().chain([&section, &setup, &end]).map(String::len).sum::<usize>() < MAX_BYTES {
-            top.push(section);
-        } else if !section.is_empty() {
-            top.push(format!("{}\n\nLeft out for length.\n", section.lines().next().unwrap_or_default()));
+    let room = |parts: &[String]| MAX_BYTES.saturating_sub(parts.iter().map(|part| part.len() + 1).sum());
+    match &conclusion.generations[..] {
+        [only] => parts.push(sections(only, room(&parts))),
+        several => {
+            parts.extend(of_all_generations(conclusion));
+            let each = room(&parts) / several.len();
+            parts.extend(several.iter().map(|findings| of_one_generation(findings, each)));
         }
     }
-    top.push(setup);
-    top.retain(|section| !section.is_empty());
-    let top = top.join("\n");
-    let room = MAX_BYTES.saturating_sub(top.len() + end.len());
-    let operations = operations::tables(findings, room.min(findings.types.len() * OPERATIONS_BYTES_PER_TYPE));
-    crate::shareable::text(&[top, operations, end].join("\n"))
+    parts.retain(|part| !part.is_empty());
+    crate::shareable::text(&parts.join("\n"))
+}
+
+fn of_all_generations(conclusion: &Conclusion) -> [String; 2] {
+    let intro = "One set of patches serves these generations. Each was decided by itself, and its section shows the \
+                 patches as they would be for it alone.";
+    let set = conclusion.patch_set();
+    [format!("{intro}\n\n{}", costs::sizes(set)), verified::models(set) + &setup::verify_commands(set)]
+}
+
+/// Its sections, one level down.
+fn of_one_generation(findings: &Findings, budget: usize) -> String {
+    /// For the longer headings.
+    const MARGIN: usize = 100;
+    let cards = card_names(findings.cards().map(|card| card.run));
+    let top =
+        format!("## {}: {cards}\n\n{}", findings.target.arch.generation(), verified::warnings(findings.patch_set()));
+    let body = sections(findings, budget.saturating_sub(top.len() + MARGIN));
+    format!("{top}{}", body.replace("\n##", "\n###"))
+}
+
+/// All below the title, within `budget` bytes.
+fn sections(findings: &Findings, budget: usize) -> String {
+    let mut sections = vec![
+        (Rank::Always, overview::summary(findings)),
+        (Rank::Result, verified::models(findings.patch_set())),
+        (Rank::Result, cards::cards(findings)),
+        (Rank::Result, overview::models(findings)),
+        (Rank::Detail, generation::generation(findings)),
+        (Rank::Result, first_pull_request::first_pull_request(findings)),
+        (Rank::Detail, overview::carried(findings)),
+        (Rank::Detail, generality::generality(findings)),
+        (Rank::Result, unmeasured::not_measured(findings)),
+        (Rank::Always, overview::plots(findings)),
+        (Rank::Detail, overview::patches(findings)),
+        (Rank::Detail, costs::costs(findings)),
+        (Rank::Changes, changes::changes(findings)),
+        (Rank::Refused, refused::refused(findings)),
+        (Rank::Result, setup::setup(findings)),
+        (Rank::Result, setup::reproduce(findings)),
+    ];
+    sections.retain(|(_, text)| !text.is_empty());
+    let length = |sections: &[(Rank, String)]| sections.iter().map(|(_, text)| text.len() + 1).sum::<usize>();
+    while length(&sections) > budget {
+        let giving_way = sections.iter_mut().filter(|(rank, _)| *rank != Rank::Always);
+        let Some((rank, text)) = giving_way.min_by_key(|(rank, text)| (*rank, Reverse(text.len()))) else { break };
+        *text = format!("{}\n\nLeft out for length.\n", text.lines().next().unwrap_or_default());
+        *rank = Rank::Always;
+    }
+    let room = budget.saturating_sub(length(&sections)).min(findings.types.len() * OPERATIONS_BYTES_PER_TYPE);
+    let mut texts = sections.into_iter().map(|(_, text)| text).collect_vec();
+    texts.insert(texts.len() - 1, operations::tables(findings, room));
+    texts.join("\n")
 }

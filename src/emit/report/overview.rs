@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use crate::domain::stats::mean;
-use crate::domain::{Model, Patch, TypeTuning};
+use crate::domain::{Model, Patch};
 use crate::emit::carried::Outcome;
 use crate::emit::findings::{ModelTime, mean_speedup, prompts, speedup, with_interval};
 use crate::emit::generation::Generation;
@@ -63,14 +63,16 @@ fn gains(findings: &Findings) -> Vec<String> {
 pub fn summary(findings: &Findings) -> String {
     let mut lines = Vec::new();
     for patch in findings.patches.keys() {
-        let changed =
-            findings.types.iter().filter(|of_type| of_type.decision.tuning.only(&[*patch]) != TypeTuning::default());
+        let changed = findings.types.iter().filter(|of_type| of_type.patches.contains(patch));
         let changed = changed.map(|of_type| of_type.problem.ty).collect_vec();
         let types = if changed.len() > 6 { format!("{} types", changed.len()) } else { changed.iter().join(", ") };
         lines.push(format!("- `{}` {} for {types}.\n", patch.file_name(), purpose(*patch)));
     }
     if lines.is_empty() {
         lines.push("- **Nothing changes.** No candidate gains enough without a loss elsewhere.\n".into());
+    }
+    if !findings.target.standing.is_empty() {
+        lines.push("- The tree has rules of mmq-tune's for this generation already. They are part of stock, and stay unless they are beaten.\n".into());
     }
     lines.extend(
         findings
@@ -160,10 +162,11 @@ pub fn carried(findings: &Findings) -> String {
 }
 
 pub fn plots(findings: &Findings) -> String {
+    let [tflops, speedup, generation] = [TFLOPS, SPEEDUP, GENERATION].map(|plot| plot.file_name(findings.name));
     let mut text =
-        format!("## Plots\n\n![TFLOPS against ubatch]({TFLOPS})\n\n![Speedup by type and ubatch]({SPEEDUP})\n");
+        format!("## Plots\n\n![TFLOPS against ubatch]({tflops})\n\n![Speedup by type and ubatch]({speedup})\n");
     if plots::has_generation(findings) {
-        text += &format!("\n![GB/s in generation]({GENERATION})\n");
+        text += &format!("\n![GB/s in generation]({generation})\n");
     }
     text
 }

@@ -104,7 +104,7 @@ pub fn reproduce(findings: &Findings) -> String {
     let Findings { job, asked: policy, .. } = findings;
     let mut text = "## Reproduce\n\n".to_owned();
     text += &command(&job.arguments);
-    if !findings.others.is_empty() {
+    if !findings.whole.others.is_empty() {
         text += "\nRun it on each card, then `mmq-tune merge` the output folders.\n";
     }
     if *policy != job.policy {
@@ -119,6 +119,9 @@ pub fn reproduce(findings: &Findings) -> String {
         flags += if policy.allow_vgpr_overrun { " --allow-vgpr-overrun" } else { "" };
         if !policy.types.is_empty() {
             flags += &format!(" --types {}", policy.types.iter().join(","));
+        }
+        if !policy.only.is_empty() {
+            flags += &format!(" --only {}", policy.only.iter().join(","));
         }
         text += &format!("\nThen, on its output folder:\n\n{}", markdown::command(flags.split(' ')));
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 
-use crate::domain::{Family, Patch, Point, QuantType, RowTable, TableScope, TypeTuning};
+use crate::domain::{Family, Patch, Point, RowTable, TableScope};
 use crate::emit::{Findings, TypeFindings};
 use crate::markdown::{escape, within};
 use crate::upstream::Vendor;
@@ -39,7 +39,7 @@ fn other_gpus(Findings { target, policy, patches, .. }: &Findings) -> Vec<String
 fn fused_launches(findings: &Findings) -> Option<String> {
     let is_unmeasured = |of_type: &&TypeFindings| {
         findings.target.fused.contains(&of_type.problem.ty)
-            && of_type.decision.tuning != TypeTuning::STOCK
+            && !of_type.patches.is_empty()
             && !of_type.problem.shapes.iter().any(|shape| shape.op.is_gated())
     };
     let types = findings.types.iter().filter(is_unmeasured).map(|of_type| of_type.problem.ty).join(", ");
@@ -51,8 +51,8 @@ fn fused_launches(findings: &Findings) -> Option<String> {
 
 /// Real models have kinds of operation that the figures do not stand for.
 fn left_to_stock(findings: &Findings) -> Vec<String> {
-    let is_scaled = |ty: &QuantType| ty.can_have_scale() && findings.tuning[ty] != TypeTuning::STOCK;
-    let scaled = findings.tuning.keys().copied().filter(is_scaled).map(|ty| {
+    let changed = findings.types.iter().filter(|of_type| !of_type.patches.is_empty()).map(|of_type| of_type.problem.ty);
+    let scaled = changed.filter(|ty| ty.can_have_scale()).map(|ty| {
         format!("**{ty} weights with a scale, as converted models have.** The figures are of weights without one. Where a kernel applies the scale, only `table.patch` reaches it.")
     });
     let shared_expert = findings.patches.contains_key(&Patch::Mmvq).then(|| {
@@ -75,7 +75,7 @@ fn only_screened(findings: &Findings) -> Option<String> {
 
 fn whole_models(findings: &Findings) -> Vec<String> {
     let verified = findings.verified();
-    let tokens = match (verified.is_empty(), findings.run.verifications.is_empty()) {
+    let tokens = match (verified.is_empty(), findings.whole.verifications.is_empty()) {
         (true, true) => "Tokens per second of whole models.",
         (true, false) => "Tokens per second with these patches: `verify` ran on others.",
         (false, _) => "Tokens per second of other models and types than those in the first table.",
@@ -112,8 +112,8 @@ fn other_users_of_rows(findings: &Findings, family: Family) -> Option<String> {
 }
 
 fn unaudited_types(findings: &Findings) -> Option<String> {
-    let unaudited = findings.types.iter().filter(|TypeFindings { decision, evidence, .. }| {
-        decision.tuning != TypeTuning::STOCK && evidence.audit(&decision.tuning).is_none()
+    let unaudited = findings.types.iter().filter(|TypeFindings { decision, evidence, patches, .. }| {
+        !patches.is_empty() && evidence.audit(&decision.tuning).is_none()
     });
     let types = unaudited.map(|of_type| of_type.problem.ty).join(", ");
     (!types.is_empty()).then(|| {

@@ -130,7 +130,7 @@ pub fn models(set: PatchSet) -> String {
         within(4500, head(&titles.collect_vec(), 1), verified.iter().map(line), rest),
         speeds(set, &verified, &columns),
         evidence(set, &verified) + &uses(set, &verified),
-        if plots::has_tokens(set) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS) } else { String::new() },
+        if plots::has_tokens(set) { format!("![Tokens per second against ubatch]({})\n", plots::TOKENS.file_name(set.generation)) } else { String::new() },
         details("Every test, with its interval", &within(5000, String::new(), verified.iter().map(table), rest)),
     ]
     .join("\n")

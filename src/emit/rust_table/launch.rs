@@ -1,5 +1,6 @@
 //! The typed part of `mmq_config.rs`: `launch`, and what it must know of the unchanged tree.
 
+use anyhow::Result;
 use itertools::Itertools;
 
 use super::rules::number;
@@ -9,29 +10,35 @@ use crate::upstream::launches::{BlockRange, FewShapes, Launches, MmqRange, TypeL
 use crate::upstream::small_batches::{ByFamily, FEW_MAX_N, Few, Thresholds};
 use crate::upstream::{Target, Tree, Vendor};
 
-/// A tree whose launch code we cannot follow costs this part alone.
-pub fn render(tree: &Tree, target: &Target) -> String {
-    let Launches { mmq_grid, types } = match Launches::read(tree, target) {
-        Ok(launches) => launches,
-        Err(fault) => return format!("// This tree has no `launch`: {:?}\n", format!("{fault:#}")),
-    };
-    let each_type = |line: &dyn Fn(QuantType) -> String| types.keys().map(|ty| line(*ty)).collect::<String>();
-    let stock = |ty: QuantType| stock_line(ty, &target.small_batches.thresholds[&ty], &types[&ty]);
-    fill(
+pub fn render(tree: &Tree, targets: &[&Target]) -> Result<String> {
+    let all: Vec<Launches> = targets.iter().map(|target| Launches::read(tree, target)).try_collect()?;
+    let types = all.iter().flat_map(|launches| launches.types.keys().copied()).sorted().dedup().collect_vec();
+    Ok(fill(
         include_str!("launch.rs.in"),
         &[
-            ("VARIANTS", &each_type(&|ty| format!("    {},\n", variant(ty)))),
-            ("ALL", &types.keys().map(|ty| format!("WeightType::{}", variant(*ty))).join(", ")),
+            ("VARIANTS", &types.iter().map(|ty| format!("    {},\n", variant(*ty))).join("")),
+            ("ALL", &types.iter().map(|ty| format!("WeightType::{}", variant(*ty))).join(", ")),
+            ("NAMES", &super::quoted(&types)),
+            ("FEW_MAX_N", &FEW_MAX_N.to_string()),
+            ("BACK_ENDS", &targets.iter().zip(&all).map(|(target, launches)| back_end(target, launches)).join("")),
+        ],
+    ))
+}
+
+fn back_end(target: &Target, Launches { mmq_grid, types }: &Launches) -> String {
+    let stock = types.iter().map(|(ty, launches)| stock_line(*ty, &target.small_batches.thresholds[ty], launches));
+    fill(
+        include_str!("back_end.rs.in"),
+        &[
             ("WARP_SIZE", &target.arch.warp_size().to_string()),
             ("IS_NVIDIA", &(target.arch.vendor() == Vendor::Nvidia).to_string()),
             ("MMVQ_FUSES", &target.small_batches.mmvq_fuses.to_string()),
             ("MMVQ_FUSES_EXPERTS", &target.small_batches.mmvq_fuses_experts.to_string()),
-            ("FEW_MAX_N", &FEW_MAX_N.to_string()),
             ("TILE_ORDER", &format!("{:?}", mmq_grid.order)),
             ("LISTS_EXPERT_TILES", &mmq_grid.lists_expert_tiles.to_string()),
             ("COUNTS_WORK", &mmq_grid.counts_work.to_string()),
             ("HAS_GCN_RULES", &mmq_grid.has_gcn_rules.to_string()),
-            ("STOCK", &each_type(&stock)),
+            ("STOCK", &stock.collect::<String>()),
         ],
     )
 }
@@ -80,5 +87,5 @@ fn stock_line(ty: QuantType, thresholds: &Thresholds, launches: &TypeLaunches) -
         format!("mmq_max_n: &[{}]", launches.mmq.iter().map(mmq_range).join(", ")),
         format!("mmq_k_step: {}", launches.mmq_k_step),
     ];
-    format!("    Stock {{ {} }},\n", fields.join(", "))
+    format!("            Stock {{ {} }},\n", fields.join(", "))
 }

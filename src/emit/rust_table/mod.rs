@@ -10,34 +10,59 @@ use crate::journal::Header;
 use crate::levers::{FUSION_PERCENT, Patcher, fill};
 use crate::upstream::Target;
 
-pub fn render(patcher: &Patcher, header: &Header) -> String {
-    let target = patcher.target;
-    let fills_occupancy = patcher.rows(RowTable::Shared).iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled);
-    let rules = rules::all(patcher);
-    fill(
+/// One table for each generation, with the header of its first card.
+pub fn render(generations: &[(Patcher, &Header)]) -> String {
+    let launch =
+        launch::render(generations[0].0.tree, &generations.iter().map(|(patcher, _)| patcher.target).collect_vec());
+    let for_one_card = match generations {
+        [(patcher, header)] => for_one_card(patcher.target, header, launch.is_ok()),
+        _ => String::new(),
+    };
+    // A tree whose launch code we cannot follow costs this part alone.
+    let launch = launch.unwrap_or_else(|fault| format!("// This tree has no `launch`: {:?}\n", format!("{fault:#}")));
+    let text = fill(
         include_str!("mmq_config.rs.in"),
         &[
-            ("ARCH", &target.arch.to_string()),
-            ("FINGERPRINT", &format!("{:?}", header.sources.fingerprint)),
-            ("SMS", &target.limits.sms.to_string()),
-            ("SHARED", &target.limits.shared_per_block.to_string()),
-            ("STOCK_WIDTH", &rules::percent(target.moe_width).to_string()),
+            ("ARCHS", &generations.iter().map(|(patcher, _)| patcher.target.arch).join(", ")),
             ("FUSION_PERCENT", &FUSION_PERCENT.to_string()),
             ("LEAST_COLUMNS", &Narrowing::LEAST_COLUMNS.to_string()),
+            ("CACHE_TYPES", &quoted(&QuantType::of_cache())),
+            ("TABLES", &generations.iter().map(|(patcher, _)| table(patcher)).collect::<String>()),
+            ("FINGERPRINT", &format!("{:?}", generations[0].1.sources.fingerprint)),
+        ],
+    );
+    [text, launch, for_one_card].join("\n").trim_end().to_owned() + "\n"
+}
+
+fn table(patcher @ Patcher { target, .. }: &Patcher) -> String {
+    let rows = shared_rows(patcher);
+    let fills_occupancy = target.fills_stream_k || rows.iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled);
+    fill(
+        include_str!("table.rs.in"),
+        &[
+            ("ARCHS", &target.arch.siblings().map(|arch| format!("\"{arch}\"")).join(", ")),
+            ("SHARED", &target.limits.shared_per_block.to_string()),
+            ("STOCK_WIDTH", &rules::percent(target.moe_width).to_string()),
             ("STREAM_K", &fills_occupancy.to_string()),
             ("FUSED_TYPES", &quoted(&target.fused)),
-            ("CACHE_TYPES", &quoted(&QuantType::of_cache())),
-            ("RULES", &rules.iter().map(rules::Ranged::line).collect::<String>()),
-            ("MOE_RULES", &rules.iter().flat_map(|rule| rule.moe_rules(patcher.tuning)).collect::<String>()),
-            ("DISPATCH_RULES", &rules.iter().flat_map(rules::Ranged::dispatch_rules).collect::<String>()),
-            ("ROWS", &lines(target, shared_rows(patcher))),
+            ("RULES", &rules::all(patcher).iter().map(rules::Ranged::line).collect::<String>()),
+            ("ROWS", &lines(target, rows)),
             ("MOE_ROWS", &lines(target, patcher.rows(RowTable::Moe))),
             ("FUSED_ROWS", &lines(target, patcher.rows(RowTable::Fused))),
-            ("LAUNCH", &launch::render(patcher.tree, target)),
-            // The user's text goes in last, so that nothing in it is taken for a field.
-            ("CARD", &format!("{:?}", header.card.name)),
         ],
     )
+}
+
+/// The constants and functions that need no `Gpu`.
+fn for_one_card(target: &Target, header: &Header, has_launch: bool) -> String {
+    let launch = if has_launch { include_str!("one_card_launch.rs.in") } else { "" };
+    // The user's text goes in last, so that nothing in it is taken for a field.
+    let fields = [
+        ("ARCH", &*target.arch.to_string()),
+        ("SMS", &target.limits.sms.to_string()),
+        ("CARD", &format!("{:?}", header.card.name)),
+    ];
+    fill(include_str!("one_card.rs.in"), &fields) + launch
 }
 
 fn quoted<'a>(types: impl IntoIterator<Item = &'a QuantType>) -> String {
@@ -58,7 +83,7 @@ fn lines(target: &Target, rows: Vec<(QuantType, Row)>) -> String {
     let lines = rows.into_iter().map(|(ty, Row { fallback, j, setting })| {
         let (Setting { nthreads, occupancy, i, .. }, shared_bytes) = (setting, target.shared_bytes(ty, j, setting));
         format!(
-            "    row(\"{ty}\", {nthreads}, {occupancy}, {i}, {j}, {}, {fallback}, {shared_bytes}),\n",
+            "            row(\"{ty}\", {nthreads}, {occupancy}, {i}, {j}, {}, {fallback}, {shared_bytes}),\n",
             setting.splits_k()
         )
     });

@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 
 use crate::domain::{
-    Block, Choice, Comparison, Condition, Family, Kernel, MAX_SMALL_N, QuantType, Quantity, RowSet, RowTable, Tokens,
-    Tuning, Value, Width,
+    Block, Choice, Comparison, Condition, Family, Kernel, MAX_SMALL_N, QuantType, Quantity, Tokens, Value, Width,
 };
 use crate::levers::Patcher;
 use crate::levers::dispatch::{CROSSOVERS, Crossover};
@@ -107,14 +106,6 @@ impl Ranged {
         }
     }
 
-    fn range(&self, quantity: Quantity) -> Range {
-        self.ranges.get(&quantity).copied().unwrap_or(ANY)
-    }
-
-    fn tests_only(&self, quantities: &[Quantity]) -> bool {
-        self.ranges.keys().all(|quantity| quantities.contains(quantity))
-    }
-
     fn crossover(&self) -> Option<&'static Crossover> {
         CROSSOVERS.iter().find(|crossover| crossover.choice == self.choice)
     }
@@ -137,41 +128,9 @@ impl Ranged {
             Value::Yes => self.crossover().map_or("Bf16".into(), moves),
         };
         let when = self.ranges.iter().map(|(quantity, range)| format!("(Quantity::{quantity:?}, {range})")).join(", ");
-        format!("    Rule {{ types: &[{}], when: &[{when}], effect: Effect::{effect} }},\n", super::quoted(&self.types))
-    }
-
-    /// Its entries in `MOE_RULES`.
-    pub fn moe_rules(&self, tuning: &Tuning) -> Vec<String> {
-        let fits = self.choice == Choice::MoeWidth
-            && self.tests_only(&[Quantity::Experts, Quantity::N, Quantity::K, Quantity::Fallback]);
-        let (true, Value::Width(width)) = (fits, self.value) else { return Vec::new() };
-        let sets = RowTable::Moe
-            .sets()
-            .into_iter()
-            .filter(|set| u32::from(set.fallback) <= self.range(Quantity::Fallback).high);
-        let lines = self.types.iter().cartesian_product(sets).map(|(ty, set @ RowSet { fallback, .. })| {
-            format!(
-                "    MoeRule {{ ty: \"{ty}\", fallback: {fallback}, experts: ({}), max_n: {}, min_k: {}, width_percent: {}, own_rows: {} }},\n",
-                self.range(Quantity::Experts),
-                number(self.range(Quantity::N).high),
-                self.range(Quantity::K).low,
-                percent(width),
-                tuning[ty].rows.contains_key(&set)
-            )
-        });
-        lines.collect()
-    }
-
-    /// Its entries in `DISPATCH_RULES`.
-    pub fn dispatch_rules(&self) -> Vec<String> {
-        let fits = self.tests_only(&[Quantity::Experts, Quantity::N, Quantity::MebiWeights]);
-        let Some(Crossover { to: kernel, .. }) = self.crossover().filter(|_| fits) else { return Vec::new() };
-        let (experts, n, size) =
-            (self.range(Quantity::Experts), self.range(Quantity::N), self.range(Quantity::MebiWeights));
-        let size = (u64::from(size.low) << 20, ((u64::from(size.high) + 1) << 20) - 1);
-        let lines = self.types.iter().map(|ty| {
-            format!("    DispatchRule {{ ty: \"{ty}\", experts: ({experts}), size: {size:?}, n: ({n}), kernel: Kernel::{kernel:?} }},\n")
-        });
-        lines.collect()
+        format!(
+            "            Rule {{ types: &[{}], when: &[{when}], effect: Effect::{effect} }},\n",
+            super::quoted(&self.types)
+        )
     }
 }

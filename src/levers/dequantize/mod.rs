@@ -4,14 +4,20 @@
 //! launching those takes longer than the conversion, and than the matmul of a few hundred tokens. Many of these kernels
 //! also store two bytes at a time, far apart, which the largest thread block mends by gathering its output.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::cpp::{self, Names, Site};
+use super::cpp::{self, Names};
+use super::patcher::Pooled;
+use super::site::{self, Answer, Site};
+use super::standing::{Mark, Standing};
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
-use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Point, QuantType, Rule, TypeTuning, Value};
+use crate::domain::{BlasType, Choice, Kernel, LeverName, Patch, Point, QuantType, TypeTuning, Value};
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
+use crate::upstream::trace::Trace;
 use crate::upstream::{Anchor, Target};
 
 /// A thread block of this many blocks of weights gathers its output in shared memory, and stores it in wide pieces.
@@ -34,6 +40,29 @@ const CONVERSION: Anchor =
 const LAUNCH: Anchor = Anchor::in_function("convert.cu", "dequantize_row_@_cuda", "dequantize_block_@<<<nb, …, 0,");
 /// Where the patch has settled on its number of blocks.
 const ANSWER: Anchor = Anchor::in_file("convert.cu", "return nb % count == 0 ? count : 1;");
+
+const SITE: Site = Site {
+    choice: Choice::Dequantize,
+    file: "convert.cu",
+    function: "dequantize_blocks_per_cuda_block",
+    kind: &[],
+    names: Names::TYPE_ALONE,
+    answer: Answer::Value,
+};
+
+const TRACES: [Trace; 6] = [
+    Trace::Definition("static int dequantize_blocks_per_cuda_block("),
+    Trace::Definition("static __device__ __forceinline__ void dequantize_gathered("),
+    Trace::Piece("i = blockIdx.x*blockDim.y + threadIdx.y;", "i = blockIdx.x;"),
+    Trace::Piece(
+        "dequantize_gathered(yy + i*QK_K, [&](dst_t * y) { …(vx, i, y, threadIdx.x); });",
+        "$1(vx, i, yy + i*QK_K, threadIdx.x);",
+    ),
+    Trace::Statement("const int ny = …dequantize_blocks_per_cuda_block("),
+    Trace::Piece("<<<nb/ny, dim3(…, ny), …,", "<<<nb, $1, 0,"),
+];
+/// The earlier form has neither, and so reaches flash attention and builds for older GPUs.
+const NARROWINGS: [&str; 2] = ["ggml_cuda_highest_compiled_arch(cc) == cc", "nv_bfloat16> ? dequantize_blocks_per"];
 
 pub struct Dequantize;
 
@@ -111,20 +140,29 @@ impl Lever for Dequantize {
         source.prepend("convert.cu", "#include \"mmq-tune/module.h\"")
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        let guard = patcher.target.arch.host_test();
-        let site = Site { guard, names: Names::TYPE_ALONE, only_mmq_types: false, statement: &statement };
-        let mut edits = Vec::new();
-        for pooled in patcher.rules(Choice::Dequantize) {
-            let is_large = pooled.rule.value == Value::Blocks(GATHERING);
-            edits.extend(pooled.types.into_iter().map(|ty| Edit { ty, gathers: is_large && can_gather(ty) }));
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        let mut gathers: BTreeMap<QuantType, bool> = BTreeMap::new();
+        for Pooled { rule, types } in generations.iter().flat_map(|patcher| patcher.rules(Choice::Dequantize)) {
+            for ty in types {
+                *gathers.entry(ty).or_default() |= rule.value == Value::Blocks(GATHERING) && can_gather(ty);
+            }
         }
-        edit_kernels(&site.cases(patcher, Choice::Dequantize), &edits, source)
+        let edits = gathers.into_iter().map(|(ty, gathers)| Edit { ty, gathers }).collect_vec();
+        edit_kernels(&SITE.cases_of_all(generations).unwrap_or_default(), &edits, source)
     }
-}
 
-fn statement(rule: &Rule) -> String {
-    format!("return if_dividing({});", if let Value::Blocks(blocks) = rule.value { blocks } else { 1 })
+    fn mark(&self) -> Option<Mark> {
+        Some(Mark { files: &["convert.cu"], words: &[SITE.function, "dequantize_gathered", "nb/ny"] })
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        let text = source.text("convert.cu")?;
+        let is_of_earlier_form = !NARROWINGS.iter().any(|narrowing| text.contains(narrowing));
+        let mut standing = Standing { is_of_earlier_form, ..Standing::default() };
+        site::take_all_rules(&[SITE], source, &mut standing)?;
+        source.take_out("convert.cu", &TRACES)?;
+        Ok(standing)
+    }
 }
 
 /// Gives the kernels a second dimension, whose size `cases` decide.

@@ -3,13 +3,47 @@
 use anyhow::Result;
 
 use super::crossovers::FEW_TOKENS;
-use super::{crossovers_of, few_tokens_part, patch};
+use super::{crossovers_of, few_tokens_part};
 use crate::domain::{Choice, Family, Kernel, LeverName, MAX_SMALL_N, Patch, Point, TypeTuning, Value};
+use crate::levers::cpp::{Names, WITHOUT_IDS};
+use crate::levers::site::{self, Answer, Site};
+use crate::levers::standing::{Mark, Standing};
 use crate::levers::{Lever, Part, Patcher, RuleForm, Space};
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::Thresholds;
 use crate::upstream::{Anchor, Target, Vendor};
+
+const FILE: &str = "mmq-few.cu";
+const PREDICATE: &str = "ggml_cuda_should_use_mmq_few";
+const CONSTANT_START: Anchor = Anchor::in_function(FILE, PREDICATE, "const int min_ncols =");
+const VARIABLE_START: Anchor = Anchor::in_function(FILE, PREDICATE, "int min_ncols =");
+const CASES: Anchor = Anchor::in_function(FILE, PREDICATE, "if (min_ncols == 0 ||");
+
+const NAMES: Names = Names {
+    ty: "src0->type",
+    m: "src0->ne[1]",
+    k: "src0->ne[0]",
+    n: "ncols",
+    experts: "src0->ne[2]",
+    ..Names::TYPE_ALONE
+};
+const END: Site = Site {
+    choice: Choice::FewToMmq,
+    file: FILE,
+    function: PREDICATE,
+    kind: &WITHOUT_IDS,
+    names: NAMES,
+    answer: Answer::Fixed("return false;"),
+};
+const START: Site = Site {
+    choice: Choice::FewStart,
+    // At 0, upstream has found that the kernel cannot run.
+    kind: &[WITHOUT_IDS[0], WITHOUT_IDS[1], WITHOUT_IDS[2], "min_ncols > 0"],
+    answer: Answer::LeastN,
+    ..END
+};
+const SITES: [Site; 3] = [START, END, Site { choice: Choice::MoeFewToMmq, kind: &["ids"], ..END }];
 
 pub struct Few;
 
@@ -27,7 +61,7 @@ impl Lever for Few {
     }
 
     fn anchors<'a>(&self, _: LeverName, _: &'a Target) -> Vec<Anchor<'a>> {
-        patch::few_anchors()
+        vec![CONSTANT_START, CASES]
     }
 
     fn callers(&self, _: LeverName) -> Vec<Callers> {
@@ -40,8 +74,26 @@ impl Lever for Few {
         [start(space)].into_iter().chain(ends).filter(|_| space.allows(LeverName::Few)).collect()
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit_few(patcher, source)
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        if START.cases_of_all(generations).is_some() {
+            source.replace(CONSTANT_START, "int min_ncols =")?;
+        }
+        let mut cases = SITES.iter().filter_map(|site| site.cases_of_all(generations));
+        cases.try_for_each(|cases| source.insert_before(CASES, &cases))
+    }
+
+    /// Its cases have no word of their own.
+    fn mark(&self) -> Option<Mark> {
+        Some(Mark { files: &[FILE], words: &["ggml_cuda_highest_compiled_arch(cc) == cc &&"] })
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        let mut standing = Standing::default();
+        site::take_rules(&SITES, source, &mut standing)?;
+        if standing.rules.iter().any(|one| one.choice == Choice::FewStart) {
+            source.replace(VARIABLE_START, "const int     min_ncols =")?;
+        }
+        Ok(standing)
     }
 }
 

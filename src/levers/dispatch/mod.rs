@@ -4,10 +4,12 @@ mod crossovers;
 mod few;
 mod patch;
 mod predicates;
+mod sites;
 
 use anyhow::Result;
 
 use super::route::unfused_kernel;
+use super::standing::{Mark, Standing};
 use super::{Lever, Part, Patcher, Route, RuleForm, Space};
 use crate::domain::{BlasType, Choice, Family, Kernel, LeverName, Op, Patch, Pick, Point, TypeTuning, Value};
 use crate::upstream::callers::{self, Callers};
@@ -81,8 +83,16 @@ impl Lever for Dispatch {
         }
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit(patcher, source)
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        patch::edit(generations, source)
+    }
+
+    fn mark(&self) -> Option<Mark> {
+        Some(patch::MARK)
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        patch::take_out(source)
     }
 }
 

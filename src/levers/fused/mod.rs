@@ -7,6 +7,7 @@ mod patch;
 use anyhow::Result;
 use itertools::iproduct;
 
+use super::standing::{Mark, Standing};
 use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space, moe};
 use crate::domain::{Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width};
 use crate::upstream::callers::{self, Callers};
@@ -89,8 +90,16 @@ impl Lever for Fused {
         };
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit(patcher, source)
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        patch::edit(generations, source)
+    }
+
+    fn mark(&self) -> Option<Mark> {
+        Some(patch::MARK)
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        patch::take_out(source)
     }
 }
 

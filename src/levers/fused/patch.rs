@@ -5,12 +5,15 @@ use itertools::Itertools;
 
 use crate::domain::{Choice, Family, RowTable};
 use crate::levers::Patcher;
-use crate::levers::cpp::{self, Names, Site};
+use crate::levers::cpp::{self, Names};
 use crate::levers::own_table::{self, Places};
 use crate::levers::predicate::{Call, Predicate};
+use crate::levers::site::{self, Answer, Site};
+use crate::levers::standing::{Mark, Standing};
 use crate::upstream::callers::{FUSION_IS_EFFICIENT, SHOULD_FUSE_MMQ};
 use crate::upstream::dialect::HOST;
 use crate::upstream::edit::Edited;
+use crate::upstream::trace::Trace;
 use crate::upstream::{Anchor, Target};
 
 const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
@@ -45,13 +48,22 @@ const NAMES: Names = Names {
     sms: "ggml_cuda_info().devices[device].nsm",
     ..Names::TYPE_ALONE
 };
+const DENSE: Site = Site {
+    choice: Choice::FuseDense,
+    file: "mmq.cu",
+    function: "ggml_cuda_mmq_get_fused_ncols",
+    kind: &cpp::WITHOUT_IDS,
+    names: NAMES,
+    answer: Answer::Value,
+};
+const SITES: [Site; 2] = [DENSE, Site { choice: Choice::FuseMoe, kind: &["ids"], ..DENSE }];
 const ALWAYS_FUSE: &str = "\
 if (op && ggml_cuda_mmq_get_fused_ncols(op->src[0], op->src[1], op->src[2], device) > 0) {
     return true;
 }";
 const TAKE_ROW: &str = "\
 const int64_t ncols_fused = gate && !fusion->x_scale ? ggml_cuda_mmq_get_fused_ncols(src0, src1, ids, id) : 0;
-const ggml_cuda_mmq_config config_fused = ggml_cuda_mmq_get_fused_config(src0->type, fallback, ncols_fused);
+const ggml_cuda_mmq_config config_fused = ggml_cuda_mmq_get_fused_config(src0->type, fallback, cc, ncols_fused);
 if (config_fused.type != GGML_TYPE_COUNT) {
     J_best        = config_fused.J;
     nthreads_best = config_fused.nthreads;
@@ -61,26 +73,49 @@ const LAUNCH: &str = "if (config_fused.type != GGML_TYPE_COUNT) {
     return;
 }";
 
+pub const MARK: Mark =
+    Mark { files: &["mmq.cu", "mmq.cuh"], words: &["fused_ncols", "config_fused", "GGML_CUDA_MMQ_FUSED"] };
+const TRACES: [Trace; 6] = [
+    Trace::Definition("static int64_t ggml_cuda_mmq_get_fused_ncols("),
+    Trace::Statement("if (op && ggml_cuda_mmq_get_fused_ncols("),
+    Trace::Statement("if (ggml_cuda_mmq_get_fused_ncols("),
+    Trace::Statement("const int64_t ncols_fused ="),
+    Trace::Statement("const ggml_cuda_mmq_config config_fused ="),
+    Trace::Statement("if (config_fused.type"),
+];
+/// The earlier form is told an operation's sizes, and not its tensors.
+const EARLIER_FORM: Anchor = Anchor::in_file("mmq.cu", "ggml_cuda_mmq_get_fused_ncols(ggml_type type");
+const EARLIER_NAMES: Names = Names { ty: "type", m: "nrows_x", experts: "nchannels", ..NAMES };
+const EARLIER_SITES: [Site; 2] = [
+    Site { kind: &["nchannels == 1"], names: EARLIER_NAMES, ..SITES[0] },
+    Site { kind: &["nchannels > 1"], names: EARLIER_NAMES, ..SITES[1] },
+];
+
 pub fn anchors(target: &Target) -> Vec<Anchor<'static>> {
     let own = [FUSED_KERNEL, RULE_PLACE, BEFORE_TEST, STOCK_TEST, AFTER_J, DENSE_ARGUMENTS, MOE_ARGUMENTS];
     own.into_iter().chain(PLACES.anchors()).chain(FUSES.anchors(target)).collect()
 }
 
-pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
-    let dense = format!("!ids && {}", cpp::ONE_WHOLE_MATRIX);
-    let cases = [(Choice::FuseDense, &*dense), (Choice::FuseMoe, "ids")].map(|(choice, kind)| {
-        let guard = format!("{} && {kind}", patcher.target.arch.host_test());
-        let site =
-            Site { guard, names: NAMES, only_mmq_types: false, statement: &|rule| cpp::return_width(rule, NAMES.n) };
-        site.cases(patcher, choice)
-    });
-    let cases = cases.iter().filter(|cases| !cases.is_empty()).join("\n");
-    let cases = cpp::where_compiled_code_is_known(patcher.target.arch, &cases);
+pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
+    // Only NVIDIA's GPUs fuse.
+    let target = generations[0].target;
+    let cases = SITES.iter().filter_map(|site| site.cases_of_all(generations)).join("\n");
+    let cases = cpp::where_compiled_code_is_known(target.arch, &cases);
     source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
     source.insert_after(BEFORE_TEST, ALWAYS_FUSE)?;
-    FUSES.pass_operation(&[Family::Dense], &str::to_owned, patcher.target, source)?;
+    FUSES.pass_operation(&[Family::Dense], &str::to_owned, target, source)?;
     source.insert_after(AFTER_J, TAKE_ROW)?;
     source.insert_after(DENSE_ARGUMENTS, LAUNCH)?;
     source.insert_after(MOE_ARGUMENTS, LAUNCH)?;
-    own_table::add(patcher, RowTable::Fused, "a fused gate and up", &PLACES, source)
+    own_table::add(generations, RowTable::Fused, "a fused gate and up", &PLACES, source)
+}
+
+pub fn take_out(source: &mut Edited) -> Result<Standing> {
+    let mut standing = Standing { is_of_earlier_form: source.has(EARLIER_FORM), ..Standing::default() };
+    let sites = if standing.is_of_earlier_form { EARLIER_SITES } else { SITES };
+    site::take_all_rules(&sites, source, &mut standing)?;
+    own_table::take_out(RowTable::Fused, source, &mut standing)?;
+    source.take_out("mmq.cu", &TRACES)?;
+    FUSES.take_operation_back(&str::to_owned, source)?;
+    Ok(standing)
 }

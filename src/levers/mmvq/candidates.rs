@@ -36,14 +36,13 @@ pub fn note_blocks(source: &mut Edited) -> Result<()> {
 pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
     note_blocks(source)?;
     let mut patched = source.clone();
-    patch::edit(target, &mut patched)?;
+    patch::edit(&[target.arch], "mt_takes_block(nwarps, nrows)", &mut patched)?;
     source.write(MMVQ_BLOCKS_SOURCE, patched.text(FILE)?.to_owned());
 
     let rows_of = |kernel: MmvqKernel| {
         let rules = blocks(kernel.tokens).into_iter().map(|block| Rule::always(Value::Block(block)));
         rules.filter_map(|rule| table::row("type", kernel, &rule)).collect_vec()
     };
-    let table = table::file(target, MmvqKernel::all().flat_map(rows_of), "mt_takes_block(nwarps, nrows)");
-    source.write(&table::file_name(target), table);
+    source.write(&table::file_name(target.arch), table::file(target.arch, MmvqKernel::all().flat_map(rows_of)));
     Ok(())
 }

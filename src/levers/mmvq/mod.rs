@@ -9,6 +9,7 @@ mod table;
 
 use anyhow::Result;
 
+use super::standing::{Mark, Standing};
 use super::{Bound, Lever, Part, Patcher, Route, RuleForm, Space};
 use crate::domain::{
     Block, Choice, Kernel, LeverName, MAX_SMALL_N, MmvqKernel, Patch, Point, Quantity, Tokens, TypeTuning, Value,
@@ -16,7 +17,7 @@ use crate::domain::{
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
-use crate::upstream::{Anchor, Target};
+use crate::upstream::{Anchor, Arch, Target};
 
 const ENOUGH_ROWS: Bound = Bound::at_least(Quantity::Rows, &[65536, 16384, 8192, 6144, 4096, 3072, 2048, 1024]);
 const MIN_K: Bound = Bound::at_least(Quantity::K, &[8192, 4096, 3072, 2048, 1536, 1024]);
@@ -75,10 +76,20 @@ impl Lever for Mmvq {
         candidates::note_blocks(source)
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit(patcher.target, source)?;
-        source.write(&table::file_name(patcher.target), table::render(patcher));
-        Ok(())
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        for patcher in generations {
+            source.write(&table::file_name(patcher.target.arch), table::render(patcher));
+        }
+        let archs: Vec<Arch> = generations.iter().map(|patcher| patcher.target.arch).collect();
+        patch::edit(&archs, patch::WITHIN_BOUNDS, source)
+    }
+
+    fn mark(&self) -> Option<Mark> {
+        Some(patch::MARK)
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        patch::take_out(source)
     }
 }
 

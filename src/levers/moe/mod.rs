@@ -4,6 +4,7 @@ mod patch;
 
 use anyhow::Result;
 
+use super::standing::{Mark, Standing};
 use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space};
 use crate::domain::{
     Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width, select,
@@ -69,8 +70,16 @@ impl Lever for Moe {
         }
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit(patcher, source)
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        patch::edit(generations, source)
+    }
+
+    fn mark(&self) -> Option<Mark> {
+        Some(patch::MARK)
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        patch::take_out(source)
     }
 }
 

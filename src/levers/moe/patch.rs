@@ -1,14 +1,18 @@
 //! `moe.patch`
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use crate::domain::{Choice, RowTable};
-use crate::levers::cpp::{self, Names, Site};
+use crate::levers::cpp::{self, Names};
 use crate::levers::own_table::{self, Places};
+use crate::levers::site::{self, Answer, Site};
+use crate::levers::standing::{Mark, Standing};
 use crate::levers::{Patcher, reach};
 use crate::upstream::Anchor;
-use crate::upstream::dialect::{Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, PICKS_J, Selector};
+use crate::upstream::dialect::{Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, OUR_WIDTHS, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
+use crate::upstream::trace::Trace;
 
 const GET_CONFIG: &str = "ggml_cuda_mmq_get_config";
 const PLACES: Places = Places {
@@ -43,8 +47,37 @@ const NAMES: Names = Names {
     used: "ids->ne[0]",
     ..Names::TYPE_ALONE
 };
+const SITE: Site = Site {
+    choice: Choice::MoeWidth,
+    file: "mmq.cu",
+    function: "ggml_cuda_mmq_get_moe_ncols",
+    kind: &[],
+    names: NAMES,
+    answer: Answer::Value,
+};
+const WIDTH_FIELD: &str = "int64_t ncols_opt; // the width that J is chosen for";
 const TAKE_WIDTH: &str = "ncols_opt = ncols_moe > 0 ? ncols_moe : ncols_opt;";
 const HAS_ROW: &str = "config_moe.type != GGML_TYPE_COUNT";
+
+pub const MARK: Mark = Mark { files: &["mmq.cu", "mmq.cuh"], words: &["ncols_moe", "config_moe", "GGML_CUDA_MMQ_MOE"] };
+const TRACES: [Trace; 6] = [
+    Trace::Definition("static int64_t ggml_cuda_mmq_get_moe_ncols("),
+    Trace::Statement("const int64_t ncols_moe ="),
+    Trace::Statement("const ggml_cuda_mmq_config config_moe ="),
+    OUR_WIDTHS[1],
+    Trace::Statement("if (config_moe.type"),
+    Trace::Piece("(ncols_moe > 0 ? 128 : ggml_cuda_mmq_get_J_max(…))", "ggml_cuda_mmq_get_J_max($1)"),
+];
+/// Of [`WIDTH_FIELD`], in the header and in the source.
+const TRACES_OF_FIELD: [Trace; 2] =
+    [Trace::Statement("int64_t ncols_opt;"), Trace::Piece("args.ncols_opt", "args.ncols_max")];
+const TRACES_OF_ARGUMENTS: [Trace; 3] = [
+    Trace::Piece("ne1, ne1};", "ne1};"),
+    Trace::Piece("ne12, ncols_opt};", "ne12};"),
+    Trace::Statement("int64_t ncols_opt = ne12;"),
+];
+/// The earlier form has its cases in every build.
+const EARLIER_FORM: Anchor = Anchor::in_file("mmq.cu", "ggml_cuda_mmq_get_moe_ncols(…ids, const int cc)");
 
 pub fn width_anchors(dialect: Dialect) -> Vec<Anchor<'static>> {
     match dialect.selector {
@@ -67,31 +100,27 @@ pub fn row_anchors() -> Vec<Anchor<'static>> {
     PLACES.anchors().into_iter().chain([LAUNCH]).collect()
 }
 
-pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
-    let (dialect, has_rows) = (patcher.target.dialect, !patcher.rows(RowTable::Moe).is_empty());
-    let site = Site {
-        guard: patcher.target.arch.host_test(),
-        names: NAMES,
-        only_mmq_types: true,
-        statement: &|rule| cpp::return_width(rule, NAMES.n),
-    };
-    let cases = cpp::where_compiled_code_is_known(patcher.target.arch, &site.cases(patcher, Choice::MoeWidth));
+pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
+    let dialect = generations[0].target.dialect;
+    let has_rows = generations.iter().any(|patcher| !patcher.rows(RowTable::Moe).is_empty());
+    let of_generation =
+        |patcher: &Patcher| Some(cpp::where_compiled_code_is_known(patcher.target.arch, &SITE.cases(patcher)?));
+    let cases = generations.iter().filter_map(of_generation).join("\n");
     source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
 
     let width = "ggml_cuda_mmq_get_moe_ncols(src0, ids, cc)";
     let has_ids = if dialect.selector == Selector::Host { "ids && " } else { "" };
-    let tests = format!("{has_ids}{}", reach::is_usual_launch(patcher.target));
+    let tests = format!("{has_ids}{}", reach::is_usual_launch(generations));
     let mut lookup = match tests.strip_suffix(" && ") {
         Some(test) => format!("const int64_t ncols_moe = {test} ? {width} : 0;\n"),
         None => format!("const int64_t ncols_moe = {width};\n"),
     };
     if has_rows {
-        lookup +=
-            "const ggml_cuda_mmq_config config_moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, ncols_moe);\n";
+        lookup += "const ggml_cuda_mmq_config config_moe = ggml_cuda_mmq_get_moe_config(src0->type, fallback, cc, ncols_moe);\n";
         let launch =
             format!("if ({HAS_ROW}) {{\n    ggml_cuda_mul_mat_q_moe(ctx, args, config_moe, stream);\n    return;\n}}");
         source.insert_before(LAUNCH, &launch)?;
-        own_table::add(patcher, RowTable::Moe, "MUL_MAT_ID", &PLACES, source)?;
+        own_table::add(generations, RowTable::Moe, "MUL_MAT_ID", &PLACES, source)?;
     }
     if dialect.selector == Selector::Host {
         source.insert_before(BEFORE_J, &lookup)?;
@@ -112,7 +141,7 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
 fn pass_width_to_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()> {
     source.replace(MOE_PADDING, &format!("(ncols_moe > 0 ? 128 : {})", source.quote(MOE_PADDING)?))?;
     if dialect.selector == Selector::Tokens {
-        source.insert_after(LAST_ARGUMENT, "int64_t ncols_opt; // the width that J is chosen for")?;
+        source.insert_after(LAST_ARGUMENT, WIDTH_FIELD)?;
         source.replace(WIDTH_IN_SWITCH, "args.ncols_opt")?;
         source.replace(DENSE_ARGUMENTS, "ne1, ne1};")?;
         source.replace(MOE_ARGUMENTS, "ne12, ncols_opt};")?;
@@ -120,4 +149,16 @@ fn pass_width_to_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()>
     }
     let last_setter = if source.has(CONDITIONAL_WIDTH) { CONDITIONAL_WIDTH } else { FIRST_MOE_WIDTH };
     source.insert_after(last_setter, TAKE_WIDTH)
+}
+
+pub fn take_out(source: &mut Edited) -> Result<Standing> {
+    let mut standing = Standing { is_of_earlier_form: source.has(EARLIER_FORM), ..Standing::default() };
+    site::take_all_rules(&[SITE], source, &mut standing)?;
+    own_table::take_out(RowTable::Moe, source, &mut standing)?;
+    source.take_out("mmq.cu", &TRACES)?;
+    if source.text("mmq.cuh")?.contains(WIDTH_FIELD) {
+        source.take_out("mmq.cuh", &TRACES_OF_FIELD)?;
+        source.take_out("mmq.cu", &TRACES_OF_ARGUMENTS)?;
+    }
+    Ok(standing)
 }

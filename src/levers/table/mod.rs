@@ -12,7 +12,7 @@ use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Vendor};
 
-pub use patch::tuned_table;
+pub use patch::{check_are_apart, tuned_table};
 
 pub struct Table;
 
@@ -24,11 +24,13 @@ impl Lever for Table {
     /// On NVIDIA, upstream launches one stream-k block per SM. Launching as many as the occupancy leaves stock as it
     /// is only while all its stream-k rows have occupancy 1, and other generations only if they keep their table.
     fn is_offered(&self, name: LeverName, Space { target, policy }: &Space) -> bool {
-        let mut stock = target.types.values().flat_map(|rows| rows.plain.values().chain(rows.fallback.values()));
+        let shared = target.types.values().flat_map(|rows| [&rows.plain, &rows.fallback]);
+        let standing = target.standing.values().flat_map(|tuned| tuned.rows.values());
+        let mut stock = shared.chain(standing).flat_map(|rows| rows.values());
         name == LeverName::Table
             || (target.arch.vendor() == Vendor::Nvidia
                 && policy.scope == TableScope::Generation
-                && stock.all(|setting| setting.occupancy == 1 || !setting.splits_k()))
+                && (target.fills_stream_k || stock.all(|setting| setting.occupancy == 1 || !setting.splits_k())))
     }
 
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
@@ -53,11 +55,14 @@ impl Lever for Table {
     }
 
     fn instrument(&self, name: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
-        if name == LeverName::StreamK { patch::multiply_blocks(target, source, "mt_stream_k_blocks()") } else { Ok(()) }
+        if name != LeverName::StreamK || target.fills_stream_k {
+            return Ok(());
+        }
+        patch::multiply_blocks(target, source, "mt_stream_k_blocks()")
     }
 
-    fn edit(&self, patcher: &Patcher, source: &mut Edited) -> Result<()> {
-        patch::edit(patcher, source)
+    fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
+        generations.iter().try_for_each(|patcher| patch::edit(patcher, source))
     }
 }
 

@@ -1,6 +1,7 @@
 //! `table.patch`
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
 
 use crate::domain::{RowSet, RowTable, StreamK, TableScope, changed_widths};
 use crate::levers::{Patcher, cpp};
@@ -81,6 +82,21 @@ pub fn tuned_table(patcher: &Patcher) -> (String, String) {
     (file_name(&table.name), table.render(&row_edits(patcher)))
 }
 
+/// Fails if one generation's patch edits a table that another has measured as its stock.
+pub fn check_are_apart(generations: &[Patcher]) -> Result<()> {
+    for [one, other] in generations.iter().permutations(2).filter_map(|pair| <[&Patcher; 2]>::try_from(pair).ok()) {
+        let name = destination(one).name;
+        ensure!(
+            row_edits(one).is_empty() || other.target.tables.iter().all(|table| table.name != name),
+            "the table.patch for {} edits {}, whose rows the run for {} has measured; apply the first, and sweep the second on top of it",
+            one.target.arch,
+            file_name(&name),
+            other.target.arch
+        );
+    }
+    Ok(())
+}
+
 pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     let (target, table) = (patcher.target, destination(patcher));
     let (name, text) = tuned_table(patcher);
@@ -88,11 +104,12 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     if table.name != target.tables[0].name {
         put_in_front(target, &table, source)?;
     }
-    if target.dialect.pairs_share_limit && splits_a_pair(patcher) {
+    if target.dialect.pairs_share_limit && splits_a_pair(patcher) && source.has(FALLBACK_LIMIT) {
         source.remove(FALLBACK_LIMIT)?;
         source.replace(PLAIN_LIMIT, "(mul_mat_q<type, J, fallback")?;
     }
-    if patcher.rows(RowTable::Shared).iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled) {
+    let fills = patcher.rows(RowTable::Shared).iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled);
+    if fills && !target.fills_stream_k {
         // The blocks go with the rows, which a later GPU takes too when it runs this one's code.
         multiply_blocks(target, source, &format!("({} ? config.occupancy : 1)", target.arch.compiled_test()))?;
     }

@@ -27,7 +27,7 @@ impl Search<'_> {
     /// Says whether nothing new speaks against this type's part of `tuning`.
     fn audit(&mut self, tuning: &Tuning) -> Result<bool> {
         let own = &tuning[&self.problem.ty];
-        if *own == TypeTuning::STOCK || self.evidence.audit(own).is_some() {
+        if own == self.case().standing() || self.evidence.audit(own).is_some() {
             return Ok(true);
         }
         let request = AuditRequest { tuning: tuning.clone(), points: self.telling_points(own) };

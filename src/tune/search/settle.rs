@@ -6,6 +6,7 @@ use itertools::Itertools;
 use super::{CONFIRM_ROUNDS, Search, audit};
 use crate::domain::TypeTuning;
 use crate::levers::Part;
+use crate::tune::challenge::Challenge;
 use crate::tune::decide::{Draft, decide_part};
 use crate::tune::judge::{Judge, Mode};
 use crate::turns;
@@ -13,7 +14,7 @@ use crate::turns;
 /// Samples for a later part can overturn an earlier one, which is rare.
 const MOST_PASSES: usize = 4;
 
-/// Confirms what pooling the types' rules changes for each, and audits the patches.
+/// Confirms what pooling the types' rules changes for each and what beats the standing rules, and audits the patches.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
     let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
     for _ in 0..MOST_PASSES {
@@ -21,6 +22,9 @@ pub fn settle(searches: &mut [Search]) -> Result<()> {
         for part in &parts {
             has_measured |= confirm_pooled(searches, part, &mut tunings)?;
         }
+        let challenged =
+            turns::each(searches.iter_mut().zip(&tunings), |(search, fresh)| confirm_challenge(search, fresh));
+        has_measured |= challenged.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true);
         if !has_measured {
             break;
         }
@@ -45,4 +49,16 @@ fn confirm_pooled(searches: &mut [Search], part: &Part, tunings: &mut Vec<TypeTu
         sampled.into_iter().collect::<Result<()>>()?;
     }
     Ok(has_measured)
+}
+
+/// Measures what it takes to hold `fresh` against the standing tuning. Says whether that took any samples.
+fn confirm_challenge(search: &mut Search, fresh: &TypeTuning) -> Result<bool> {
+    for round in 0..CONFIRM_ROUNDS {
+        let needs = Challenge::new(&[Judge::new(search.case(), Mode::Exploring)], fresh).needs;
+        if needs.is_empty() {
+            return Ok(round > 0);
+        }
+        search.sample_more(needs.into_iter().collect())?;
+    }
+    Ok(true)
 }

@@ -26,6 +26,7 @@ pub struct FileDiff {
     /// Below ggml's root.
     pub path: String,
     pub adds_file: bool,
+    removes_file: bool,
     hunks: Vec<Hunk>,
 }
 
@@ -63,7 +64,12 @@ impl PatchFile {
     /// On an error, `files` may have a part of the patch.
     pub fn apply(&self, files: &mut Files) -> Result<()> {
         for diff in &self.diffs {
-            files.insert(diff.path.clone(), diff.applied_to(files)?);
+            let text = diff.applied_to(files)?;
+            if diff.removes_file {
+                files.remove(&diff.path);
+            } else {
+                files.insert(diff.path.clone(), text);
+            }
         }
         Ok(())
     }
@@ -87,7 +93,9 @@ impl FileDiff {
         let path = path.with_context(|| format!("`{title}` names no source file in {CUDA_DIR}"))?;
         let hunks: Vec<Hunk> = sections(&section, "@@ ").into_iter().map(Hunk::parse).try_collect()?;
         ensure!(!hunks.is_empty(), "it has no changes for {path}");
-        Ok(FileDiff { path, adds_file: section.contains("\nnew file mode "), hunks })
+        let (adds_file, removes_file) =
+            (section.contains("\nnew file mode "), section.contains("\ndeleted file mode "));
+        Ok(FileDiff { path, adds_file, removes_file, hunks })
     }
 
     /// The file's text with this diff. An added file gets the line ends of `mmq.cuh`, which every tree has.
@@ -99,11 +107,16 @@ impl FileDiff {
             return self.added_file().map(|text| line_ends.convert(&text)).context("it is damaged");
         }
         let text = files.get(&self.path).with_context(|| format!("{name} is missing"))?;
-        self.edit(text, Direction::Forward).with_context(|| format!("{name} has changed where the patch edits it"))
+        let edited = self.edit(text, Direction::Forward).filter(|rest| !self.removes_file || rest.is_empty());
+        edited.with_context(|| format!("{name} has changed where the patch edits it"))
     }
 
     /// Takes this diff out of `files`. If that cannot be done, it changes nothing and returns false.
     pub fn take_back(&self, files: &mut Files) -> bool {
+        if self.removes_file {
+            let restored = self.edit("", Direction::Back).filter(|_| !files.contains_key(&self.path));
+            return restored.map(|text| files.insert(self.path.clone(), text)).is_some();
+        }
         let Some(text) = files.get(&self.path) else { return false };
         if self.adds_file {
             let is_ours = self.added_file().is_some_and(|added| LineEnds::are_all_that_differs(&added, text));

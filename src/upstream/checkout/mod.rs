@@ -8,6 +8,7 @@ mod diff;
 pub(super) mod line_ends;
 mod plan;
 mod record;
+mod stack;
 mod survey;
 mod write;
 
@@ -24,6 +25,7 @@ use survey::Survey;
 
 pub use plan::{Plan, RunPatches, names};
 pub use record::Origin;
+pub use stack::{Restack, Restacker};
 pub use write::Locked;
 
 /// A tree's files, by path below ggml's root.

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 
 use super::record::{Entry, Origin};
+use super::stack::{Layer, Restacker, shares_generation, stacked};
 use super::survey::{Found, State, Survey};
 use super::{Changes, Locked, changes_to, patched};
 use crate::domain::Patch;
@@ -60,7 +61,7 @@ impl RunPatches {
 
 impl Plan {
     /// Gives the checkout the run's patches, in place of any earlier versions. An empty `only` means all.
-    pub fn apply(checkout: &Locked, run: &RunPatches, only: &[Patch], force: bool) -> Result<Plan> {
+    pub fn apply(checkout: &Locked, run: &RunPatches, only: &[Patch], force: bool, restack: Restacker) -> Result<Plan> {
         let tree = &checkout.tree;
         let survey = Survey::above(&run.sources, &tree.files, &checkout.record.patches, &run.entries);
         let (mut plan, mut own, mut others) = (Plan::default(), Vec::new(), Vec::new());
@@ -70,7 +71,7 @@ impl Plan {
             match state {
                 State::Edited { paths } if is_affected => bail!("nothing was changed: {}", edited(tree, entry, paths)),
                 State::Whole if is_affected && !run.holds(entry) => _ = plan.reverted.insert(entry.patch),
-                State::Whole if is_own => own.push(entry.clone()),
+                State::Whole if is_own => own.push(entry.as_in_run(&survey.base)?),
                 State::Whole => others.push(entry.clone()),
                 _ => {}
             }
@@ -85,8 +86,16 @@ impl Plan {
 
         let changed = paths_in(tree, &run.sources.changed_in(&survey.base));
         let with_what_fits = |error: anyhow::Error| anyhow!("{error:#}\n{}", what_fits(&survey, run));
+        let (mut layers, own_archs) = (layers_of(&survey, &others), run.origin.archs());
+        let is_rival = |entry: &&Entry| entry.origin.iter().any(|other| shares_generation(&other.archs(), &own_archs));
+        let rivals = others.iter().filter(is_rival).cloned().collect_vec();
         if !plan.applied.is_empty() && !force {
-            ensure_measured(&others, &changed).map_err(with_what_fits)?;
+            ensure!(
+                rivals.is_empty(),
+                "the checkout has {} of another run for this generation; take that out with --revert, or pass --force to apply on top",
+                names(&kinds(&rivals))
+            );
+            ensure_measured(&changed).map_err(with_what_fits)?;
         }
         // A record claims to be complete, so patches get none where unknown ones may have gone in with them.
         if changed.is_empty() || force {
@@ -94,11 +103,17 @@ impl Plan {
                 *entry = entry.clone().recorded(&run.origin, &survey.base);
             }
         }
-        plan.leaving(tree, &survey, [others, own].concat()).map_err(with_what_fits)
+        patched(&survey.base, &own).context("nothing was changed").map_err(with_what_fits)?;
+        layers.push(Layer { origin: Some(run.origin.clone()), entries: own, before: survey.base.clone() });
+        // So the order in which they were applied leaves no trace.
+        if rivals.is_empty() {
+            layers.sort_by_key(|layer| layer.archs().iter().map(|arch| arch.cc()).min());
+        }
+        plan.leaving(tree, &survey, &layers, restack)
     }
 
     /// Takes out the patches of `run`, or if the checkout has none of those, all that its record lists.
-    pub fn revert(checkout: &Locked, run: Option<&RunPatches>, only: &[Patch]) -> Result<Plan> {
+    pub fn revert(checkout: &Locked, run: Option<&RunPatches>, only: &[Patch], restack: Restacker) -> Result<Plan> {
         let tree = &checkout.tree;
         let survey = Survey::new(&tree.files, &checkout.record.patches, run.map_or(&[], |run| &run.entries));
         let present = survey.found.iter().filter(|found| found.state != State::Absent).collect_vec();
@@ -123,12 +138,15 @@ impl Plan {
         if let Some(run) = run.filter(|_| !checkout.record.patches.iter().any(is_own)) {
             plan.remains.extend(unexplained(tree, &survey, run, only, &plan.reverted));
         }
-        plan.leaving(tree, &survey, staying)
+        plan.leaving(tree, &survey, &layers_of(&survey, &staying), restack)
     }
 
-    /// Completes the plan, so that the checkout ends up with `whole` and with no partial patch.
-    fn leaving(mut self, tree: &Tree, survey: &Survey, whole: Vec<Entry>) -> Result<Plan> {
-        let files = patched(&survey.base, &whole).context("nothing was changed")?;
+    /// Completes the plan, so that the checkout ends up with `layers` and with no partial patch.
+    fn leaving(mut self, tree: &Tree, survey: &Survey, layers: &[Layer], restack: Restacker) -> Result<Plan> {
+        let found = survey.found.iter().flat_map(|found| &found.entry.origin).flat_map(Origin::archs);
+        let archs = found.chain(layers.iter().flat_map(Layer::archs)).collect_vec();
+        let whole = stacked(tree, &survey.base, layers, &archs, restack).context("nothing was changed")?;
+        let files = patched(&survey.base, &whole)?;
         self.changes = changes_to(tree, &files);
         self.adds_or_removes_files = !files.keys().eq(tree.files.keys());
         self.record = survey.beneath.clone();
@@ -150,13 +168,16 @@ impl Plan {
     }
 }
 
-/// `others` are the patches of other runs in the checkout, and `changed` lists the files that differ besides.
-fn ensure_measured(others: &[Entry], changed: &str) -> Result<()> {
-    ensure!(
-        others.is_empty(),
-        "the checkout has {} of a run for another GPU or other sources; take that out with --revert, or pass --force to apply on top",
-        names(&kinds(others))
-    );
+/// The checkout's whole patches by run, with only those that are `staying`.
+fn layers_of(survey: &Survey, staying: &[Entry]) -> Vec<Layer> {
+    let whole = survey.found.iter().filter(|found| found.state == State::Whole).map(|found| found.entry.clone());
+    let mut layers = Layer::all(&survey.base, &whole.collect_vec());
+    layers.iter_mut().for_each(|layer| layer.entries.retain(|entry| staying.contains(entry)));
+    layers
+}
+
+/// `changed` lists the files that differ from the measured ones.
+fn ensure_measured(changed: &str) -> Result<()> {
     ensure!(
         changed.is_empty(),
         "the kernel sources are not those that were measured: {changed}; sweep this checkout, or pass --force"

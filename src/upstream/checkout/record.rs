@@ -33,6 +33,9 @@ pub struct Record {
 pub struct Entry {
     pub patch: Patch,
     pub file: PatchFile,
+    /// The text in the run folder, if the patch was written again to lie on those of another generation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub original: Option<String>,
     /// `None` for a patch that is known only from the run folder.
     pub origin: Option<Origin>,
     /// The lines, trimmed, that the edited files did not have before. They tell a patch that someone has edited
@@ -44,8 +47,17 @@ pub struct Entry {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Origin {
     pub arch: Arch,
+    /// The further generations of a merged run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub others: Vec<Arch>,
     /// [`crate::upstream::Sources::fingerprint`] of the measured sources.
     pub fingerprint: String,
+}
+
+impl Origin {
+    pub fn archs(&self) -> Vec<Arch> {
+        [vec![self.arch], self.others.clone()].concat()
+    }
 }
 
 impl Entry {
@@ -53,7 +65,7 @@ impl Entry {
         let file = text.parse();
         let file =
             file.with_context(|| format!("{} is damaged; `mmq-tune emit` writes it again", patch.file_name()))?;
-        Ok(Entry { patch, file, origin: None, new_lines: BTreeSet::new() })
+        Ok(Entry { patch, file, original: None, origin: None, new_lines: BTreeSet::new() })
     }
 
     /// This patch as it goes into the record of a checkout whose files were `before`.
@@ -63,6 +75,22 @@ impl Entry {
         let added = self.file.diffs.iter().flat_map(|diff| diff.added_lines()).map(str::trim);
         let new_lines = added.filter(|line| !old_lines.contains(line)).map(str::to_owned).collect();
         Entry { origin: Some(origin.clone()), new_lines, ..self }
+    }
+
+    /// The same patch with another text, for a checkout whose files are `before`.
+    pub fn rewritten_as(&self, text: &str, before: &Files) -> Result<Entry> {
+        let original = Some(self.text_in_run().to_owned()).filter(|original| original != text);
+        let entry = Entry { original, ..Entry::unrecorded(self.patch, text)? };
+        Ok(self.origin.iter().fold(entry, |entry, origin| entry.recorded(origin, before)))
+    }
+
+    /// As the run folder has it.
+    pub fn as_in_run(&self, before: &Files) -> Result<Entry> {
+        self.original.as_ref().map_or_else(|| Ok(self.clone()), |original| self.rewritten_as(original, before))
+    }
+
+    fn text_in_run(&self) -> &str {
+        self.original.as_ref().unwrap_or(&self.file.text)
     }
 
     pub fn is_recorded(&self) -> bool {
@@ -75,7 +103,7 @@ impl Entry {
     }
 
     pub fn is_same_patch(&self, other: &Entry) -> bool {
-        self.patch == other.patch && self.file.text == other.file.text
+        self.patch == other.patch && self.text_in_run() == other.text_in_run()
     }
 }
 

@@ -80,7 +80,8 @@ fn is_held_back(one: &Found, all: &[Found]) -> bool {
 /// Takes out those of `entries` that `files` have in full. Where two versions of a patch both fit, the recorded
 /// one counts, or else the larger.
 fn take_whole_patches<'a>(files: &mut Files, entries: &[&'a Entry]) -> Vec<&'a Entry> {
-    let ordered = entries.iter().copied().sorted_by_key(|entry| Reverse((entry.is_recorded(), entry.file.text.len())));
+    let order = |entry: &&Entry| Reverse((entry.is_recorded(), height(entry, entries), entry.file.text.len()));
+    let ordered = entries.iter().copied().sorted_by_key(order);
     take_all(ordered.collect(), |entry| entry.file.take_back(files))
 }
 
@@ -88,9 +89,16 @@ fn take_whole_patches<'a>(files: &mut Files, entries: &[&'a Entry]) -> Vec<&'a E
 /// version of it may fit as well, and would leave the rest behind.
 fn without(files: &Files, entries: &[&Entry]) -> Files {
     let mut files = files.clone();
-    let diffs = entries.iter().flat_map(|entry| &entry.file.diffs).sorted_by_key(|diff| Reverse(diff.size()));
-    take_all(diffs.collect(), |diff| diff.take_back(&mut files));
+    let diffs = entries.iter().flat_map(|entry| entry.file.diffs.iter().map(|diff| (height(entry, entries), diff)));
+    let ordered = diffs.sorted_by_key(|(height, diff)| Reverse((*height, diff.size()))).map(|(_, diff)| diff);
+    take_all(ordered.collect(), |diff| diff.take_back(&mut files));
     files
+}
+
+/// How many other runs lie below a patch that was written again for them. It comes out before theirs.
+fn height(entry: &Entry, all: &[&Entry]) -> usize {
+    let mut origins = all.iter().map(|other| &other.origin).dedup();
+    entry.original.as_ref().and_then(|_| origins.position(|origin| *origin == entry.origin)).unwrap_or(0)
 }
 
 /// Offers the items to `take` again and again until it takes no more, since one may lie on top of another.

@@ -179,14 +179,31 @@ impl Program {
 pub fn definition<'a>(text: &'a str, name: &str) -> Option<(&'a str, std::ops::Range<usize>)> {
     text.match_indices(&format!(" {name}(")).find_map(|(at, head)| {
         let (parameters, after) = text[at + head.len()..].split_once(')')?;
-        let body = after.trim_start().trim_start_matches("const").trim_start().strip_prefix('{')?;
-        let mut depth = 1;
-        let length = body.find(|c| {
-            depth += i32::from(c == '{') - i32::from(c == '}');
-            depth == 0
-        })?;
-        let start = text.len() - body.len();
-        Some((parameters, start..start + length))
+        let braces =
+            Some(after.trim_start().trim_start_matches("const").trim_start()).filter(|rest| rest.starts_with('{'))?;
+        let start = text.len() - braces.len();
+        Some((parameters, start + 1..start + closing_bracket(braces)?))
+    })
+}
+
+/// Whether two pieces of code differ in their spacing and comments at most.
+pub fn is_same_code(one: &str, other: &str) -> bool {
+    let without_spacing = |text: &str| blank_comments(text).split_whitespace().collect::<String>();
+    one == other || without_spacing(one) == without_spacing(other)
+}
+
+/// The same, where one may also have its parts in another order.
+pub fn has_same_tokens(one: &str, other: &str) -> bool {
+    let sorted_tokens = |text: &str| itertools::sorted(tokens(&blank_comments(text)));
+    sorted_tokens(one).eq(sorted_tokens(other))
+}
+
+/// The offset of the bracket that closes the one with which `code` starts.
+pub fn closing_bracket(code: &str) -> Option<usize> {
+    let mut depth = 0;
+    code.find(|c| {
+        depth += i32::from(matches!(c, '(' | '{')) - i32::from(matches!(c, ')' | '}'));
+        depth == 0
     })
 }
 

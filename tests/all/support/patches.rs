@@ -1,8 +1,20 @@
 //! Tunings that use every edit that a patch can make, and the size of a patch.
 
+use std::collections::BTreeMap;
+
 use mmq_tune::domain::{Patch, Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, TableScope, Tuning};
-use mmq_tune::levers::{self, Part, Patcher, Space};
+use mmq_tune::levers::{self, Part, Patcher, Space, Stock};
 use mmq_tune::upstream::{Target, Tree, legal};
+
+pub fn patchers<'a>(tree: &'a Tree, runs: &'a [(Target, Tuning)]) -> Vec<Patcher<'a>> {
+    runs.iter().map(|(target, tuning)| Patcher { tree, target, tuning, scope: TableScope::Generation }).collect()
+}
+
+/// The patches that give `tree` the tuning of each generation.
+pub fn patches_of(tree: &Tree, runs: &[(Target, Tuning)]) -> BTreeMap<Patch, String> {
+    let stock = Stock::new(tree.clone());
+    stock.patches(&patchers(&stock.bare, runs)).unwrap()
+}
 
 /// Gives `types` every rule and table that the tree's levers offer: as many different rules as a part may have,
 /// each with as many conditions as a rule may have.
@@ -81,8 +93,7 @@ pub fn assert_the_longest_are_small(tree: &Tree) {
         let target = super::model_gpu::target(tree, arch);
         let types: Vec<QuantType> = target.small_batches.types.iter().copied().chain(QuantType::floats()).collect();
         let tuning = everything(tree, &target, &types);
-        let patcher = Patcher { tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
-        for (patch, text) in patcher.files().unwrap() {
+        for (patch, text) in patches_of(tree, &[(target, tuning)]) {
             let most_lines = if patch == Patch::Dispatch { 140 } else { 100 };
             assert_is_within(most_lines, &format!("{patch}.patch for {arch}"), &text);
         }

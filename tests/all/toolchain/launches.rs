@@ -14,10 +14,11 @@ use regex::Regex;
 use super::support::*;
 use super::{amd, cuda};
 
-const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
+pub const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
 
 /// Links the back end's host code with `launches.cpp`. No device code is generated, so this is quick.
-pub fn build(root: &Path, arch: &str, types: &[&str], flags: &[&str]) {
+pub fn build(root: &Path, archs: &[&str], types: &[&str], flags: &[&str]) {
+    let arch = archs[0];
     write_version_header(root);
     keep_small_batch_kernels(root, types);
     let cuda_dir = root.join(CUDA_DIR);
@@ -25,7 +26,7 @@ pub fn build(root: &Path, arch: &str, types: &[&str], flags: &[&str]) {
     let others = ["convert", "unary", "binbcast", "add-id", "fwht", "getrows"];
     let instances = types.iter().map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
     let units = own.into_iter().chain(others).map(String::from).chain(instances);
-    let mut compiler = gpu_compiler(root, &[arch]);
+    let mut compiler = gpu_compiler(root, archs);
     compiler.arg(if arch.starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
     compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]).args(flags);
     run(compiler.args(units.map(|unit| cuda_dir.join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
@@ -46,7 +47,8 @@ pub fn reading(root: &Path, program: &str, arch: &str, lines: String) -> Command
     input.write_all(lines.as_bytes()).and_then(|()| input.rewind()).unwrap();
     let mut command = Command::new(root.join(program));
     command.env("TEST_PRINT_LAUNCHES", "1").env("TEST_HIP_DEVICES", arch).env("TMPDIR", root);
-    command.env("LD_LIBRARY_PATH", &*cuda::RUNTIME).stdin(input);
+    command.env("TEST_CUDA_MAJOR", arch.trim_start_matches("sm_").strip_suffix('0').unwrap_or("9"));
+    command.args((program == "table").then_some(arch)).env("LD_LIBRARY_PATH", &*cuda::RUNTIME).stdin(input);
     command
 }
 
@@ -70,7 +72,12 @@ pub fn in_plain_words(printed: &str) -> String {
 
 /// Holds the `mmq_config.rs` in `root` against the tree there, and sees that each of `kernels` came up.
 fn agree(root: &Path, arch: &str, kernels: &[&str]) {
-    build(root, arch, &TYPES, &[]);
+    build(root, &[arch], &TYPES, &[]);
+    built_tree_agrees(root, arch, kernels);
+}
+
+/// The same for a tree that [`build`] has built, on a device of `arch`.
+pub fn built_tree_agrees(root: &Path, arch: &str, kernels: &[&str]) {
     std::fs::copy(repository("tests/all/toolchain/support/launches.rs.in"), root.join("table.rs")).unwrap();
     run(Command::new("rustc").args(["-Dwarnings", "--edition=2021", "table.rs"]).current_dir(root)).ok();
 
@@ -93,7 +100,7 @@ fn agree(root: &Path, arch: &str, kernels: &[&str]) {
     let both = cases.iter().zip_eq(expected.zip_eq(launched.lines()));
     let wrong = both.filter(|(_, (expected, launched))| expected != launched).collect_vec();
     let some = wrong.iter().step_by(wrong.len() / 20 + 1).map(|one| format!("{one:?}")).join("\n");
-    assert!(wrong.is_empty(), "{} answers differ from the launch, among them:\n{some}", wrong.len());
+    assert!(wrong.is_empty(), "{arch}: {} answers differ from the launch, among them:\n{some}", wrong.len());
     kernels.iter().for_each(|kernel| assert!(launched.contains(kernel), "no {kernel}"));
 }
 
@@ -122,6 +129,7 @@ fn a_table_knows_the_launches_of_gcn_which_has_rules_of_its_own() {
     let target = Target::new(&tree, arch, Limits { sms: 48, ..arch.nominal_limits() }).unwrap();
     let patcher = Patcher { tree: &tree, target: &target, tuning: &Tuning::new(), scope: TableScope::default() };
     let header = Run::open(&REPLAYED).unwrap().header;
-    std::fs::write(folder.path().join("mmq_config.rs"), mmq_tune::emit::rust_table::render(&patcher, &header)).unwrap();
+    std::fs::write(folder.path().join("mmq_config.rs"), mmq_tune::emit::rust_table::render(&[(patcher, &header)]))
+        .unwrap();
     agree(folder.path(), "gfx906", &["mmvq fused", "mmq64 "]);
 }

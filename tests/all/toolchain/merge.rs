@@ -26,5 +26,5 @@ fn two_cards_of_a_family_keep_what_both_have_confirmed() {
     edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1100\"", "\"arch\":\"gfx1101\"");
     has(&merge("siblings").ok().out, &["Nothing changes"]);
     edit(second.path().join("out/run.jsonl"), "\"arch\":\"gfx1101\"", "\"arch\":\"gfx1201\"");
-    merge("foreign").fails(1, &["gfx1100 and gfx1201 read different tables"]);
+    has(&merge("foreign").ok().out, &["(gfx1100)", "(gfx1201)\nNothing changes", "table.patch"]);
 }

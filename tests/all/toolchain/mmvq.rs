@@ -80,7 +80,7 @@ fn a_sweep_for_generation_times_every_block_and_reports_the_bandwidth() {
     has(&read(out.join("report.md")), &["## Generation and small batches", "### MMVQ's blocks", "generation.svg"]);
     assert_is_small("mmvq.patch", &read(out.join("mmvq.patch")));
     tool_in(&folder, "apply out --llama-cpp .").ok();
-    tool_in(&folder, "plan --arch sm_90 --llama-cpp .").fails(1, &["has a mmvq.patch applied"]);
+    has(&tool_in(&folder, "check --llama-cpp .").ok().out, &["the tree has its rules of mmvq.patch"]);
 }
 
 /// MMVQ takes 2 µs per token, `mmq-few` takes `few_us` per group of eight, and MMQ 17 µs.

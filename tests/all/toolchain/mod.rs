@@ -7,6 +7,7 @@ mod cuda;
 mod devices;
 mod doctor;
 mod fused;
+mod generations;
 mod host_compiler;
 mod launches;
 mod merge;

@@ -5,14 +5,14 @@ use std::path::Path;
 use std::process::Command;
 
 use itertools::{Itertools, iproduct};
-use mmq_tune::domain::{LeverName, Patch, Policy, TableScope, Tuning};
-use mmq_tune::levers::{self, Patcher};
+use mmq_tune::domain::{LeverName, Patch, Policy, Tuning};
+use mmq_tune::levers;
 use mmq_tune::upstream::Tree;
 
 use super::support::*;
 use crate::decision::shared_rows;
 use crate::support::model_gpu::target;
-use crate::support::patches::{assert_the_longest_are_small, everything};
+use crate::support::patches::{assert_the_longest_are_small, everything, patches_of};
 
 fn tuning_for(tree: &Tree, arch: &str) -> Tuning {
     everything(tree, &target(tree, arch), &["q4_K", "f16"].map(|name| name.parse().unwrap()))
@@ -21,10 +21,10 @@ fn tuning_for(tree: &Tree, arch: &str) -> Tuning {
 fn patches_for(checkout: &Path, arch: &str) -> BTreeMap<Patch, String> {
     let tree = Tree::open(Some(checkout)).unwrap();
     let (target, tuning) = (target(&tree, arch), tuning_for(&tree, arch));
-    Patcher { tree: &tree, target: &target, tuning: &tuning, scope: TableScope::Generation }.files().unwrap()
+    patches_of(&tree, &[(target, tuning)])
 }
 
-fn apply_text(checkout: &Path, patch: &str, flags: &[&str]) {
+pub fn apply_text(checkout: &Path, patch: &str, flags: &[&str]) {
     std::fs::write(checkout.join("p.patch"), patch).unwrap();
     run(Command::new("git").args(["apply", "--whitespace=nowarn", "p.patch"]).args(flags).current_dir(checkout)).ok();
 }
@@ -65,10 +65,7 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
             );
         }
         let expected = shared_rows(&tuning_for(&stock, arch)[&ty]).unwrap().clone();
-        assert_eq!(
-            *target(&tuned, arch).stock(ty, false),
-            expected.into_iter().map(|(j, row)| (j, row.in_table())).collect()
-        );
+        assert_eq!(*target(&tuned, arch).stock(ty, false), expected);
         tool_in(&folder, "check --llama-cpp .").ok();
     }
 }
@@ -94,7 +91,7 @@ fn patches_for_a_crlf_checkout_apply_and_keep_its_line_ends() {
 const PATCHED_UNITS: [&str; 6] = ["mmq.cu", "mmq-moe.cu", "ggml-cuda.cu", "convert.cu", "mmvf.cu", "mmf.cu"];
 
 /// The J of the MMQ kernels in the object that was compiled last.
-fn kernels_in(checkout: &Path) -> Vec<u32> {
+pub fn kernels_in(checkout: &Path) -> Vec<u32> {
     let symbols = run(Command::new("nm").arg(checkout.join("test.o"))).ok().out;
     let kernel = regex::Regex::new(r"9mul_mat_qIL9ggml_type[0-9]+ELi([0-9]+)E").unwrap();
     kernel.captures_iter(&symbols).map(|found| found[1].parse().unwrap()).sorted().dedup().collect()

@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use itertools::{Itertools, iproduct};
-use mmq_tune::domain::{LeverName, Patch, Policy, QuantType, TableScope};
-use mmq_tune::levers::{self, Patcher};
+use mmq_tune::domain::{LeverName, Patch, Policy, QuantType};
+use mmq_tune::levers;
 use mmq_tune::upstream::Tree;
 use strum::VariantArray;
 use tempfile::TempDir;
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use super::launches::{build, in_plain_words, reading};
 use super::support::*;
 use crate::support::model_gpu::target;
-use crate::support::patches::widest;
+use crate::support::patches::{patches_of, widest};
 
 const TYPES: [&str; 3] = ["q6_K", "iq4_nl", "nvfp4"];
 
@@ -42,13 +42,12 @@ impl BackEnd {
         let target = target(&tree, "sm_90");
         let types: Vec<QuantType> = TYPES.iter().chain(&["bf16"]).map(|ty| ty.parse().unwrap()).collect();
         let tuning = widest(&tree, &target, &types).into_iter().map(|(ty, all)| (ty, all.only(patches))).collect();
-        let patcher = Patcher { tree: &tree, target: &target, tuning: &tuning, scope: TableScope::Generation };
-        for (_, text) in patcher.files().unwrap() {
+        for (_, text) in patches_of(&tree, &[(target, tuning)]) {
             std::fs::write(folder.path().join("one.patch"), text).unwrap();
             run(std::process::Command::new("git").args(["apply", "one.patch"]).current_dir(&folder)).ok();
         }
         std::fs::write(folder.path().join("no_list.h"), "#undef __CUDA_ARCH_LIST__\n").unwrap();
-        build(folder.path(), arch, &TYPES, flags);
+        build(folder.path(), &[arch], &TYPES, flags);
         BackEnd(folder)
     }
 
