@@ -59,19 +59,21 @@ pub fn add(
     let with_rows = generations.iter().filter(|patcher| !patcher.rows(which).is_empty());
     let tables = with_rows.map(|patcher| write_table(patcher, which, source)).collect_vec();
     let (dialect, switch) = (generations[0].target.dialect, switch(which));
-    let finds_row = |own: &Own| {
+    let arguments = dialect.template_arguments(false, which == RowTable::Fused);
+    let launch_if_built = |own: &Own| {
         let is_built = own.arch.build_test().map_or(String::new(), |test| format!("{test} && "));
-        cpp::in_builds_of_vendor(own.arch, &format!("found |= {is_built}{}.type == type;", own.look_up()))
+        let has_row = format!("{}(ggml_type(type), J, fallback).type == type", own.table.function);
+        let launch = format!("return launch_mul_mat_q<ggml_type(type), J, fallback{arguments}>(ctx, args, stream);");
+        cpp::in_builds_of_vendor(own.arch, &format!("if constexpr ({is_built}{has_row}) {{\n    {launch}\n}}"))
     };
-    let finds_row = indented(&tables.iter().map(finds_row).join("\n"), "    ");
+    let launches = indented(&tables.iter().map(launch_if_built).join("\n"), "        ");
     let fields = [
         ("NAME", &*which.to_string()),
         ("PURPOSE", purpose),
         ("SWITCH", &switch),
         ("HAS_TABLE", &tables.iter().map(|own| own.arch.generation_test()).join(" || ")),
-        ("FINDS_ROW", finds_row.trim_end()),
+        ("LAUNCHES", launches.trim_end()),
         ("PRECISION", if dialect.has_precision { ", GGML_PREC_Q8" } else { "" }),
-        ("ARGUMENTS", &dialect.template_arguments(false, which == RowTable::Fused)),
     ];
     source.write(&format!("mmq-{which}.cuh"), cpp::fill(include_str!("own_table.cuh.in"), &fields));
     source.write(&format!("mmq-{which}.cu"), cpp::fill(include_str!("own_table.cu.in"), &fields));
@@ -90,11 +92,11 @@ fn write_table(patcher: &Patcher, which: RowTable, source: &mut Edited) -> Own {
     Own { arch, table }
 }
 
-/// Has `mmq.cuh` take `tables` where the macro `switch` is defined.
+/// Has `mmq.cuh` include `tables`, and take them where the macro `switch` is defined.
 fn look_up_under(switch: &str, tables: &[Own], places: &Places, source: &mut Edited) -> Result<()> {
     let under_switch = |lines: String| format!("#ifdef {switch}\n{lines}\n#endif // {switch}");
     let include = |own: &Own| format!("#include \"{}\"", file_name(&own.table.name));
-    source.insert_before(places.table, &under_switch(tables.iter().map(include).join("\n")))?;
+    source.insert_before(places.table, &tables.iter().map(include).join("\n"))?;
 
     let on_host = |own: &Own| format!("if ({}) {{\n    return {};\n}}", own.arch.generation_test(), own.look_up());
     source.insert_before(places.host_lookup, &under_switch(tables.iter().map(on_host).join("\n")))?;
@@ -111,6 +113,7 @@ fn look_up_under(switch: &str, tables: &[Own], places: &Places, source: &mut Edi
 /// Takes out all that [`add`] has added, and puts the rows into `standing`.
 pub fn take_out(which: RowTable, source: &mut Edited, standing: &mut Standing) -> Result<()> {
     let (program, ending) = (source.tree.program()?, format!("-{which}.cuh"));
+    let mut includes = Vec::new();
     for file in source.names() {
         let Some(generation) = file.strip_prefix("mmq-config-").and_then(|name| name.strip_suffix(&ending)) else {
             continue;
@@ -129,11 +132,12 @@ pub fn take_out(which: RowTable, source: &mut Edited, standing: &mut Standing) -
             });
         }
         source.remove_file(&file);
+        includes.push(format!("#include \"{file}\""));
     }
     let (header, switch) = (format!("mmq-{which}.cuh"), switch(which));
     source.remove_file(&header);
     source.remove_file(&format!("mmq-{which}.cu"));
     source.take_out("mmq.cu", &[Trace::Statement(&format!("#include \"{header}\""))])?;
-    let (on_host, on_device) = (format!("#ifdef {switch}"), format!("#if defined({switch})"));
-    source.take_out("mmq.cuh", &[Trace::Statement(&on_host), Trace::Statement(&on_device)])
+    let lookups = [format!("#ifdef {switch}"), format!("#if defined({switch})")];
+    source.take_out("mmq.cuh", &lookups.iter().chain(&includes).map(|start| Trace::Statement(start)).collect_vec())
 }

@@ -47,7 +47,7 @@ pub struct Target {
     pub small_batches: SmallBatches,
     /// A merged `table.patch` has stream-k launch as many blocks per SM as a row's occupancy.
     pub fills_stream_k: bool,
-    /// What our merged patches have for this generation. [`crate::levers::Stock`] fills this in, and the next.
+    /// What our merged patches have for this generation. `levers::Stock` fills this in, and the next.
     pub standing: Tuning,
     /// What is wrong with each merged patch that cannot be read.
     pub unreadable: BTreeMap<Patch, String>,
