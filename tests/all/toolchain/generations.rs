@@ -194,8 +194,9 @@ fn a_tree_for_five_generations_compiles_for_each_vendors_at_once_without_a_warni
     assert_eq!(kernels_in(folder.path()), [16, 32]);
     for unit in ["mmq.cu", "convert.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"] {
         let mut compiler = gpu_compiler(folder.path(), &AMD);
+        compiler.args(["-Wall", "-Wextra", "-Werror"]);
         // Upstream's mma.cuh has a warning of its own, and some of these invented bounds contradict each other.
         compiler.args(["--system-header-prefix=mma.cuh", "-Wno-tautological-overlap-compare", "-Wno-unused-function"]);
-        run(compiler.args(["-Wall", "-Wextra", "-Werror", "-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok();
+        run(compiler.args(["-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok();
     }
 }
