@@ -48,6 +48,8 @@ fn draw(panel: &Panel, area: &Area, names: [&str; 2]) -> Result<()> {
         .y_label_area_size(50)
         .build_cartesian_2d(first.floor() - 0.3..last.ceil() + 0.3, 0.0..1.08 * top)?;
     let ubatch = |x: &f64| if x.fract() == 0.0 { ubatch_label(x.exp2() as u32) } else { String::new() };
+    // Six digits would not fit beside the axis.
+    let value = |y: &f64| if *y >= 1e4 { format!("{}k", (y / 1e3) as f32) } else { (*y as f32).to_string() };
     chart
         .configure_mesh()
         .max_light_lines(0)
@@ -57,7 +59,7 @@ fn draw(panel: &Panel, area: &Area, names: [&str; 2]) -> Result<()> {
         .x_labels(9)
         .y_labels(6)
         .x_label_formatter(&ubatch)
-        .y_label_formatter(&|y| format!("{}", *y as f32))
+        .y_label_formatter(&value)
         .x_desc("ubatch")
         .draw()?;
     for (side, colour) in COLOURS.into_iter().enumerate() {

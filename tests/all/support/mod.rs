@@ -150,6 +150,15 @@ pub static REPLAYED: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
+/// The same for the bundled recording, which has timed BLAS in bf16 and so gives it work.
+#[cfg(feature = "hip")]
+pub static REPLAYED_WITH_BLAS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = kept("replayed-with-blas");
+    _ = std::fs::remove_dir_all(&folder);
+    run(command("sweep --replay --types q4_K,q8_0 --out").arg(&folder)).ok();
+    folder
+});
+
 /// A run folder as d09c09b wrote it, less the outputs that no command reads: 25 types on an H100 and ggml 0.26.
 pub static RELEASED_RUN: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = kept("released-run");

@@ -1,8 +1,10 @@
 //! `launch` of `mmq_config.rs` against the launches that a tree's whole back end makes on a test runtime.
 
+use std::collections::BTreeMap;
 use std::io::{Seek, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Mutex;
 
 use itertools::{Itertools, iproduct};
 use mmq_tune::domain::{TableScope, Tuning};
@@ -21,24 +23,42 @@ pub fn build(root: &Path, archs: &[&str], types: &[&str], flags: &[&str]) {
     let arch = archs[0];
     write_version_header(root);
     keep_small_batch_kernels(root, types);
-    let cuda_dir = root.join(CUDA_DIR);
-    let own = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "mmid", "quantize"];
-    let others = ["convert", "unary", "binbcast", "add-id", "fwht", "getrows"];
+    let patched = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "convert"];
     let instances = types.iter().map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
-    let units = own.into_iter().chain(others).map(String::from).chain(instances);
-    let mut compiler = gpu_compiler(root, archs);
-    compiler.arg(if arch.starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
-    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]).args(flags);
-    run(compiler.args(units.map(|unit| cuda_dir.join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
-
-    let base = "ggml.c ggml-alloc.c ggml-backend.cpp ggml-backend-meta.cpp ggml-threading.cpp";
-    let script = format!(
-        "(cd ggml/src && gcc -c -fPIC -D_GNU_SOURCE -DGGML_SCHED_MAX_COPIES=1 -I../include -include ggml-version.h {base}) && \
-         g++ -Iggml/include \"$0\" *.o ggml/src/*.o \"$1\" -no-pie -Wl,-z,muldefs,--unresolved-symbols=ignore-all -o launches"
-    );
+    compile_host_code(root, archs, patched.into_iter().map(String::from).chain(instances), flags);
+    let script = "g++ -Iggml/include \"$0\" *.o \"$2\"/*.o \"$2\"/ggml/src/*.o \"$1\" -no-pie \
+                  -Wl,-z,muldefs,--unresolved-symbols=ignore-all -o launches";
     let runtime = if arch.starts_with("gfx") { amd::RUNTIME.clone() } else { cuda::RUNTIME.join("libcuda.so") };
     let program = repository("tests/all/toolchain/support/launches.cpp");
-    run(Command::new("sh").args(["-c", &script]).arg(program).arg(runtime).current_dir(root)).ok();
+    let shared = unpatched_objects(root, arch.starts_with("gfx"));
+    run(Command::new("sh").args(["-c", script]).arg(program).arg(runtime).arg(shared).current_dir(root)).ok();
+}
+
+fn compile_host_code(root: &Path, archs: &[&str], units: impl Iterator<Item = String>, flags: &[&str]) {
+    let mut compiler = gpu_compiler(root, archs);
+    compiler.arg(if archs[0].starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
+    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]).args(flags);
+    run(compiler.args(units.map(|unit| root.join(CUDA_DIR).join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
+}
+
+/// A checkout with the objects that no patch changes. Trees of one age share them.
+fn unpatched_objects(root: &Path, is_amd: bool) -> PathBuf {
+    static BUILT: Mutex<BTreeMap<(bool, bool), PathBuf>> = Mutex::new(BTreeMap::new());
+    let is_newest = root.join(CUDA_DIR).join("mmq-few.cu").exists();
+    let compile = || {
+        let folder = kept(&format!("unpatched-objects-{is_newest}-{is_amd}"));
+        _ = std::fs::remove_dir_all(&folder);
+        let sources = checkout(if is_newest { NEWEST_TREE } else { NEW_TREE });
+        run(Command::new("cp").arg("-r").arg(sources.path()).arg(&folder)).ok();
+        write_version_header(&folder);
+        let units = ["mmid", "quantize", "unary", "binbcast", "add-id", "fwht", "getrows"].map(String::from);
+        compile_host_code(&folder, &[if is_amd { "gfx1100" } else { "sm_90" }], units.into_iter(), &[]);
+        let flags = "-c -fPIC -D_GNU_SOURCE -DGGML_SCHED_MAX_COPIES=1 -I../include -include ggml-version.h";
+        let base = ["ggml.c", "ggml-alloc.c", "ggml-backend.cpp", "ggml-backend-meta.cpp", "ggml-threading.cpp"];
+        run(Command::new("gcc").args(flags.split(' ')).args(base).current_dir(folder.join("ggml/src"))).ok();
+        folder
+    };
+    BUILT.lock().unwrap().entry((is_newest, is_amd)).or_insert_with(compile).clone()
 }
 
 /// `program`, set to read `lines` and to print its launches.
@@ -119,7 +139,7 @@ fn the_committed_table_knows_every_launch_of_the_patched_newest_tree() {
 
 #[test]
 fn a_replay_s_table_knows_every_launch_of_the_patched_bundled_tree() {
-    agree_with_patches(NEW_TREE, &REPLAYED, &["mmvq fused", "mmq128 ", "blas"]);
+    agree_with_patches(NEW_TREE, &REPLAYED_WITH_BLAS, &["mmvq fused", "mmq128 ", "blas"]);
 }
 
 #[test]

@@ -93,7 +93,7 @@ fn agree(version: &str, run_folder: &Path) -> Vec<Pick> {
 
 #[test]
 fn the_rust_table_of_a_replay_picks_what_its_patches_pick() {
-    let picks = agree(NEW_TREE, &REPLAYED);
+    let picks = agree(NEW_TREE, &REPLAYED_WITH_BLAS);
     assert!(picks.iter().any(|pick| pick.setting[0] == 128) && picks.iter().any(|pick| !pick.takes_mmq));
 }
 

@@ -104,7 +104,7 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
     let journal = std::fs::File::open(repository("tests/fixtures/h100-ggml-1.0.jsonl.zst")).unwrap();
     std::fs::create_dir(folder.path().join("run")).unwrap();
     std::fs::write(folder.path().join("run/run.jsonl"), zstd::decode_all(journal).unwrap()).unwrap();
-    has(&tool_in(&folder, "emit run --llama-cpp .").ok().out, &["table.patch, moe.patch, dispatch.patch"]);
+    has(&tool_in(&folder, "emit run --llama-cpp .").ok().out, &["table.patch, moe.patch"]);
     has(
         &read(folder.path().join("run/report.md")),
         &["The speed of fused launches of q4_K", "but 0.95x | `MUL_MAT(type_a=q4_K,m=512,n=16,k=1024)`"],

@@ -31,6 +31,10 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
         fputs("cudaMalloc failed: out of memory\n", stderr);
         return nullptr;
     }
+    if (is_small_model) {
+        params.n_ctx = 256 * params.n_seq_max;
+        params.n_batch = params.n_ubatch = 2 * COMPUTED_TOKENS;
+    }
     return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
 }
 
@@ -75,7 +79,7 @@ llama_model * llama_model_load_from_file(const char * path, llama_model_params p
 float * llama_get_logits_ith(llama_context * context, int32_t i) {
     i = is_small_model ? i % COMPUTED_TOKENS : i;
     float * logits = ((decltype(&llama_get_logits_ith))dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
-    for (int token = 0; PATCHED && !is_small_model && getenv("TEST_LOGITS") && token < 1000; ++token) {
+    for (int token = 0; PATCHED && !is_small_model && getenv("TEST_LOGITS") && token < 250; ++token) {
         logits[token] += atof(getenv("TEST_LOGITS"));
     }
     return logits;
