@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::anchor::as_regex;
@@ -48,6 +48,8 @@ impl Edited<'_> {
     /// Removes the lines that `range` touches, and the blank line that has set them off.
     pub fn remove_lines(&mut self, file: &str, range: Range<usize>) -> Result<()> {
         let text = self.text(file)?;
+        // An earlier removal has then taken lines of this one.
+        ensure!(text.get(range.clone()).is_some(), "{file} has two of its statements within each other");
         let (start, mut end) = (start_of_line(text, range.start), end_of_line(text, range.end));
         let line_above = text[start_of_line(text, start.saturating_sub(1))..start].trim();
         if text[end..end_of_line(text, end)].trim().is_empty() && (line_above.is_empty() || line_above.ends_with('{')) {

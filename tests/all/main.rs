@@ -24,6 +24,7 @@ mod rust_table;
 mod secrets;
 mod settings;
 mod small_batches;
+mod standing;
 mod stored;
 mod support;
 #[cfg(feature = "hip")]

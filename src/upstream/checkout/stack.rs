@@ -54,8 +54,8 @@ impl Layer {
         let texts =
             restack(Restack { before, after, archs: &self.archs(), below: as_tree(below.clone())?, archs_below })?;
         let rewritten = |entry: &Entry| {
-            let text =
-                texts.get(&entry.patch).with_context(|| format!("{} cannot be read back", entry.patch.file_name()))?;
+            let remedy = || format!("{} cannot be read back; `mmq-tune emit` writes it again", entry.patch.file_name());
+            let text = texts.get(&entry.patch).with_context(remedy)?;
             entry.rewritten_as(text, below)
         };
         self.entries.iter().map(rewritten).collect()

@@ -174,7 +174,10 @@ fn shared_tree(other: &str) -> TempDir {
 fn in_one_cuda_build_each_device_launches_what_its_own_run_says_and_another_what_stock_does() {
     let folder = shared_tree("sm_100");
     let archs = [&NVIDIA[..], &["sm_100"]].concat();
-    build(folder.path(), &archs, &TYPES, &[]);
+    // The host code knows a build's architectures by this list alone, and each more would be parsed once more.
+    let list = "#undef __CUDA_ARCH_LIST__\n#define __CUDA_ARCH_LIST__ 800, 900, 1000, 1200\n";
+    std::fs::write(folder.path().join("list.h"), list).unwrap();
+    build(folder.path(), &["sm_90"], &TYPES, &["-include", "list.h"]);
     archs.iter().for_each(|arch| built_tree_agrees(folder.path(), arch, &["mmvq fused", "mmq32 "]));
 }
 
@@ -195,8 +198,10 @@ fn a_tree_for_five_generations_compiles_for_each_vendors_at_once_without_a_warni
     for unit in ["mmq.cu", "convert.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"] {
         let mut compiler = gpu_compiler(folder.path(), &AMD);
         compiler.args(["-Wall", "-Wextra", "-Werror"]);
-        // Upstream's mma.cuh has a warning of its own, and some of these invented bounds contradict each other.
-        compiler.args(["--system-header-prefix=mma.cuh", "-Wno-tautological-overlap-compare", "-Wno-unused-function"]);
-        run(compiler.args(["-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok();
+        // Some of these invented bounds contradict each other.
+        compiler.args(["-Wno-tautological-overlap-compare", "-Wno-unused-function", "-Wno-error=unused-parameter"]);
+        let said = run(compiler.args(["-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok().err;
+        // Upstream's mma.cuh has an unused parameter of its own.
+        assert!(said.lines().all(|line| !line.contains(" warning: ") || line.contains("/mma.cuh:")), "{said}");
     }
 }

@@ -31,11 +31,8 @@ fn owners_folder() -> TempDir {
 
 fn optimize(folder: &TempDir, flags: &str, environment: &[(&str, &str)]) -> Ran {
     let short = "--llama-cpp 'llama é' --cache cache --spec short.toml --ubatch 16,32,256 --rounds 2 --jobs 2";
-    run(&mut on_test_gpu(
-        folder,
-        &format!("optimize --model 'my model.gguf' --prefix bin {short} {flags}"),
-        environment,
-    ))
+    let line = format!("optimize --model 'my model.gguf' --prefix bin {short} {flags}");
+    run(on_test_gpu(folder, &line, environment).env("TEST_ONE_CACHE", "1"))
 }
 
 /// What the command that `optimize` ends with prints, in a folder whose libraries it must not load.
@@ -87,7 +84,7 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
     }
     edit(path("llama é/shim.cpp"), "#include", "// pulled\n#include");
     let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_HARM", "1")]].concat()).ok();
-    has(&pulled.out, &["Left out table.patch: with all logits, it takes 600 MiB more"]);
+    has(&pulled.out, &["Left out table.patch: with a cache of iq4_nl without flash attention, it fails"]);
     has(&start_server(&pulled.out), &["table 0, host 1"]);
 
     // Within 3% of the fastest, the smaller ubatch is the better.

@@ -80,7 +80,7 @@ static PATCHED: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&all_but_the_t
 
 fn cases(types: &[&'static str], experts: &[(u32, u32)], operations: &[Operation]) -> Vec<Case> {
     let (sizes, tokens) = ([(2048, 256), (4096, 4096)], [1, 2, 5, 8, 12, 24, 32, 100, 512, 2048]);
-    iproduct!(types.to_vec(), sizes, tokens, experts.to_vec(), operations.to_vec()).collect()
+    iproduct!(types.iter().copied(), sizes, tokens, experts.iter().copied(), operations.iter().copied()).collect()
 }
 
 fn usual_cases() -> Vec<Case> {

@@ -2,6 +2,7 @@
 // A context with a ubatch past TEST_MOST_UBATCH finds no memory.
 // The small models of the unusual uses compute only the first tokens of a prompt. With TEST_HARM, the patched side
 // aborts on a cache of iq4_nl without flash attention, takes 600 MiB for all logits, and gets a LoRA wrong.
+// With TEST_ONE_CACHE, no use can run but those with a cache of iq4_nl, which is much quicker.
 #include "llama.h"
 
 #include <algorithm>
@@ -29,6 +30,9 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
     }
     if (!is_small_model && getenv("TEST_MOST_UBATCH") && int(params.n_ubatch) > atoi(getenv("TEST_MOST_UBATCH"))) {
         fputs("cudaMalloc failed: out of memory\n", stderr);
+        return nullptr;
+    }
+    if (is_small_model && getenv("TEST_ONE_CACHE") && params.type_k != GGML_TYPE_IQ4_NL) {
         return nullptr;
     }
     if (is_small_model) {
@@ -72,6 +76,7 @@ llama_model * llama_model_load_from_file(const char * path, llama_model_params p
         return nullptr;
     }
     is_small_model = strstr(path, "small-model.gguf");
+    params.use_extra_bufts &= !is_small_model;  // Repacking the weights takes longer than four tokens.
     params.split_mode = LLAMA_SPLIT_MODE_LAYER; // the only one that needs no GPU
     return ((decltype(&llama_model_load_from_file))dlsym(RTLD_NEXT, "llama_model_load_from_file"))(path, params);
 }
