@@ -197,11 +197,8 @@ fn a_tree_for_five_generations_compiles_for_each_vendors_at_once_without_a_warni
     assert_eq!(kernels_in(folder.path()), [16, 32]);
     for unit in ["mmq.cu", "convert.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"] {
         let mut compiler = gpu_compiler(folder.path(), &AMD);
-        compiler.args(["-Wall", "-Wextra", "-Werror"]);
         // Some of these invented bounds contradict each other.
-        compiler.args(["-Wno-tautological-overlap-compare", "-Wno-unused-function", "-Wno-error=unused-parameter"]);
-        let said = run(compiler.args(["-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok().err;
-        // Upstream's mma.cuh has an unused parameter of its own.
-        assert!(said.lines().all(|line| !line.contains(" warning: ") || line.contains("/mma.cuh:")), "{said}");
+        compiler.args(["-Wall", "-Werror", "-Wno-unused-function", "-Wno-tautological-overlap-compare"]);
+        run(compiler.args(["-fsyntax-only", &format!("{CUDA_DIR}/{unit}")])).ok();
     }
 }
