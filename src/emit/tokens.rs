@@ -8,7 +8,7 @@ use crate::journal::verification::{BackendOps, Logits, Perplexity, Test};
 pub const COLUMNS: [&str; 6] =
     ["Test", "Microbatch size", "t/s stock", "t/s patched", "Speedup (95% interval)", "Verdict"];
 
-/// With a decimal only where that is more than a thousandth.
+/// With one decimal below 100 tokens a second, and none from there on.
 pub fn speed(tokens_per_second: f64) -> String {
     format!("{tokens_per_second:.*}", usize::from(tokens_per_second < 100.0))
 }

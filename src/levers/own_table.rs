@@ -121,7 +121,7 @@ pub fn take_out(which: RowTable, source: &mut Edited, standing: &mut Standing) -
         let arch =
             Arch::of_generation(generation).with_context(|| format!("{file} is for no generation that we know"))?;
         for entry in Table::parse(&format!("{generation}-{which}"), source.text(&file)?, &program)?.entries {
-            let ty = source.tree.types.iter().map(|info| info.ty).find(|ty| ty.enumerator() == entry.enumerator);
+            let ty = source.tree.type_named(&entry.enumerator);
             let (ty, (setting, _)) =
                 ty.zip(entry.case).with_context(|| format!("{file}:{}: this is no row", entry.line))?;
             standing.rows.push(StandingRow {

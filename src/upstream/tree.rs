@@ -65,6 +65,11 @@ fn kernel_sources(ggml: &Path) -> std::io::Result<Vec<String>> {
 }
 
 impl Tree {
+    /// The type that the sources call `enumerator`, such as `GGML_TYPE_Q4_K`.
+    pub fn type_named(&self, enumerator: &str) -> Option<QuantType> {
+        self.types.iter().map(|info| info.ty).find(|ty| ty.enumerator() == enumerator)
+    }
+
     /// What `--llama-cpp` names: a checkout, or a repository, which is fetched into `cache`.
     pub fn find(named: Option<&Path>, cache: Option<&Path>) -> Result<Tree> {
         let Some(repository) = named.and_then(Repository::named) else { return Tree::open(named) };

@@ -91,9 +91,10 @@ fn usages(code: &str) -> Vec<(String, Usage)> {
 
 impl Fallbacks {
     pub fn read(tree: &Tree) -> Result<Fallbacks> {
-        let of = |enumerator: &str| tree.types.iter().map(|info| info.ty).find(|ty| ty.enumerator() == enumerator);
         let pairs = entries(tree, "src/llama-quant.cpp", fallback_cases)?;
-        Ok(Fallbacks(pairs.iter().filter_map(|(from, to)| Some((of(from)?, of(to)?))).collect()))
+        Ok(Fallbacks(
+            pairs.iter().filter_map(|(from, to)| Some((tree.type_named(from)?, tree.type_named(to)?))).collect(),
+        ))
     }
 
     pub fn of(&self, ty: QuantType) -> Option<QuantType> {

@@ -27,8 +27,8 @@ pub fn new_rows(findings: &Findings, patch: Patch) -> usize {
 
 /// What `cost` measured last of each patch, if it has measured them all.
 fn measured<'a>(findings: &Findings<'a>) -> Option<Vec<&'a PatchCost>> {
-    let latest = |(patch, text): (&Patch, &String)| findings.whole.costs.iter().rfind(|cost| cost.is_of(*patch, text));
-    findings.patches.iter().map(latest).collect()
+    let costs = findings.patch_set().costs();
+    (costs.len() == findings.patches.len()).then_some(costs)
 }
 
 /// Of a patch's text.

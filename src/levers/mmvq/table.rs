@@ -77,7 +77,7 @@ pub fn read(arch: Arch, text: &str, tree: &Tree) -> Result<Vec<StandingRule>> {
 fn read_row(line: &str, tree: &Tree) -> Option<((QuantType, MmvqKernel), Rule)> {
     let fields = line.split(['(', ',', ')']).map(str::trim).collect_vec();
     let [_, enumerator, _, _, warps, rows, min_rows, min_k, max_k, _] = fields[..] else { return None };
-    let ty = tree.types.iter().map(|info| info.ty).find(|ty| ty.enumerator() == enumerator)?;
+    let ty = tree.type_named(enumerator)?;
     let positive = |field: &str| field.parse().ok().filter(|number: &u32| *number > 0);
     let rule = Rule::always(Value::Block(Block { warps: positive(warps)?, rows: positive(rows)? }))
         .with_bound(Quantity::Rows, Comparison::AtLeast, positive(min_rows))

@@ -166,8 +166,7 @@ impl Site {
     fn types_in(&self, test: &str, operator: &str, tree: &Tree) -> Option<Vec<QuantType>> {
         let type_in = |alternative: &str| {
             let (name, enumerator) = alternative.split_once(operator)?;
-            let mut types = tree.types.iter().map(|info| info.ty);
-            types.find(|ty| name.trim() == self.names.ty && ty.enumerator() == enumerator.trim())
+            tree.type_named(enumerator.trim()).filter(|_| name.trim() == self.names.ty)
         };
         test.trim_matches(['(', ')']).split("||").map(type_in).collect()
     }
