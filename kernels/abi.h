@@ -26,10 +26,18 @@ struct mt_batch {
     int32_t shared; // a token's experts share their activations
     int32_t outliers;
     int32_t f32_precision;
-    int32_t has_sum; // a vector is added to the product
+    int32_t has_sum; // a vector is added to each product; each expert has its own
     int32_t has_scale;
     int32_t routings;
     const int32_t * ids; // `routings` sets of n * used experts
+};
+
+// What knobs give a kernel at run time, each under a tag of one or two letters. Unused places are zero and come last.
+struct mt_numbers {
+    struct {
+        char tag[2];
+        uint16_t value;
+    } each[3];
 };
 
 // Where a run departs from what upstream's code would choose.
@@ -38,13 +46,9 @@ struct mt_choice {
     int32_t fusion;
     void * table; // a type's ggml_cuda_mul_mat_q, which runs MMQ unless there is a `row`
     void * row;
-    void * mmvq; // a ggml_cuda_mul_mat_vec_q that has the block below
-    int32_t mmvq_warps;
-    int32_t mmvq_rows;
+    void * mmvq; // a ggml_cuda_mul_mat_vec_q that has the block of `numbers`
     int32_t J;
-    int32_t stream_k_blocks;   // per SM
-    int32_t bf16;              // BLAS computes in it
-    int32_t dequantize_blocks; // quantized blocks per thread block, on the way to BLAS
+    mt_numbers numbers;
 };
 
 // What the last mt_run did.
@@ -52,7 +56,6 @@ struct mt_launch {
     int32_t kernel;
     int32_t synchronizes;
     int32_t fused; // by MMQ
-    int32_t bf16;
     int32_t J; // 0 if no MMQ kernel ran
     int32_t fallback;
     int32_t nthreads;
@@ -60,9 +63,7 @@ struct mt_launch {
     int32_t I;
     int32_t stream_k;
     int32_t shared_bytes;
-    int32_t mmvq_warps; // 0 if MMVQ did not run, or did not tell its block
-    int32_t mmvq_rows;
-    int32_t dequantize_blocks; // 0 unless dequantize.patch has had its say
+    mt_numbers numbers; // all that were told with mt_note
     uint64_t scratch_bytes;
 };
 

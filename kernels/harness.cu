@@ -61,21 +61,23 @@ void mt_note_launch(const int J, const bool fallback, const int nthreads, const 
     mt_seen.shared_bytes = shared_bytes;
 }
 
-void mt_note_block(const int warps, const int rows) {
-    mt_seen.mmvq_warps = warps;
-    mt_seen.mmvq_rows = rows;
-}
-
-int mt_note_dequantize_blocks(const int blocks) {
-    return mt_seen.dequantize_blocks = blocks;
-}
-
-bool mt_takes_block(const int warps, const int rows) {
-    const bool is_chosen = warps == mt_chosen.mmvq_warps && rows == mt_chosen.mmvq_rows;
-    if (is_chosen) {
-        mt_note_block(warps, rows);
+void mt_note(const char * tag, const int value) {
+    for (auto & number : mt_seen.numbers.each) {
+        if (number.tag[0] == 0 || strncmp(number.tag, tag, sizeof(number.tag)) == 0) {
+            number = {{tag[0], tag[1]}, uint16_t(value)};
+            return;
+        }
     }
-    return is_chosen;
+    GGML_ABORT("a launch tells more numbers than mmq-tune has room for");
+}
+
+int mt_number(const char * tag) {
+    for (const auto & number : mt_chosen.numbers.each) {
+        if (strncmp(number.tag, tag, sizeof(number.tag)) == 0) {
+            return number.value;
+        }
+    }
+    return 0;
 }
 
 static __global__ void mt_add(float * sum, const float * a, const float * b, const int64_t count) {
@@ -106,14 +108,6 @@ void ggml_cuda_op_mul(ggml_backend_cuda_context & ctx, ggml_tensor * scaled) {
     const int64_t count = ggml_nelements(scaled);
     mt_scale<<<(count + BLOCK - 1) / BLOCK, BLOCK, 0, ctx.stream()>>>(
         (float *)scaled->data, (float *)scaled->src[0]->data, (float *)scaled->src[1]->data, count);
-}
-
-int mt_stream_k_blocks() {
-    return mt_chosen.stream_k_blocks;
-}
-
-int mt_dequantize_blocks() {
-    return mt_chosen.dequantize_blocks;
 }
 
 // ggml_cuda_should_use_mmvf's parameters differ between trees. Of these, the one whose call compiles is taken.
@@ -167,7 +161,7 @@ static void choose_blas_type(const bool bf16) {
 void mt_run(const mt_choice * choice, const int32_t rotation, mt_launch * launch) {
     mt_chosen = *choice;
     mt_seen = {};
-    choose_blas_type(choice->bf16);
+    choose_blas_type(mt_number("bf"));
     GGML_ASSERT(ggml_backend_graph_compute_async(backend, current.graph_for(rotation)) == GGML_STATUS_SUCCESS);
     CUDA_CHECK(cudaGetLastError());
     *launch = mt_seen;

@@ -60,6 +60,6 @@ static bool mt_is_float(const ggml_type type) {
 #define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q
 #define ggml_cuda_mul_mat_vec_f(...) (mt_seen.kernel = MT_MMVF, ggml_cuda_mul_mat_vec_f(__VA_ARGS__))
 #define ggml_cuda_mul_mat_f(...) (mt_seen.kernel = MT_MMF, ggml_cuda_mul_mat_f(__VA_ARGS__))
-#define ggml_get_to_bf16_cuda(...) (mt_seen.bf16 = true, ggml_get_to_bf16_cuda(__VA_ARGS__))
+#define ggml_get_to_bf16_cuda(...) (mt_note("bf", 16), ggml_get_to_bf16_cuda(__VA_ARGS__))
 // Only MUL_MAT_ID's path of one matmul per expert gathers rows.
 #define get_rows_cuda(...) (mt_seen.synchronizes = true, get_rows_cuda(__VA_ARGS__))

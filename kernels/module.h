@@ -12,18 +12,11 @@ extern "C" {
 // Defined by the harness. The overlay's launch_mul_mat_q calls it with what it is about to launch.
 void mt_note_launch(int J, bool fallback, int nthreads, int occupancy, int I, bool stream_k, int shared_bytes);
 
-// The same for MMVQ.
-void mt_note_block(int warps, int rows);
+// The same for a number that a knob decides, whether upstream, a patch or the candidate has set it.
+void mt_note(const char * tag, int value);
 
-// The same for dequantize.patch. It returns its argument.
-int mt_note_dequantize_blocks(int blocks);
-
-// Defined by the harness. Whether this is the candidate's block of MMVQ, which is then about to be launched.
-bool mt_takes_block(int warps, int rows);
-
-// Defined by the harness, for the places in upstream's code where a lever lets the candidate set a number.
-int mt_stream_k_blocks();
-int mt_dequantize_blocks();
+// Defined by the harness. The candidate's number, or 0 if it leaves that to upstream.
+int mt_number(const char * tag);
 
 // Defined by every module of MMQ: launch_mul_mat_q for that key, or null.
 void * mt_row_entry(int type, int J, bool fallback, bool fused);

@@ -231,6 +231,20 @@ static ggml_tensor * scaled(ggml_tensor * product, void * memory) {
     return result;
 }
 
+// `product`, plus the vector of its matrix if that has one. That goes to `memory`.
+static ggml_tensor * summed(ggml_tensor * product, void * memory) {
+    const operands & o = current;
+    if (!o.has_sum) {
+        return product;
+    }
+    ggml_tensor * addend = ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.m, o.matrices());
+    addend->data = o.addend();
+    ggml_tensor * result =
+        o.experts ? ggml_add_id(o.tensors, product, addend, o.routed) : ggml_add(o.tensors, product, addend);
+    result->data = memory;
+    return result;
+}
+
 // The weights as llama.cpp has them. Its cache keeps the heads of each token together.
 static ggml_tensor * new_weights() {
     const operands & o = current;
@@ -258,13 +272,11 @@ static void build_graph() {
         float * products = (float *)o.products.data;
         ggml_tensor * gate = multiply(o.gate, x, products);
         ggml_tensor * up = multiply(o.up, x, products + ggml_nelements(gate));
-        result = ggml_swiglu_split(o.tensors, scaled(gate, gate->data), scaled(up, up->data));
+        const auto finished = [](ggml_tensor * product) { return summed(scaled(product, product->data), product->data); };
+        result = ggml_swiglu_split(o.tensors, finished(gate), finished(up));
         result->data = o.result();
     } else if (o.has_sum) {
-        ggml_tensor * addend = ggml_new_tensor_2d(o.tensors, GGML_TYPE_F32, o.m, o.n);
-        addend->data = o.addend();
-        result = ggml_add(o.tensors, multiply(o.up, x, o.addend() + ggml_nelements(addend)), addend);
-        result->data = o.result();
+        result = summed(multiply(o.up, x, o.products.data), o.result());
     } else if (o.has_scale) {
         result = scaled(multiply(o.up, x, o.products.data), o.result());
     } else {
@@ -315,6 +327,7 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     if (const size_t missing = reserve_all({{&o.activations, o.activation_columns() * o.k * sizeof(float)},
                                             {&o.ids, id_bytes},
                                             {&o.scale, sizeof(SCALE)},
+                                            {&o.addends, o.has_sum ? o.matrices() * o.m * sizeof(float) : 0},
                                             {&o.products, o.product_bytes()},
                                             {&o.output, (columns + 2 * POISON_COLUMNS) * o.m * sizeof(float)},
                                             {&o.reference, o.activation_columns() * POOL_ROWS * sizeof(float)},
@@ -331,7 +344,7 @@ uint64_t mt_set_batch(const mt_batch * batch) {
     mt_fill_activations<<<o.activation_columns(), BLOCK, 0, o.stream>>>((float *)o.activations.data, o.k,
                                                                         batch->outliers);
     if (o.has_sum) {
-        mt_fill_activations<<<o.n, BLOCK, 0, o.stream>>>(o.addend(), o.m, /*outliers =*/false);
+        mt_fill_activations<<<o.matrices(), BLOCK, 0, o.stream>>>(o.addend(), o.m, /*outliers =*/false);
     }
     compute_reference();
     build_graph();

@@ -43,11 +43,10 @@ struct operands {
     int64_t n = 0, used = 0, routings = 0;
     bool shared = false, f32_precision = false, has_sum = false, has_scale = false;
 
-    // `products` holds the outputs of gate and up, where those do not fuse. For a sum, it holds what is added
-    // and then the product. A product is scaled in place, unless the result is that.
+    // The outputs of gate and up, or the product before its sum or scale, where those do not fuse.
     device_buffer products;
     device_buffer sample, sample_floats, pool, pool_floats;
-    device_buffer weights, activations, ids, scale, output, reference, scratch, eviction;
+    device_buffer weights, activations, ids, scale, addends, output, reference, scratch, eviction;
 
     ggml_context * tensors = nullptr;
     ggml_backend_buffer_type_t buffer_type = nullptr;
@@ -79,8 +78,9 @@ struct operands {
     size_t product_bytes() const {
         return gated || has_sum || has_scale ? 2 * output_columns() * m * sizeof(float) : 0;
     }
+    // A vector for each matrix. A gate and an up matrix share theirs.
     float * addend() const {
-        return has_sum ? (float *)products.data : nullptr;
+        return has_sum ? (float *)addends.data : nullptr;
     }
 
     float * result() const {

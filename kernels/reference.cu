@@ -69,13 +69,11 @@ static __global__ void mt_compare_columns(mt_comparison * parts, const uint32_t 
             } else if ((bits >> 23 & 0xFF) == 0xFF) {
                 ++not_finite;
             } else {
-                float expected = reference[expected_at + pool_row(matrix_row + i * heads)];
+                const float added = addend ? addend[(ids ? ids[column] * m : 0) + i] : 0.0f;
+                float expected = reference[expected_at + pool_row(matrix_row + i * heads)] + added;
                 if (rows_to_gate) {
-                    const float gate = reference[expected_at + pool_row(matrix_row + rows_to_gate + i)];
+                    const float gate = reference[expected_at + pool_row(matrix_row + rows_to_gate + i)] + added;
                     expected *= gate / (1.0f + expf(-gate));
-                }
-                if (addend) {
-                    expected += addend[column * m + i];
                 }
                 const float error = fabsf(__uint_as_float(bits) - expected);
                 squared_error += error * error;

@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
+use strum::VariantArray;
 
 use super::say;
 use crate::arguments::named;
@@ -86,7 +87,9 @@ fn read_run(folder: &Path, tree: &Tree) -> Result<RunPatches> {
 
 fn plan_apply(arguments: &Arguments, checkout: &Locked, run: &RunPatches) -> Result<Plan> {
     for patch in arguments.only.iter().filter(|patch| !run.has(**patch)) {
-        say(format!("The run has no {}.", patch.file_name()))?;
+        let holder = Patch::VARIANTS.iter().find(|other| other.holds(*patch) && run.has(**other));
+        let hint = holder.map_or(String::new(), |other| format!(" Any such change is part of {}.", other.file_name()));
+        say(format!("The run has no {}.{hint}", patch.file_name()))?;
     }
     Plan::apply(checkout, run, &arguments.only, arguments.force, levers::restack)
 }

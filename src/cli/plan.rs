@@ -88,7 +88,7 @@ fn as_json(space @ Space { target, .. }: Space, job: &Job, plans: &[TypePlan], c
         "gated_points": list(workload.points(Role::Tuned), |shape| shape.op.is_gated()),
         "guard_points": list(workload.lone_points(Role::Guard), |_| true),
         "grid_points": list(workload.points(Role::Grid), |_| true),
-        "held_out_points": list(workload.points(Role::HeldOut), |_| true),
+        "held_out_points": list(workload.points(Role::Check), |_| true),
         "candidates": candidates,
         "fused_candidates": fused_candidates,
         "expected_seconds": plan::expected_time(plans, cores).as_secs(),

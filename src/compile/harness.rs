@@ -18,7 +18,8 @@ use crate::upstream::tree::cuda_path;
 const MMVQ: &str = "mmvq.cu";
 /// Each has a template that it instantiates for every type, which for all of them takes over a minute.
 const BY_TYPE: [(&str, &str); 2] = [(MMVQ, MMVQ_BY_TYPE), ("mmq-few.cu", FEW_BY_TYPE)];
-const OTHER_KERNELS: [&str; 6] = ["getrows.cu", "unary.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
+const OTHER_KERNELS: [&str; 7] =
+    ["add-id.cu", "getrows.cu", "unary.cu", "convert.cu", "quantize.cu", "mmid.cu", "fwht.cu"];
 const GGML_BASE: [&str; 6] =
     ["ggml-quants.c", "ggml.c", "ggml-backend.cpp", "ggml-backend-meta.cpp", "ggml-alloc.c", "ggml-threading.cpp"];
 /// Our files, each with the one of upstream's that it includes.

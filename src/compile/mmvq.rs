@@ -11,9 +11,6 @@ use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::{MMVQ_BLOCKS_SOURCE, MMVQ_BY_TYPE};
 use crate::upstream::tree::cuda_path;
 
-/// A type needs the module last, so the tables and rows of the next two types go before it.
-const LATER_RANK: usize = 6;
-
 /// The harness has a function of upstream's name too.
 const RENAME: &str = "#define ggml_cuda_mul_mat_vec_q mt_mul_mat_vec_q_of_module";
 const ENTRY: &str = "
@@ -34,6 +31,6 @@ impl Builder<'_> {
         source.prepend(file, RENAME)?;
         source.write(file, source.text(file)?.to_owned() + ENTRY);
         let units = [Unit::new(cuda_path(file), source)];
-        Ok(self.link_units(&format!("mmvq-{ty}"), &units, false, self.rank(ty) + LATER_RANK)?.0)
+        Ok(self.link_units(&format!("mmvq-{ty}"), &units, false, self.rank(ty))?.0)
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Block, Row, Setting, StreamK};
+use super::{Block, Numbers, Row, Setting, StreamK};
 
 /// Upstream's matmul paths. The numbers are those of `kernels/abi.h`.
 #[derive(
@@ -51,26 +51,6 @@ pub struct Pick {
     pub block: Option<Block>,
 }
 
-/// What BLAS computes in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub enum BlasType {
-    /// Upstream's choice, which for quantized weights is f16 on most GPUs.
-    Stock,
-    Bf16,
-}
-
-/// How BLAS runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Blas {
-    pub compute: BlasType,
-    /// The blocks of quantized weights that one thread block converts for it.
-    pub dequantize_blocks: u32,
-}
-
-impl Blas {
-    pub const STOCK: Blas = Blas { compute: BlasType::Stock, dequantize_blocks: 1 };
-}
-
 /// One way to run a point.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, SerializeDisplay, DeserializeFromStr)]
 pub enum Candidate {
@@ -82,11 +62,8 @@ pub enum Candidate {
     Row(Row),
     /// MMQ with this row, launched once for gate and up together. Make one with [`Candidate::fused`].
     Fused(Row),
-    Blas(Blas),
-    /// MMVQ with this block.
-    Mmvq(Block),
-    /// Any kernel but MMQ and BLAS, as upstream has it. Make one with [`Candidate::of_kernel`].
-    Kernel(Kernel),
+    /// A kernel, with the numbers that knobs give it. MMQ takes its rows from the table.
+    Kernel(Kernel, Numbers),
 }
 
 impl Candidate {
@@ -95,8 +72,9 @@ impl Candidate {
         Candidate::Fused(Row { setting: Setting { stream_k: StreamK::Off, ..row.setting }, ..row })
     }
 
-    pub fn of_kernel(kernel: Kernel) -> Candidate {
-        if kernel == Kernel::Blas { Candidate::Blas(Blas::STOCK) } else { Candidate::Kernel(kernel) }
+    /// As upstream has it.
+    pub const fn of_kernel(kernel: Kernel) -> Candidate {
+        Candidate::Kernel(kernel, Numbers::NONE)
     }
 
     /// `None` where that is upstream's choice.
@@ -104,9 +82,7 @@ impl Candidate {
         match self {
             Candidate::Stock | Candidate::Twin => None,
             Candidate::Row(_) | Candidate::Fused(_) => Some(Kernel::Mmq),
-            Candidate::Blas(_) => Some(Kernel::Blas),
-            Candidate::Mmvq(_) => Some(Kernel::Mmvq),
-            Candidate::Kernel(kernel) => Some(kernel),
+            Candidate::Kernel(kernel, _) => Some(kernel),
         }
     }
 
@@ -117,8 +93,17 @@ impl Candidate {
         }
     }
 
+    pub fn numbers(self) -> Numbers {
+        if let Candidate::Kernel(_, numbers) = self { numbers } else { Numbers::NONE }
+    }
+
+    /// MMVQ's, in place of upstream's.
     pub fn block(self) -> Option<Block> {
-        if let Candidate::Mmvq(block) = self { Some(block) } else { None }
+        Block::among(self.numbers())
+    }
+
+    pub fn is_blas(self) -> bool {
+        self.kernel() == Some(Kernel::Blas)
     }
 
     pub fn is_fused(self) -> bool {
@@ -144,14 +129,12 @@ impl Candidate {
         match self {
             Candidate::Row(row) => row.describe(),
             Candidate::Fused(row) => format!("fused, {}", row.describe()),
-            Candidate::Mmvq(block) => format!("MMVQ with {}", block.describe()),
-            other => other.to_string(),
+            other => other.block().map_or(other.to_string(), |block| format!("MMVQ with {}", block.describe())),
         }
     }
 }
 
-/// A row, `fused-` and a row, `mmvq-` and a block, a kernel's name, or `blas` with any of `-bf16` and `-x8` for the
-/// blocks dequantized.
+/// A row, `fused-` and a row, or a kernel with any numbers: `mmvq-w4r2`, `blas-bf16-x16`.
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -159,12 +142,8 @@ impl fmt::Display for Candidate {
             Candidate::Twin => f.write_str("twin"),
             Candidate::Row(row) => row.fmt(f),
             Candidate::Fused(row) => write!(f, "fused-{row}"),
-            Candidate::Mmvq(block) => write!(f, "mmvq-{block}"),
-            Candidate::Kernel(kernel) => kernel.fmt(f),
-            Candidate::Blas(Blas { compute, dequantize_blocks }) => {
-                f.write_str(if *compute == BlasType::Bf16 { "blas-bf16" } else { "blas" })?;
-                if *dequantize_blocks > 1 { write!(f, "-x{dequantize_blocks}") } else { Ok(()) }
-            }
+            Candidate::Kernel(kernel, Numbers::NONE) => kernel.fmt(f),
+            Candidate::Kernel(kernel, numbers) => write!(f, "{kernel}-{numbers}"),
         }
     }
 }
@@ -176,24 +155,17 @@ impl FromStr for Candidate {
         if let Some(row) = text.strip_prefix("fused-") {
             return row.parse().map(Candidate::fused);
         }
-        if let Some(block) = text.strip_prefix("mmvq-") {
-            return block.parse().map(Candidate::Mmvq);
-        }
-        if let Some(options) = text.strip_prefix("blas") {
-            return parse_blas(options).map(Candidate::Blas).with_context(|| format!("`{text}` names no candidate"));
-        }
         match text {
             "stock" => Ok(Candidate::Stock),
             "twin" => Ok(Candidate::Twin),
             _ if text.starts_with('t') => text.parse().map(Candidate::Row),
-            _ => text.parse().map(Candidate::Kernel).with_context(|| format!("`{text}` names no candidate")),
+            _ => parse_kernel(text).with_context(|| format!("`{text}` names no candidate")),
         }
     }
 }
 
-fn parse_blas(options: &str) -> Option<Blas> {
-    let (compute, rest) =
-        options.strip_prefix("-bf16").map_or((BlasType::Stock, options), |rest| (BlasType::Bf16, rest));
-    let dequantize_blocks = if rest.is_empty() { 1 } else { rest.strip_prefix("-x")?.parse().ok()? };
-    (1..=32).contains(&dequantize_blocks).then_some(Blas { compute, dequantize_blocks })
+fn parse_kernel(text: &str) -> Option<Candidate> {
+    let with_numbers =
+        |(at, _): (usize, &str)| Some(Candidate::Kernel(text[..at].parse().ok()?, text[at + 1..].parse().ok()?));
+    text.parse().ok().map(Candidate::of_kernel).or_else(|| text.match_indices('-').find_map(with_numbers))
 }

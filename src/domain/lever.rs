@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 pub enum LeverName {
     /// The rows that dense and MoE share, and which J exist.
     Table,
-    /// As many stream-k blocks per SM as a row's occupancy.
+    /// As many stream-k blocks per SM as a row's occupancy, where there is enough work.
     StreamK,
     /// The width that MUL_MAT_ID sizes J against.
     MoeWidth,
@@ -38,11 +38,11 @@ pub enum LeverName {
     Dispatch,
     /// What BLAS computes in.
     BlasType,
-    /// The block size of the kernels that dequantize the weights for BLAS.
+    /// Which kernel dequantizes the weights for BLAS.
     Dequantize,
     /// The warps and rows of MMVQ's block.
     Mmvq,
-    /// Where `mmq-few` starts and ends.
+    /// Where `mmq-few` starts and ends, also past the tokens that it has kernels for.
     Few,
 }
 
@@ -82,6 +82,12 @@ impl Patch {
 
     pub fn file_name(self) -> String {
         format!("{self}.patch")
+    }
+
+    /// Whether its file has the changes of `other`, if both have any. The thresholds for BLAS are measured with the
+    /// tuned conversion and would lose without it, so the two come as one.
+    pub fn holds(self, other: Patch) -> bool {
+        self == other || (self, other) == (Patch::Dispatch, Patch::Dequantize)
     }
 
     /// Those of `present` that `--only` names, or with no names all.

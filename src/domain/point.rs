@@ -80,7 +80,8 @@ impl Point {
     /// Refuses sizes that no kernel can run.
     pub fn validate(&self) -> Result<()> {
         ensure!((1..=MAX_TOKENS).contains(&self.n), "n is {}; it must be from 1 to {MAX_TOKENS}", self.n);
-        ensure!(self.n == 1 || self.shape.op != Op::MulMatAdd, "a matmul is timed with its sum only at n = 1");
+        let most = self.shape.op.most_tokens_with_sum();
+        ensure!(self.n <= most || !self.shape.op.has_sum(), "this matmul is timed with its sum only up to n = {most}");
         self.shape.validate()
     }
 }

@@ -1,4 +1,4 @@
-//! A rule: a value for one of upstream's choices, and the conditions under which it holds.
+//! A rule: a value for a knob, and the conditions under which it holds.
 //!
 //! A rule is data. [`Rule::holds`] is the one place that evaluates it; the levers write it as C++, and `emit` as Rust.
 
@@ -7,7 +7,7 @@ use std::fmt;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{Block, Op, Point, Width};
+use super::{Op, Point};
 
 /// Something about a point that a condition can test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::VariantArray)]
@@ -22,6 +22,8 @@ pub enum Quantity {
     KibiActivations,
     /// m over the GPU's SMs, rounded down.
     RowsPerSm,
+    /// The pieces of 128 rows by 256 weights in a matrix, over the GPU's SMs, rounded down.
+    WorkPerSm,
     /// m, or for experts m times those that a token uses.
     Rows,
     Experts,
@@ -55,6 +57,7 @@ impl Quantity {
             Quantity::MebiWeights => capped((m * k) >> 20),
             Quantity::KibiActivations => capped((tokens * k) >> 10),
             Quantity::RowsPerSm => shape.m / sms.max(1),
+            Quantity::WorkPerSm => capped(m * k / (128 * 256) / u64::from(sms.max(1))),
             Quantity::Rows => shape.m * shape.used().max(1),
             Quantity::Experts => shape.experts(),
             Quantity::TokensPerExpert => tokens_per_expert(),
@@ -82,6 +85,14 @@ pub struct Condition {
 }
 
 impl Condition {
+    pub const fn at_least(quantity: Quantity, bound: u32) -> Condition {
+        Condition { quantity, comparison: Comparison::AtLeast, bound }
+    }
+
+    pub const fn at_most(quantity: Quantity, bound: u32) -> Condition {
+        Condition { quantity, comparison: Comparison::AtMost, bound }
+    }
+
     pub fn holds(&self, point: &Point, sms: u32) -> bool {
         let value = self.quantity.of(point, sms);
         match self.comparison {
@@ -101,6 +112,7 @@ impl fmt::Display for Condition {
             Quantity::MebiWeights => write!(f, "m·k {sign} {bound} · 2²⁰"),
             Quantity::KibiActivations => write!(f, "n·k {sign} {bound} · 2¹⁰"),
             Quantity::RowsPerSm => write!(f, "rows per SM {sign} {bound}"),
+            Quantity::WorkPerSm => write!(f, "work per SM {sign} {bound}"),
             Quantity::Rows => write!(f, "rows {sign} {bound}"),
             Quantity::Experts => write!(f, "experts {sign} {bound}"),
             Quantity::TokensPerExpert => write!(f, "tokens per expert {sign} {bound}"),
@@ -112,48 +124,13 @@ impl fmt::Display for Condition {
     }
 }
 
-/// Narrower tiles for a dense matrix whose work would leave SMs idle.
-///
-/// A unit of *work* is one tile of 128 rows and up to 128 tokens, over 256 weights of k.
+/// What a rule answers where it holds: up to two numbers, to which its knob gives names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Narrowing {
-    /// The tiles are halved until there is this much work per SM,
-    pub work_per_sm: u32,
-    /// or until each has been split into this many.
-    pub most_splits: u32,
-}
+pub struct Value(pub u32, pub u32);
 
-impl Narrowing {
-    /// No tile is halved to fewer columns. Narrower rows are tuned for experts, and gain little on a dense matrix.
-    pub const LEAST_COLUMNS: u32 = 16;
-
-    /// The number of columns that J is picked for.
-    pub fn width(self, Point { shape, n, .. }: &Point, sms: u32) -> u32 {
-        let column_tiles = n.div_ceil(128);
-        let work = u64::from(shape.m.div_ceil(128)) * u64::from(shape.k.div_ceil(256)) * u64::from(column_tiles);
-        let most_splits = self.most_splits.min(n / (column_tiles * Self::LEAST_COLUMNS));
-        let mut splits = 1;
-        while 2 * splits <= most_splits && work * u64::from(splits) < u64::from(self.work_per_sm) * u64::from(sms) {
-            splits *= 2;
-        }
-        if splits == 1 { *n } else { n.div_ceil(column_tiles * splits) }
-    }
-}
-
-/// What a rule answers where it holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Value {
-    /// The choice itself says all: another kernel, or bf16.
-    Yes,
-    Width(Width),
-    /// A width, but no more than this many columns.
-    CappedWidth(Width, u32),
-    Narrow(Narrowing),
-    Blocks(u32),
-    Block(Block),
-    /// The least n that a kernel takes.
-    FromTokens(u32),
+impl Value {
+    /// Of a knob that says all by itself.
+    pub const YES: Value = Value(0, 0);
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -200,20 +177,6 @@ impl Rule {
         self.when.extend(bound.map(|bound| Condition { quantity, comparison, bound }));
         self.when.sort();
         self
-    }
-
-    pub fn describe_value(&self) -> Option<String> {
-        match self.value {
-            Value::Yes => None,
-            Value::Width(width) => Some(format!("J for {width}")),
-            Value::CappedWidth(width, most) => Some(format!("J for {width}, and at most {most}")),
-            Value::Narrow(Narrowing { work_per_sm, most_splits }) => {
-                Some(format!("up to {most_splits} times narrower, for {work_per_sm} units of work per SM"))
-            }
-            Value::Blocks(blocks) => Some(format!("{blocks} blocks of weights per thread block")),
-            Value::Block(block) => Some(block.describe()),
-            Value::FromTokens(n) => Some(format!("n = {n}")),
-        }
     }
 
     pub fn describe_conditions(&self) -> String {

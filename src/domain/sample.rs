@@ -111,6 +111,16 @@ pub struct Audit {
     pub fault: Option<String>,
 }
 
+/// Points of fresh shapes, which were drawn once a type's changes were frozen. Their samples follow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Draw {
+    #[serde(rename = "type")]
+    pub ty: QuantType,
+    /// A hash of those changes.
+    pub tuning: String,
+    pub points: Vec<Point>,
+}
+
 /// One answer of a compiler or a GPU.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -131,12 +141,14 @@ pub enum Observation {
         reason: String,
     },
     Audit(Audit),
+    Draw(Draw),
 }
 
 impl Observation {
     pub fn ty(&self) -> QuantType {
         match self {
             Observation::Built { ty, .. } | Observation::Audit(Audit { ty, .. }) => *ty,
+            Observation::Draw(draw) => draw.ty,
             Observation::Batch(Batch { point, .. }) | Observation::Skipped { point, .. } => point.shape.ty,
         }
     }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Error, Result, ensure};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
-use super::{Point, QuantType, Routing};
+use super::{MAX_SMALL_N, Point, QuantType, Routing};
 
 /// Limits far above any model's, and low enough that no size made from them overflows.
 pub const MAX_DIMENSION: u32 = 1 << 20;
@@ -48,6 +48,9 @@ pub enum Op {
     MulMatGlu,
     MulMatId(Experts),
     MulMatIdGlu(Experts),
+    /// These two in a small batch, with a bias for each expert, as gpt-oss has. MMVQ adds it in the same launch.
+    MulMatIdAdd(Experts),
+    MulMatIdAddGlu(Experts),
     /// A matrix for each of so many heads, with their rows interleaved, as attention's keys are without flash attention.
     MulMatBatched(u32),
     /// A MUL_MAT times the scale of its weights, which NVFP4 models have.
@@ -71,6 +74,8 @@ impl Op {
             Op::MulMatGlu => "MUL_MAT_GLU",
             Op::MulMatId(_) => "MUL_MAT_ID",
             Op::MulMatIdGlu(_) => "MUL_MAT_ID_GLU",
+            Op::MulMatIdAdd(_) => "MUL_MAT_ID_ADD",
+            Op::MulMatIdAddGlu(_) => "MUL_MAT_ID_ADD_GLU",
             Op::MulMatBatched(_) => "MUL_MAT_BATCHED",
             Op::MulMatScaled => "MUL_MAT_SCALED",
             Op::MulMatGluScaled => "MUL_MAT_GLU_SCALED",
@@ -80,7 +85,19 @@ impl Op {
     pub fn experts(self) -> Option<Experts> {
         match self {
             Op::MulMatId(experts) | Op::MulMatIdGlu(experts) => Some(experts),
+            Op::MulMatIdAdd(experts) | Op::MulMatIdAddGlu(experts) => Some(experts),
             _ => None,
+        }
+    }
+
+    /// A dense one stays as it is.
+    pub fn with_experts(self, experts: Experts) -> Op {
+        match self {
+            Op::MulMatId(_) => Op::MulMatId(experts),
+            Op::MulMatIdGlu(_) => Op::MulMatIdGlu(experts),
+            Op::MulMatIdAdd(_) => Op::MulMatIdAdd(experts),
+            Op::MulMatIdAddGlu(_) => Op::MulMatIdAddGlu(experts),
+            dense => dense,
         }
     }
 
@@ -98,7 +115,26 @@ impl Op {
     }
 
     pub fn is_gated(self) -> bool {
-        matches!(self, Op::MulMatGlu | Op::MulMatIdGlu(_) | Op::MulMatGluScaled)
+        matches!(self, Op::MulMatGlu | Op::MulMatIdGlu(_) | Op::MulMatIdAddGlu(_) | Op::MulMatGluScaled)
+    }
+
+    pub fn has_sum(self) -> bool {
+        matches!(self, Op::MulMatAdd | Op::MulMatIdAdd(_) | Op::MulMatIdAddGlu(_))
+    }
+
+    /// The same with a vector added to each product, if MMVQ can do that in its launch.
+    pub fn with_sum(self) -> Option<Op> {
+        match self {
+            Op::MulMat => Some(Op::MulMatAdd),
+            Op::MulMatId(experts) => Some(Op::MulMatIdAdd(experts)),
+            Op::MulMatIdGlu(experts) => Some(Op::MulMatIdAddGlu(experts)),
+            _ => None,
+        }
+    }
+
+    /// Past this n, a sum is a launch of its own.
+    pub fn most_tokens_with_sum(self) -> u32 {
+        if self.family() == Family::Dense { 1 } else { MAX_SMALL_N }
     }
 
     /// The weight tensors that it reads.
@@ -110,7 +146,7 @@ impl Op {
     pub fn lone(self) -> Op {
         match self {
             Op::MulMatAdd | Op::MulMatGlu | Op::MulMatScaled | Op::MulMatGluScaled => Op::MulMat,
-            Op::MulMatIdGlu(experts) => Op::MulMatId(experts),
+            Op::MulMatIdGlu(experts) | Op::MulMatIdAdd(experts) | Op::MulMatIdAddGlu(experts) => Op::MulMatId(experts),
             lone => lone,
         }
     }
@@ -131,9 +167,9 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// At `n` tokens, which choose any experts uniformly. With several, a sum is a launch of its own, and is left out.
+    /// At `n` tokens, which choose any experts uniformly. A sum that is a launch of its own is left out.
     pub fn at(self, n: u32) -> Point {
-        let shape = if self.op == Op::MulMatAdd && n > 1 { self.lone() } else { self };
+        let shape = if self.op.has_sum() && n > self.op.most_tokens_with_sum() { self.lone() } else { self };
         Point { shape, routing: self.op.experts().map(|_| Routing::Uniform), n }
     }
 
@@ -185,7 +221,7 @@ impl Shape {
     }
 }
 
-/// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `glu` if gated, `add` with a sum, or `f32` for that precision.
+/// `q4_K 4096x4096` or `q4_K 768x2048 e128u8b1`, then `add` with a sum and `glu` if gated, or `f32` for that precision.
 /// `h8` makes it batched over 8 heads, and `scaled` comes last.
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -195,7 +231,8 @@ impl fmt::Display for Shape {
         }
         match self.op {
             Op::MulMatF32 => f.write_str(" f32"),
-            Op::MulMatAdd => f.write_str(" add"),
+            Op::MulMatAdd | Op::MulMatIdAdd(_) => f.write_str(" add"),
+            Op::MulMatIdAddGlu(_) => f.write_str(" add glu"),
             Op::MulMatGlu | Op::MulMatIdGlu(_) => f.write_str(" glu"),
             Op::MulMatBatched(heads) => write!(f, " h{heads}"),
             Op::MulMatScaled => f.write_str(" scaled"),
@@ -223,7 +260,8 @@ pub(super) fn from_words<'a>(mut words: impl Iterator<Item = &'a str>) -> Option
         op = match (op, word) {
             (Op::MulMat | Op::MulMatId(_), "glu") => op.gated(),
             (Op::MulMat, "f32") => Op::MulMatF32,
-            (Op::MulMat, "add") => Op::MulMatAdd,
+            (Op::MulMat | Op::MulMatId(_), "add") => op.with_sum()?,
+            (Op::MulMatIdAdd(experts), "glu") => Op::MulMatIdAddGlu(experts),
             (Op::MulMat, "scaled") => Op::MulMatScaled,
             (Op::MulMatGlu, "scaled") => Op::MulMatGluScaled,
             (Op::MulMat, _) if word.starts_with('h') => Op::MulMatBatched(word[1..].parse().ok()?),

@@ -2,91 +2,22 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use strum::VariantArray;
 
-use super::{MmvqKernel, Patch, Point, QuantType, Rows, Rule, Setting, Value};
+use super::{LeverName, Patch, QuantType, Rows, Rule, Setting};
 
-/// A decision in upstream's code that a rule can overrule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Choice {
-    /// Where it holds, MUL_MAT_ID also takes its own rows, if it has any.
-    #[strum(to_string = "MoE's tiles")]
-    MoeWidth,
-    #[strum(to_string = "dense tiles")]
-    DenseWidth,
-    /// Where these hold, gate and up always fuse, and take the fused kernel's own rows.
-    #[strum(to_string = "fuse dense gate and up")]
-    FuseDense,
-    #[strum(to_string = "fuse experts' gate and up")]
-    FuseMoe,
-    #[strum(to_string = "where mmq-few starts")]
-    FewStart,
-    #[strum(to_string = "MMVQ in place of MMQ")]
-    MmqToMmvq,
-    #[strum(to_string = "MMQ in place of MMVQ")]
-    MmvqToMmq,
-    /// Or `mmq-few`, where that follows MMVQ.
-    #[strum(to_string = "MMVQ ends earlier for MoE")]
-    MoeMmvqToMmq,
-    #[strum(to_string = "MMQ in place of mmq-few")]
-    FewToMmq,
-    #[strum(to_string = "MMQ in place of mmq-few for MoE")]
-    MoeFewToMmq,
-    #[strum(to_string = "MMQ in place of BLAS")]
-    BlasToMmq,
-    #[strum(to_string = "MMQ in place of BLAS for MoE")]
-    MoeBlasToMmq,
-    #[strum(to_string = "BLAS in place of MMQ")]
-    MmqToBlas,
-    #[strum(to_string = "MMVF in place of MMF or BLAS")]
-    ToMmvf,
-    #[strum(to_string = "BLAS in place of MMF")]
-    MmfToBlas,
-    #[strum(to_string = "MMF in place of BLAS for MoE")]
-    MoeBlasToMmf,
-    #[strum(to_string = "BLAS computes in bf16")]
-    BlasType,
-    #[strum(to_string = "dequantizing for BLAS")]
-    Dequantize,
-    #[strum(to_string = "MMVQ for {0}")]
-    MmvqBlock(MmvqKernel),
-    /// Where it holds, it goes before [`Choice::MmvqBlock`].
-    #[strum(to_string = "MMVQ for {0}, on short rows")]
-    MmvqShortRows(MmvqKernel),
+/// Names a knob: a decision in upstream's code that rules can overrule. `levers::KNOBS` describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct KnobName {
+    pub lever: LeverName,
+    pub name: &'static str,
 }
 
-impl Choice {
+impl KnobName {
     pub fn patch(self) -> Patch {
-        match self {
-            Choice::MoeWidth => Patch::Moe,
-            Choice::DenseWidth => Patch::Dense,
-            Choice::FuseDense | Choice::FuseMoe => Patch::Fused,
-            Choice::Dequantize => Patch::Dequantize,
-            Choice::MmvqBlock(_) | Choice::MmvqShortRows(_) => Patch::Mmvq,
-            Choice::FewStart | Choice::FewToMmq | Choice::MoeFewToMmq => Patch::Few,
-            Choice::MmqToMmvq
-            | Choice::MmvqToMmq
-            | Choice::MoeMmvqToMmq
-            | Choice::BlasToMmq
-            | Choice::MoeBlasToMmq
-            | Choice::MmqToBlas
-            | Choice::ToMmvf
-            | Choice::MmfToBlas
-            | Choice::MoeBlasToMmf
-            | Choice::BlasType => Patch::Dispatch,
-        }
-    }
-
-    pub fn mmvq_kernel(self) -> Option<MmvqKernel> {
-        if let Choice::MmvqBlock(kernel) | Choice::MmvqShortRows(kernel) = self { Some(kernel) } else { None }
-    }
-
-    /// A rule for this choice in words, for a report.
-    pub fn describe(self, rule: &Rule) -> String {
-        let value = rule.describe_value().map_or(String::new(), |value| format!(": {value}"));
-        format!("{self}{value} ({})", rule.describe_conditions())
+        self.lever.patch()
     }
 }
 
@@ -104,12 +35,16 @@ pub enum RowTable {
 }
 
 impl RowTable {
-    pub fn patch(self) -> Patch {
+    pub fn lever(self) -> LeverName {
         match self {
-            RowTable::Shared => Patch::Table,
-            RowTable::Moe => Patch::Moe,
-            RowTable::Fused => Patch::Fused,
+            RowTable::Shared => LeverName::Table,
+            RowTable::Moe => LeverName::MoeRows,
+            RowTable::Fused => LeverName::Fused,
         }
+    }
+
+    pub fn patch(self) -> Patch {
+        self.lever().patch()
     }
 
     pub fn sets(self) -> [RowSet; 2] {
@@ -127,7 +62,8 @@ pub struct RowSet {
 /// The changes for one weight type. What is absent stays as upstream has it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct TypeTuning {
-    pub rules: BTreeMap<Choice, Rule>,
+    /// Of one knob's rules, the first that holds decides. No list is empty.
+    pub rules: BTreeMap<KnobName, Vec<Rule>>,
     pub rows: BTreeMap<RowSet, Rows>,
 }
 
@@ -136,9 +72,19 @@ pub type Tuning = BTreeMap<QuantType, TypeTuning>;
 impl TypeTuning {
     pub const STOCK: TypeTuning = TypeTuning { rules: BTreeMap::new(), rows: BTreeMap::new() };
 
-    /// What the rule for `choice` answers at `point`, if there is one that holds there.
-    pub fn value(&self, choice: Choice, point: &Point, sms: u32) -> Option<Value> {
-        self.rules.get(&choice).filter(|rule| rule.holds(point, sms)).map(|rule| rule.value)
+    pub fn rules_of(&self, knob: KnobName) -> &[Rule] {
+        self.rules.get(&knob).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn with_rules(&self, knob: KnobName, rules: Vec<Rule>) -> TypeTuning {
+        let mut tuning = self.clone();
+        tuning.rules.remove(&knob);
+        tuning.rules.extend((!rules.is_empty()).then_some((knob, rules)));
+        tuning
+    }
+
+    pub fn without_rule(&self, knob: KnobName, rule: &Rule) -> TypeTuning {
+        self.with_rules(knob, self.rules_of(knob).iter().filter(|own| *own != rule).cloned().collect())
     }
 
     /// With these rows in `set`, which has `stock` when no patch is applied.
@@ -159,7 +105,7 @@ impl TypeTuning {
 
     /// The patches that it needs, in order.
     pub fn patches(&self) -> Vec<Patch> {
-        let of_rules = self.rules.keys().map(|choice| choice.patch());
+        let of_rules = self.rules.keys().map(|knob| knob.patch());
         let mut patches: Vec<Patch> = of_rules.chain(self.rows.keys().map(|set| set.table.patch())).collect();
         patches.sort();
         patches.dedup();
@@ -168,9 +114,8 @@ impl TypeTuning {
 
     /// With what `other` has for `patches` in place of its own.
     pub fn with_patches_of(&self, other: &TypeTuning, patches: &[Patch]) -> TypeTuning {
-        let (mut tuning, TypeTuning { rules, rows }) = (self.clone(), other.only(patches));
-        tuning.rules.retain(|choice, _| !patches.contains(&choice.patch()));
-        tuning.rows.retain(|set, _| !patches.contains(&set.table.patch()));
+        let mut tuning = self.of_patches(|own| !patches.iter().any(|patch| patch.holds(own)));
+        let TypeTuning { rules, rows } = other.only(patches);
         tuning.rules.extend(rules);
         tuning.rows.extend(rows);
         tuning
@@ -178,22 +123,51 @@ impl TypeTuning {
 
     /// The patches in which it differs from `other`, in order.
     pub fn patches_unlike(&self, other: &TypeTuning) -> Vec<Patch> {
-        Patch::VARIANTS.iter().copied().filter(|patch| self.only(&[*patch]) != other.only(&[*patch])).collect()
+        let differs = |patch: &Patch| self.of_patches(|own| own == *patch) != other.of_patches(|own| own == *patch);
+        Patch::VARIANTS.iter().copied().filter(differs).collect()
     }
 
-    /// Its rules and sets of rows that `other` lacks.
+    /// Its lists of rules and sets of rows that `other` lacks.
     pub fn beyond(&self, other: &TypeTuning) -> TypeTuning {
         let mut new = self.clone();
-        new.rules.retain(|choice, rule| other.rules.get(choice) != Some(rule));
+        new.rules.retain(|knob, rules| other.rules.get(knob) != Some(rules));
         new.rows.retain(|set, rows| other.rows.get(set) != Some(rows));
         new
     }
 
     /// What remains with only `patches` applied.
     pub fn only(&self, patches: &[Patch]) -> TypeTuning {
+        self.of_patches(|own| patches.iter().any(|patch| patch.holds(own)))
+    }
+
+    fn of_patches(&self, is_kept: impl Fn(Patch) -> bool) -> TypeTuning {
         let mut kept = self.clone();
-        kept.rules.retain(|choice, _| patches.contains(&choice.patch()));
-        kept.rows.retain(|set, _| patches.contains(&set.table.patch()));
+        kept.rules.retain(|knob, _| is_kept(knob.patch()));
+        kept.rows.retain(|set, _| is_kept(set.table.patch()));
         kept
+    }
+}
+
+/// One rule, and all the types that have it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SharedRule {
+    pub rule: Rule,
+    pub types: Vec<QuantType>,
+}
+
+/// The rules of all types for `knob` as one list, in which each type finds its own in its own order.
+/// Where the order is free, a rule of fewer types comes first.
+pub fn shared_rules(tuning: &Tuning, knob: KnobName) -> Vec<SharedRule> {
+    let mut left: BTreeMap<QuantType, &[Rule]> = tuning.iter().map(|(ty, own)| (*ty, own.rules_of(knob))).collect();
+    let mut list = Vec::new();
+    loop {
+        let heads = left.iter().filter_map(|(ty, rules)| Some((rules.first()?, *ty))).into_group_map();
+        let is_awaited = |rule: &Rule| left.values().any(|rules| rules.iter().skip(1).contains(rule));
+        let next = heads.into_iter().min_by_key(|(rule, types)| (is_awaited(rule), types.len(), types[0]));
+        let Some((rule, types)) = next else { return list };
+        for ty in &types {
+            left.insert(*ty, &left[ty][1..]);
+        }
+        list.push(SharedRule { rule: rule.clone(), types });
     }
 }

@@ -12,6 +12,12 @@ const FLOATS: [&str; 3] = ["f16", "bf16", "f32"];
 /// The quantized types that llama.cpp's cache of keys and values can have.
 const OF_CACHE: [&str; 6] = ["q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
 
+/// How much people run each type, beside the commonest. These are rough steps by our own judgement: Q4_K_M is the
+/// default download, and the next are its other half, the near-lossless type, and gpt-oss's.
+const USE: [(&[&str], f64); 3] =
+    [(&["q4_K"], 1.0), (&["q6_K", "q8_0", "mxfp4"], 0.5), (&["q5_K", "q4_0", "iq4_xs", "f16", "bf16"], 0.25)];
+const USE_OF_OTHERS: f64 = 0.1;
+
 const MAX_BYTES: usize = 16;
 
 /// A weight type's name as ggml spells it: `q4_K`, `f16`.
@@ -46,12 +52,12 @@ impl QuantType {
         FLOATS.map(|name| name.parse().expect("these are type names"))
     }
 
-    pub fn of_cache() -> [QuantType; 6] {
-        OF_CACHE.map(|name| name.parse().expect("these are type names"))
+    pub fn relative_use(self) -> f64 {
+        USE.iter().find(|(names, _)| names.contains(&self.name())).map_or(USE_OF_OTHERS, |(_, share)| *share)
     }
 
-    pub fn is_of_cache(self) -> bool {
-        OF_CACHE.contains(&self.name())
+    pub fn of_cache() -> [QuantType; 6] {
+        OF_CACHE.map(|name| name.parse().expect("these are type names"))
     }
 
     /// Whether a model may give each matrix of this type a scale, which its product is multiplied by.

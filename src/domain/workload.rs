@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use super::{MAX_SMALL_N, Op, Point, QuantType, Recorded, Routing, Shape, is_default};
+use super::{MAX_SMALL_N, Point, QuantType, Recorded, Routing, Shape, is_default};
 
 /// A shape of a model, and how often one pass through the model runs it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,8 +26,9 @@ pub enum Role {
     Tuned,
     /// A shape of the grid that rules are also fitted on.
     Grid,
-    /// A shape of the grid that no rule is fitted on, and that every rule is proven on.
-    HeldOut,
+    /// A shape of the grid whose gains count for nothing. A loss there narrows a rule, so it too shapes the fit.
+    #[serde(rename = "held-out")]
+    Check,
     /// The user named it, but its gains count for nothing.
     Guard,
 }
@@ -87,11 +88,16 @@ impl Counted {
         Counted { sums: if has_sums { self.count } else { 0 }, ..self }
     }
 
-    /// What it runs at `n` tokens. A sum changes the kernel only for one token and quantized weights.
-    fn at(self, n: u32) -> impl Iterator<Item = Counted> {
-        let sums = if n == 1 && !self.shape.ty.is_float() { self.sums } else { 0 };
-        let with_sum = Counted::new(Shape { op: Op::MulMatAdd, ..self.shape }, sums);
-        [Counted::new(self.shape, self.count.saturating_sub(sums)), with_sum].into_iter().filter(|part| part.count > 0)
+    /// What it runs at `n` tokens. A sum changes the kernel only for few tokens and quantized weights.
+    /// Elsewhere it keeps a gate and an up matrix from fusing.
+    pub fn at(self, n: u32) -> impl Iterator<Item = Counted> {
+        let Counted { shape, count, sums } = self;
+        let in_one_launch = shape.op.with_sum().filter(|op| n <= op.most_tokens_with_sum() && !shape.ty.is_float());
+        let with_sums = match in_one_launch {
+            Some(op) => Counted::new(Shape { op, ..shape }, sums),
+            None => Counted::new(shape.lone(), sums * shape.op.tensors()),
+        };
+        Counted::merge([Counted::new(shape, count.saturating_sub(sums)), with_sums]).into_iter()
     }
 
     pub fn flops_per_token(&self) -> f64 {
@@ -105,13 +111,24 @@ impl Model {
         self.ops.iter().map(|op| op.shape).chain(self.output)
     }
 
+    /// With only its matrices of `types`, if it has any.
+    pub fn of_types(&self, types: &[QuantType]) -> Option<Model> {
+        let ops = self.ops.iter().copied().filter(|op| types.contains(&op.shape.ty)).collect_vec();
+        let output = self.output.filter(|shape| types.contains(&shape.ty));
+        (!ops.is_empty() || output.is_some()).then(|| Model { ops, output, ..self.clone() })
+    }
+
     /// The share of the FLOPs of the model's layers that `keep` accepts.
     pub fn share(&self, keep: impl Fn(&Counted) -> bool) -> f64 {
         self.ops.iter().filter(|op| keep(op)).map(Counted::flops_per_token).sum::<f64>() / self.flops
     }
 
     fn split_gated_pairs(&mut self) {
-        let split = |op: &Counted| Counted { shape: op.shape.lone(), count: op.count * op.shape.op.tensors(), ..*op };
+        let split = |&Counted { shape, count, sums }: &Counted| Counted {
+            shape: shape.lone(),
+            count: count * shape.op.tensors(),
+            sums: sums * shape.op.tensors(),
+        };
         self.ops = Counted::merge(self.ops.iter().map(split));
     }
 
@@ -175,8 +192,7 @@ impl Workload {
 
     /// Every point that a sweep must prove its changes on.
     pub fn all_points(&self) -> BTreeSet<Point> {
-        let others =
-            [Role::Grid, Role::HeldOut, Role::Guard].into_iter().flat_map(|role| self.points(role).into_keys());
+        let others = [Role::Grid, Role::Check, Role::Guard].into_iter().flat_map(|role| self.points(role).into_keys());
         self.reported_points().into_iter().chain(others).collect()
     }
 
@@ -201,17 +217,13 @@ impl Workload {
             self.models.iter_mut().flat_map(|model| &mut model.ops).for_each(|op| op.sums = 0);
         }
         if recorded.with_role(Role::Grid).next().is_none() {
-            self.models.retain(|model| !matches!(model.role, Role::Grid | Role::HeldOut));
+            self.models.retain(|model| !matches!(model.role, Role::Grid | Role::Check));
         }
     }
 
     /// Drops all but `types`.
     pub fn keep_types(&mut self, types: &[QuantType]) {
         self.types.retain(|ty| types.contains(ty));
-        for model in &mut self.models {
-            model.ops.retain(|op| types.contains(&op.shape.ty));
-            model.output.take_if(|shape| !types.contains(&shape.ty));
-        }
-        self.models.retain(|model| model.shapes().next().is_some());
+        self.models = self.models.iter().filter_map(|model| model.of_types(types)).collect();
     }
 }

@@ -1,7 +1,10 @@
 //! What became of the changes that `sweep --from` carried over.
 
+use itertools::Itertools;
+
 use super::Findings;
 use crate::domain::Change;
+use crate::levers::{describe, knob_named};
 
 /// How many of the changes still win, and a sentence for each of the others.
 pub struct Outcome {
@@ -17,15 +20,16 @@ impl Outcome {
         for (ty, changes) in carried.iter().filter(|(ty, _)| findings.tuning.contains_key(ty)) {
             for change in changes {
                 let rule_now = match change {
-                    Change::Rule { choice, .. } => {
-                        findings.tuning[ty].rules.get(choice).map(|rule| choice.describe(rule))
-                    }
+                    Change::Rule { knob, .. } => knob_named(knob).and_then(|knob| {
+                        let rules = findings.tuning[ty].rules.get(&knob.name)?;
+                        Some(rules.iter().map(|rule| knob.describe(rule)).join(", and "))
+                    }),
                     Change::Row { .. } | Change::NoRow { .. } => None,
                 };
                 match rule_now {
                     _ if now.get(ty).is_some_and(|now| now.contains(change)) => outcome.kept += 1,
-                    Some(rule) => outcome.lost.push(format!("{ty}: {change} is now {rule}")),
-                    None => outcome.lost.push(format!("{ty}: dropped {change}")),
+                    Some(rule) => outcome.lost.push(format!("{ty}: {} is now {rule}", describe(change))),
+                    None => outcome.lost.push(format!("{ty}: dropped {}", describe(change))),
                 }
             }
         }

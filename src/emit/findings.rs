@@ -12,6 +12,7 @@ use crate::levers::{LeftOut, Patcher, Space};
 use crate::tune::results::{self, PointResult};
 use crate::tune::{Case, Decision, Evidence, Problem};
 use crate::upstream::{Target, Tree};
+use crate::workload::catalog;
 
 /// A model counts as whole if this share of its work was measured.
 const WHOLE: f64 = 0.95;
@@ -26,7 +27,7 @@ pub struct TypeFindings {
     pub patches: Vec<Patch>,
     /// The models' points that were measured.
     pub results: BTreeMap<Point, PointResult>,
-    /// The other points at which something changes: the grid's, the guards', and those at other n.
+    /// The other points at which something changes: the grid's, the guards', and those at other n, and those that were drawn.
     pub probes: Vec<PointResult>,
 }
 
@@ -79,8 +80,7 @@ impl ModelTime {
 impl TypeFindings {
     pub fn new(space: Space, problem: Problem, evidence: Evidence, decision: Decision) -> TypeFindings {
         let case = Case { space, problem: &problem, evidence: &evidence };
-        let known = evidence.points.keys().filter(|point| problem.shapes.contains(&point.shape));
-        let all = known.filter_map(|point| results::at(&case, &decision.tuning, *point));
+        let all = case.measured().filter_map(|(point, _)| results::at(&case, &decision.tuning, point));
         let (results, mut probes): (Vec<PointResult>, Vec<PointResult>) =
             all.partition(|result| problem.reported.contains(&result.point));
         probes.retain(|result| !result.unchanged());
@@ -112,19 +112,20 @@ impl<'a> Findings<'a> {
         Patcher { tree: self.tree, target: self.target, tuning: &self.tuning, scope: self.policy.scope }
     }
 
-    /// Every measured point of one type, with only `patches` applied.
-    pub fn with_only(&self, of_type: &TypeFindings, patches: &[Patch]) -> Vec<PointResult> {
-        let case = self.case(of_type);
-        let tuning = case.standing().with_patches_of(&of_type.decision.tuning, patches);
-        let known = of_type.evidence.points.keys().filter(|point| of_type.problem.shapes.contains(&point.shape));
-        known.filter_map(|point| results::at(&case, &tuning, *point)).collect()
+    /// Every measured point of one type, with only `patch` applied.
+    pub fn with_only(&self, of_type: &TypeFindings, patch: Patch) -> Vec<PointResult> {
+        self.at_points(of_type, patch, self.case(of_type).measured().map(|(point, _)| point))
     }
 
-    /// The models' points of one type with only `patch` applied.
+    /// The same at the models' points.
     pub fn alone(&self, of_type: &TypeFindings, patch: Patch) -> Vec<PointResult> {
-        let mut results = self.with_only(of_type, &[patch]);
-        results.retain(|result| of_type.results.contains_key(&result.point));
-        results
+        self.at_points(of_type, patch, of_type.results.keys().copied())
+    }
+
+    fn at_points(&self, of_type: &TypeFindings, patch: Patch, points: impl Iterator<Item = Point>) -> Vec<PointResult> {
+        let case = self.case(of_type);
+        let tuning = case.standing().with_patches_of(&of_type.decision.tuning, &[patch]);
+        points.filter_map(|point| results::at(&case, &tuning, point)).collect()
     }
 
     /// The measured points of one type at which its tuning launches something else than `other` does.
@@ -136,14 +137,17 @@ impl<'a> Findings<'a> {
         of_type.results.values().chain(&of_type.probes).copied().filter(differs).collect()
     }
 
-    /// The points of the grid that no rule was fitted on, whether or not anything changes there.
-    pub fn held_out(&self) -> Vec<PointResult> {
-        let mut held_out = Vec::new();
-        for of_type in &self.types {
-            let (case, points) = (self.case(of_type), of_type.problem.workload.points(Role::HeldOut));
-            held_out.extend(points.into_keys().filter_map(|point| results::at(&case, &of_type.decision.tuning, point)));
-        }
-        held_out
+    /// What it would take to get the best rules, if the journal proves only others.
+    pub fn left_to_measure(&self) -> Option<String> {
+        let waiting = self.types.iter().filter(|of_type| of_type.decision.timings_left > 0).collect_vec();
+        let timings: usize = waiting.iter().map(|of_type| of_type.decision.timings_left).sum();
+        (timings > 0 && !self.run.header.replay).then(|| {
+            format!(
+                "The best rules for these types together lack about {timings} timings, of {}. These are the best that are proven. \
+                 The run's `sweep` command, with this folder as --out and without --shard, measures the rest.",
+                waiting.iter().map(|of_type| of_type.problem.ty).join(", ")
+            )
+        })
     }
 
     pub fn cards(&self) -> impl Iterator<Item = &Findings<'a>> {
@@ -208,14 +212,22 @@ impl<'a> Findings<'a> {
         timed.filter(|(_, times)| !times.is_empty()).collect()
     }
 
-    /// Those of [`Findings::models`] that stand for the others: each in the first type that can hold all of it.
+    /// Those of [`Findings::models`] that stand for the others: each in the type that it is published in, or
+    /// else the first that can hold all of it.
     pub fn first_models(&self) -> Vec<(&Model, Vec<ModelTime>)> {
         self.first_of(self.models())
     }
 
     pub fn first_of<'m>(&self, models: Vec<(&'m Model, Vec<ModelTime>)>) -> Vec<(&'m Model, Vec<ModelTime>)> {
-        let whole_ones_first = models.into_iter().sorted_by_key(|(model, _)| !self.is_whole(model));
-        whole_ones_first.unique_by(|(model, _)| &model.name).collect()
+        let is_as_published = |model: &Model| {
+            let own_type = catalog::find(&model.name).and_then(|(_, dimensions)| dimensions.own_type);
+            model.ops.iter().any(|op| Some(op.shape.ty) == own_type)
+        };
+        let published =
+            models.iter().filter(|(model, _)| is_as_published(model)).map(|(model, _)| &model.name).collect_vec();
+        let others_wait = |model: &Model| published.contains(&&model.name) && !is_as_published(model);
+        let best_first = models.iter().cloned().sorted_by_key(|(model, _)| (!self.is_whole(model), others_wait(model)));
+        best_first.unique_by(|(model, _)| &model.name).collect()
     }
 
     pub fn is_whole(&self, model: &Model) -> bool {
@@ -224,7 +236,7 @@ impl<'a> Findings<'a> {
 
     fn measured_share(&self, model: &Model) -> f64 {
         let is_measured = |point: Point| self.types.iter().any(|of_type| of_type.results.contains_key(&point));
-        model.share(|op: &Counted| model.ubatches.iter().any(|n| is_measured(op.shape.at(*n))))
+        model.share(|op: &Counted| model.ubatches.iter().any(|n| op.at(*n).any(|part| is_measured(part.shape.at(*n)))))
     }
 
     /// A model's title, and how much of it was measured if that is not all.

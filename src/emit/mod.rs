@@ -153,7 +153,13 @@ pub fn read_policy(folder: &Path) -> Result<Option<Policy>> {
 pub fn read_changes(folder: &Path) -> Result<Option<Changes>> {
     #[derive(Deserialize)]
     struct Listed {
+        #[serde(default, deserialize_with = "upgraded")]
         changes: Option<Changes>,
+    }
+    fn upgraded<'de, D: serde::Deserializer<'de>>(json: D) -> Result<Option<Changes>, D::Error> {
+        let mut changes = serde_json::Value::deserialize(json)?;
+        crate::journal::earlier_changes::upgrade(&mut changes);
+        serde_json::from_value(changes).map_err(serde::de::Error::custom)
     }
     Ok(read_decided::<Listed>(folder)?.and_then(|listed| listed.changes))
 }

@@ -73,6 +73,7 @@ fn lines_of(findings: &Findings) -> Vec<String> {
             "Only changes that every card confirmed are kept; `sweep --confirm RUN` tries another card's.".into(),
         );
     }
+    lines.extend(findings.left_to_measure());
     lines.extend(findings.job.shard.map(|shard| format!("This is shard {shard}; `mmq-tune merge` joins them.")));
     lines.extend(
         findings.left_out.iter().map(|LeftOut { lever, reason }| format!("Left out the lever {lever}: {reason}")),

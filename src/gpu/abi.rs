@@ -2,6 +2,8 @@
 
 use std::ffi::c_void;
 
+use crate::domain::Numbers;
+
 #[repr(C)]
 pub struct Weights {
     pub ty: i32,
@@ -43,12 +45,8 @@ pub struct Choice {
     pub table: *mut c_void,
     pub row: *mut c_void,
     pub mmvq: *mut c_void,
-    pub mmvq_warps: u32,
-    pub mmvq_rows: u32,
     pub j: i32,
-    pub stream_k_blocks: i32,
-    pub bf16: i32,
-    pub dequantize_blocks: i32,
+    pub numbers: Numbers,
 }
 
 #[repr(C)]
@@ -57,7 +55,6 @@ pub struct Launch {
     pub kernel: i32,
     pub synchronizes: i32,
     pub fused: i32,
-    pub bf16: i32,
     pub j: u32,
     pub fallback: i32,
     pub nthreads: u32,
@@ -65,9 +62,7 @@ pub struct Launch {
     pub i: u32,
     pub stream_k: i32,
     pub shared_bytes: u32,
-    pub mmvq_warps: u32,
-    pub mmvq_rows: u32,
-    pub dequantize_blocks: u32,
+    pub numbers: Numbers,
     pub scratch_bytes: u64,
 }
 

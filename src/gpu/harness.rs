@@ -12,7 +12,7 @@ use super::abi::{self, Choice, Comparison, Fusion};
 use super::protocol::{Launch, Runnable, Setup, Task};
 use super::runtime::Handle;
 use super::visibility::ONLY_DEVICE;
-use crate::domain::{Activations, Blas, BlasType, Block, Candidate, Family, Kernel, Op, Row, Setting, Shape};
+use crate::domain::{Activations, Candidate, Family, Kernel, Numbers, Op, Row, Setting, Shape, Tag};
 
 pub struct Harness {
     set_weights: unsafe extern "C" fn(&abi::Weights) -> u64,
@@ -127,7 +127,7 @@ impl Harness {
             shared: shape.op.experts().is_some_and(|experts| experts.activations == Activations::Shared).into(),
             outliers: (*outliers).into(),
             f32_precision: (shape.op == Op::MulMatF32).into(),
-            has_sum: (shape.op == Op::MulMatAdd).into(),
+            has_sum: shape.op.has_sum().into(),
             has_scale: shape.op.is_scaled().into(),
             routings: ids.len().checked_div((point.n * shape.used()) as usize).unwrap_or(0) as i32,
             ids: ids.as_ptr(),
@@ -142,7 +142,7 @@ impl Harness {
 
 /// All but the pointers.
 fn choice_of(candidate: Candidate, family: Family) -> Choice {
-    let blas = if let Candidate::Blas(blas) = candidate { blas } else { Blas::STOCK };
+    let of_row = |row: Row| Numbers::NONE.with(Tag::STREAM_K_BLOCKS, row.setting.stream_k_blocks());
     // Upstream's way of one matmul per expert picks a kernel for each, and only upstream ever sends experts that way.
     let kernel = candidate.kernel().filter(|kernel| (*kernel, family) != (Kernel::Blas, Family::Moe));
     Choice {
@@ -155,12 +155,8 @@ fn choice_of(candidate: Candidate, family: Family) -> Choice {
         table: null_mut(),
         row: null_mut(),
         mmvq: null_mut(),
-        mmvq_warps: candidate.block().map_or(0, |block| block.warps),
-        mmvq_rows: candidate.block().map_or(0, |block| block.rows),
         j: candidate.row().map_or(0, |row| row.j as i32),
-        stream_k_blocks: candidate.row().map_or(1, |row| row.setting.stream_k_blocks() as i32),
-        bf16: (blas.compute == BlasType::Bf16).into(),
-        dequantize_blocks: blas.dequantize_blocks as i32,
+        numbers: candidate.row().map_or(candidate.numbers(), of_row),
     }
 }
 
@@ -184,13 +180,11 @@ impl Loaded<'_> {
         Some(Launch {
             kernel,
             fused: raw.fused != 0,
-            bf16: raw.bf16 != 0,
             synchronizes: raw.synchronizes != 0,
             row: (kernel == Kernel::Mmq).then_some(Row { fallback: raw.fallback != 0, j: raw.j, setting }),
-            block: (kernel == Kernel::Mmvq && raw.mmvq_warps > 0)
-                .then_some(Block { warps: raw.mmvq_warps, rows: raw.mmvq_rows }),
             shared_bytes: raw.shared_bytes,
-            dequantize_blocks: raw.dequantize_blocks.max(1),
+            // The harness has them in the order in which they were told.
+            numbers: Numbers::NONE.and(raw.numbers),
             scratch_bytes: raw.scratch_bytes,
         })
     }

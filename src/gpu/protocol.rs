@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Visibility;
-use crate::domain::{Blas, BlasType, Block, Candidate, Kernel, Pick, Point, Reading, Recorded, Row};
+use crate::domain::{Block, Candidate, Kernel, Numbers, Pick, Point, Reading, Recorded, Row};
 use crate::upstream::Vendor;
 
 /// The first line to a worker.
@@ -82,30 +82,31 @@ pub struct Launch {
     pub kernel: Kernel,
     /// MMQ multiplied gate and up in one launch.
     pub fused: bool,
-    /// BLAS computed in bf16.
-    pub bf16: bool,
     pub synchronizes: bool,
     /// MMQ's row, and its shared memory.
     pub row: Option<Row>,
     pub shared_bytes: u32,
-    /// MMVQ's.
-    pub block: Option<Block>,
-    /// As `dequantize.patch` has chosen, or else 1.
-    pub dequantize_blocks: u32,
+    pub numbers: Numbers,
     pub scratch_bytes: u64,
 }
 
 impl Launch {
     pub fn pick(&self) -> Pick {
-        Pick { kernel: self.kernel, fused: self.fused, block: self.block }
+        Pick {
+            kernel: self.kernel,
+            fused: self.fused,
+            block: Block::among(self.numbers).filter(|_| self.kernel == Kernel::Mmvq),
+        }
     }
 
     /// What ran, as far as the harness can tell.
     pub fn candidate(&self) -> Candidate {
-        let compute = if self.bf16 { BlasType::Bf16 } else { BlasType::Stock };
-        let blas = Candidate::Blas(Blas { compute, dequantize_blocks: self.dequantize_blocks });
-        let other = if self.kernel == Kernel::Blas { blas } else { Candidate::Kernel(self.kernel) };
-        self.mmq_kernel().or(self.block.map(Candidate::Mmvq)).unwrap_or(other)
+        self.mmq_kernel().unwrap_or(Candidate::Kernel(self.kernel, self.numbers))
+    }
+
+    /// Whether it has all the numbers of `candidate`. One matmul for each expert need not reach BLAS at all.
+    pub fn has_numbers_of(&self, candidate: Candidate) -> bool {
+        self.synchronizes || candidate.numbers().iter().all(|(tag, value)| self.numbers.get(tag) == Some(value))
     }
 
     /// The compiled kernel that ran, if it was MMQ.

@@ -12,7 +12,7 @@ use super::protocol::{CandidateResult, Launch, Outcome, Purpose, Reply, Setup, T
 use super::runtime::{self, Stream};
 use super::timer::{Issue, Timer};
 use super::visibility::ONLY_DEVICE;
-use crate::domain::{BlasType, Candidate, Kernel, Point, Shape, routing};
+use crate::domain::{Candidate, Kernel, Point, Shape, routing};
 
 /// No single value may be off by more than this many times the RMS error that the NMSE limit allows.
 /// NMSE alone would miss a few wrong values among millions.
@@ -135,13 +135,8 @@ fn repeats_baseline(candidate: Candidate, outcome: &Outcome) -> bool {
 
 /// Upstream's code has conditions of its own, and can take another way than the candidate asks for.
 fn obeyed(candidate: Candidate, launch: Launch) -> bool {
-    let has_form = match candidate {
-        Candidate::Row(_) | Candidate::Fused(_) => launch.fused == candidate.is_fused(),
-        Candidate::Mmvq(block) => launch.block == Some(block),
-        // One matmul per expert need not reach BLAS at all.
-        Candidate::Blas(blas) => launch.synchronizes || launch.bf16 || blas.compute == BlasType::Stock,
-        Candidate::Stock | Candidate::Twin | Candidate::Kernel(_) => true,
-    };
+    let has_form =
+        launch.has_numbers_of(candidate) && (candidate.row().is_none() || launch.fused == candidate.is_fused());
     has_form && candidate.kernel().is_none_or(|kernel| kernel == launch.kernel)
 }
 

@@ -1,8 +1,9 @@
 //! The record of a run: a versioned, append-only file of JSON lines. All that a sweep writes is a function of it.
 
 pub mod cost;
+mod earlier;
+pub mod earlier_changes;
 pub mod file;
-mod format1;
 pub mod merge;
 pub mod record;
 mod run;

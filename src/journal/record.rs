@@ -12,7 +12,7 @@ use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, i
 use crate::shareable;
 use crate::upstream::{Arch, Commit, Limits, Sources};
 
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Card {
@@ -127,7 +127,7 @@ impl Record {
         let starts_with = |tags: &[&str]| tags.iter().any(|tag| line.starts_with(format!("{{\"{tag}\"").as_bytes()));
         let batch = serde_json::from_slice::<Batch>(line).and_then(with_times).map(Observation::Batch);
         let observation = if batch.is_ok() || starts_with(&["at"]) { batch } else { serde_json::from_slice(line) };
-        if observation.is_ok() || starts_with(&["at", "built", "skipped", "audit"]) {
+        if observation.is_ok() || starts_with(&["at", "built", "skipped", "audit", "draw"]) {
             return observation.map(Record::Observed);
         }
         serde_json::from_slice(line)

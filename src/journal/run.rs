@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::cost::PatchCost;
+use super::earlier;
 use super::file::{self, FILE_NAME};
-use super::format1;
 use super::record::{FORMAT, Header, Job, Record};
 use super::verification::Verification;
 use crate::domain::{Observation, QuantType};
@@ -62,7 +62,7 @@ impl Run {
     pub fn read(input: impl Read) -> Result<Option<Run>> {
         let (mut input, mut line) = (BufReader::new(input), Vec::new());
         let (mut run, mut length): (Option<Run>, u64) = (None, 0);
-        let (mut format, mut of_format_1) = (FORMAT, format1::Reader::default());
+        let (mut format, mut earlier) = (FORMAT, None);
         for number in 1.. {
             line.clear();
             length += input.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
@@ -81,8 +81,9 @@ impl Run {
             let text = shareable.as_ref().map_or(text, String::as_bytes);
             if run.is_none() {
                 format = format_of(text)?;
+                earlier = (format < FORMAT).then(|| earlier::Reader::new(format));
             }
-            let record = if format == 1 { of_format_1.record(text) } else { Record::from_line(text) };
+            let record = earlier.as_mut().map_or_else(|| Record::from_line(text), |reader| reader.record(text));
             match (record, &mut run) {
                 (Err(error), _) if error.is_eof() && !line.ends_with(b"\n") => break,
                 (Err(error), _) => bail!("line {number} is damaged ({error}); delete that line to keep the rest"),

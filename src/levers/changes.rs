@@ -5,8 +5,10 @@ use crate::domain::{Change, QuantType, Row, RowSet, RowTable, Rule, Setting, Typ
 
 impl Space<'_> {
     pub fn changes(&self, ty: QuantType, tuning: &TypeTuning) -> Vec<Change> {
-        let rules = tuning.rules.iter().map(|(&choice, rule)| Change::Rule { choice, rule: rule.clone() });
-        let mut changes: Vec<Change> = rules.collect();
+        let mut changes = Vec::new();
+        for (knob, rules) in &tuning.rules {
+            changes.extend(rules.iter().map(|rule| Change::Rule { knob: knob.name.to_owned(), rule: rule.clone() }));
+        }
         for (&set @ RowSet { table, fallback }, rows) in &tuning.rows {
             for j in changed_widths(&RowSpace::new(*self, ty, set).stock(), rows) {
                 changes.push(match rows.get(&j) {
@@ -23,9 +25,11 @@ impl Space<'_> {
         let mut tuning = base.clone();
         for change in changes {
             match *change {
-                Change::Rule { choice, ref rule } => {
-                    let form = part.rules.iter().find(|form| form.choice == choice);
-                    tuning.rules.extend(form.and_then(|form| form.narrowed(rule)).map(|rule| (choice, rule)));
+                Change::Rule { ref knob, ref rule } => {
+                    let form = part.forms_of(ty).find(|form| form.knob.name.name == knob);
+                    if let Some(form) = form.filter(|form| form.values.contains(&rule.value)) {
+                        tuning.rules.entry(form.knob.name).or_default().push(form.with_required_bounds(rule));
+                    }
                 }
                 Change::Row { table, row } if part.rows == Some(table) => {
                     let rows = RowSpace::new(*self, ty, RowSet { table, fallback: row.fallback });
@@ -45,17 +49,11 @@ impl Space<'_> {
 }
 
 impl RuleForm {
-    /// `rule` with any required condition that it lacks. `None` if no fit could have come to it: one that was edited
-    /// by hand may not be writable as C++.
-    fn narrowed(&self, rule: &Rule) -> Option<Rule> {
-        let mut rebuilt = self.widest(rule.value);
-        for bound in &self.bounds {
-            let value = rule.bound(bound.quantity, bound.comparison).filter(|value| bound.values.contains(value));
-            if value.is_some() {
-                rebuilt = rebuilt.with_bound(bound.quantity, bound.comparison, value);
-            }
-        }
-        (self.values.contains(&rule.value) && rebuilt.lies_within(rule)).then_some(rebuilt)
+    /// An earlier release may not have had all of them.
+    fn with_required_bounds(&self, rule: &Rule) -> Rule {
+        let lacking =
+            self.widest(rule.value).when.into_iter().filter(|one| rule.bound(one.quantity, one.comparison).is_none());
+        lacking.fold(rule.clone(), |rule, one| rule.with_bound(one.quantity, one.comparison, Some(one.bound)))
     }
 }
 

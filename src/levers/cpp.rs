@@ -1,6 +1,6 @@
 //! Pieces of the C++ that the patches share.
 
-use crate::domain::{Comparison, Condition, Quantity};
+use crate::domain::{Comparison, Condition, Quantity, Tag};
 use crate::upstream::edit::indented;
 use crate::upstream::{Arch, Vendor};
 
@@ -22,11 +22,6 @@ impl Names {
     pub const TYPE_ALONE: Names =
         Names { ty: "type", m: "", k: "", n: "", experts: "", used: "", sms: "", precision: "" };
 
-    /// A function that is not even told n answers with a bound, and so has no tests but that of the type.
-    pub fn sees_operation(&self) -> bool {
-        !self.n.is_empty()
-    }
-
     pub fn test(&self, Condition { quantity, comparison, bound }: Condition) -> String {
         let Names { m, k, n, experts, used, sms, precision, .. } = *self;
         let sign = if comparison == Comparison::AtLeast { ">=" } else { "<=" };
@@ -37,6 +32,7 @@ impl Names {
             Quantity::MebiWeights => format!("{m}*{k}/(1024*1024) {sign} {bound}"),
             Quantity::KibiActivations => format!("{n}*{k}/1024 {sign} {bound}"),
             Quantity::RowsPerSm => format!("{m}/{sms} {sign} {bound}"),
+            Quantity::WorkPerSm => format!("{m}*{k}/(128*256*{sms}) {sign} {bound}"),
             Quantity::Rows => format!("{m}*{used} {sign} {bound}"),
             Quantity::Experts => format!("{experts} {sign} {bound}"),
             Quantity::TokensPerExpert => format!("{n}*{used}/{experts} {sign} {bound}"),
@@ -67,6 +63,19 @@ pub fn where_compiled_code_is_known(arch: Arch, lines: &str) -> String {
 
 pub fn in_builds_of_vendor(arch: Arch, lines: &str) -> String {
     format!("#ifdef {0}\n{lines}\n#endif // {0}", arch.build_macro())
+}
+
+/// Declares `mt_note` and `mt_number`.
+pub const INCLUDE_HARNESS: &str = "#include \"mmq-tune/module.h\"";
+
+/// The statement that tells the harness one number of a launch.
+pub fn note(tag: Tag, value: impl std::fmt::Display) -> String {
+    format!("mt_note(\"{tag}\", {value});")
+}
+
+/// The candidate's number, or 0.
+pub fn number(tag: Tag) -> String {
+    format!("mt_number(\"{tag}\")")
 }
 
 /// One of our templates, with each `@NAME@` filled in.

@@ -19,8 +19,9 @@ impl Stock {
     pub fn patches(&self, runs: &[Patcher]) -> Result<BTreeMap<Patch, String>> {
         table::check_are_apart(runs)?;
         let mut alone: BTreeMap<Patch, Edited> = BTreeMap::new();
-        for patch in runs.iter().flat_map(Patcher::changed_patches).unique() {
-            alone.insert(patch, self.edited(runs, &[patch])?);
+        let changed = changed_patches(runs);
+        for &patch in changed.iter().filter(|own| changed.iter().all(|other| other == *own || !other.holds(**own))) {
+            alone.insert(patch, self.with_files(runs, &[patch])?);
         }
         let contexts = self.contexts(runs, &alone)?;
         let mut files: BTreeMap<Patch, String> = BTreeMap::new();
@@ -33,6 +34,13 @@ impl Stock {
             }
         }
         Ok(files)
+    }
+
+    /// The tree with the changes that the files of `patches` hold.
+    fn with_files(&self, runs: &[Patcher], patches: &[Patch]) -> Result<Edited<'_>> {
+        let mut held = changed_patches(runs);
+        held.retain(|own| patches.iter().any(|patch| patch.holds(*own)));
+        self.edited(runs, &held)
     }
 
     /// The lines of context of each patch in each file that another patch edits too.
@@ -48,7 +56,7 @@ impl Stock {
             if names.is_empty() {
                 continue;
             }
-            let both = self.edited(runs, &[*first, *second])?;
+            let both = self.with_files(runs, &[*first, *second])?;
             for name in names {
                 let (before, together) = (self.found.cuda_file(name)?, both.text(name)?);
                 let (one, other) = (of_first.text(name)?, of_second.text(name)?);
@@ -70,4 +78,8 @@ impl Stock {
         }
         Ok(contexts)
     }
+}
+
+fn changed_patches(runs: &[Patcher]) -> Vec<Patch> {
+    runs.iter().flat_map(Patcher::changed_patches).sorted().dedup().collect()
 }

@@ -1,13 +1,16 @@
-//! The things that we tune. Each has a folder with its candidates, the forms of its rule, its anchors and its patch.
+//! The things that we tune. Each patch has a folder with its knobs, its anchors and its C++.
 
 mod audited;
 mod changes;
 mod cpp;
 mod dense;
 mod dequantize;
-pub mod dispatch;
+mod dispatch;
+mod few;
 mod files;
 mod fused;
+mod knob;
+mod knobs;
 mod mmvq;
 mod moe;
 mod own_table;
@@ -26,26 +29,26 @@ mod table;
 
 use anyhow::{Result, anyhow};
 
-use crate::domain::{LeverName, Patch, Point, Policy, TypeTuning};
+use crate::domain::{LeverName, Patch, Policy};
 use crate::upstream::callers::Callers;
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Tree};
 
 pub use audited::Audited;
 pub use cpp::fill;
-pub use part::{Bound, Part, RuleForm};
+pub use knob::{Bound, Knob};
+pub use knobs::{KNOBS, describe, knob, knob_named};
+pub use part::{Part, RuleForm};
 pub use patcher::Patcher;
 pub use restack::restack;
-pub use route::FUSION_PERCENT;
-use route::Route;
+pub use route::{FUSION_PERCENT, Route};
 pub use rows::{Reach, RowSpace};
+pub use site::MOST_NAMED_TYPES;
 pub use space::Space;
 use standing::{Mark, Standing};
 pub use stock::Stock;
 pub use table::tuned_table;
 
-/// In the order in which they are decided. Each is tuned on top of those before it.
-/// `fused` follows `dispatch`, so that its rows are chosen for the batches that BLAS leaves to MMQ.
 const ALL: [&dyn Lever; 8] = [
     &table::Table,
     &moe::Moe,
@@ -54,7 +57,7 @@ const ALL: [&dyn Lever; 8] = [
     &dequantize::Dequantize,
     &fused::Fused,
     &mmvq::Mmvq,
-    &dispatch::Few,
+    &few::Few,
 ];
 
 /// One patch, and the one or two [`LeverName`]s by which the user allows its changes.
@@ -76,17 +79,6 @@ trait Lever: Sync {
 
     /// The functions whose callers bring the operations that `name` reaches.
     fn callers(&self, name: LeverName) -> Vec<Callers>;
-
-    /// What there is to decide, given the levers that the policy allows.
-    fn parts(&self, space: &Space) -> Vec<Part>;
-
-    /// What it decides after all levers' parts, because that weighs one tuned kernel against another.
-    fn last_parts(&self, _space: &Space) -> Vec<Part> {
-        Vec::new()
-    }
-
-    /// Applies its rules in `tuning` to the route that `point` takes.
-    fn steer(&self, _tuning: &TypeTuning, _point: &Point, _target: &Target, _route: &mut Route) {}
 
     /// Edits the harness's copy of the tree, so that it can run the candidates of `name`.
     fn instrument(&self, _name: LeverName, _target: &Target, _source: &mut Edited) -> Result<()> {

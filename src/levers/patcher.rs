@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
-use super::lever_of;
+use super::{Knob, lever_of};
 use crate::domain::{
-    Choice, Patch, QuantType, Row, RowSet, RowTable, Rule, TableScope, Tuning, TypeTuning, changed_widths,
+    Patch, QuantType, Row, RowSet, RowTable, SharedRule, TableScope, Tuning, TypeTuning, changed_widths, shared_rules,
 };
 use crate::upstream::dialect::Selector;
 use crate::upstream::edit::Edited;
@@ -22,12 +22,6 @@ pub struct Patcher<'a> {
     /// With any standing rules and rows that are to stay.
     pub tuning: &'a Tuning,
     pub scope: TableScope,
-}
-
-/// One rule, and all the types that have it.
-pub struct Pooled<'a> {
-    pub rule: &'a Rule,
-    pub types: Vec<QuantType>,
 }
 
 impl<'a> Patcher<'a> {
@@ -76,11 +70,9 @@ impl<'a> Patcher<'a> {
         self.tuning.keys().chain(self.target.standing.keys()).flat_map(of_type).sorted().dedup().collect()
     }
 
-    /// The different rules for `choice`; the one that the most types have comes first.
-    pub fn rules(&self, choice: Choice) -> Vec<Pooled<'a>> {
-        let by_type = self.tuning.iter().filter_map(|(ty, tuned)| Some((tuned.rules.get(&choice)?, *ty)));
-        let pooled = by_type.into_group_map().into_iter().map(|(rule, types)| Pooled { rule, types });
-        pooled.sorted_by_key(|pooled| (std::cmp::Reverse(pooled.types.len()), pooled.rule)).collect()
+    /// The first that holds decides.
+    pub fn rules(&self, knob: &Knob) -> Vec<SharedRule> {
+        shared_rules(self.tuning, knob.name)
     }
 
     /// Every row that the tuning has in `table`.

@@ -7,14 +7,14 @@ use crate::domain::{Kernel, Patch, Pick, Point};
 
 /// Whether `patch` can change what runs at `point`, given what upstream picks there.
 ///
-/// The shared table and the kernels that dequantize cannot see what they serve, so the grid measures them on the
-/// unusual kinds too. The other patches leave those to stock.
+/// The shared table cannot see what it serves, so the grid measures it on the unusual kinds too. The other patches
+/// leave those to stock.
 pub fn reaches_kind(patch: Patch, point: &Point, stock: Pick) -> bool {
     let op = point.shape.op;
     // BLAS leaves a scale to a launch of its own, after an ordinary matmul.
     let has_fused_scale = op.is_scaled() && stock.kernel != Kernel::Blas;
     let is_usual = op.heads().is_none() && !has_fused_scale;
-    is_usual || matches!(patch, Patch::Table | Patch::Dequantize)
+    is_usual || patch == Patch::Table
 }
 
 /// C++ for MMQ's host function: the launch is of one tensor, with no scale, at the precision that a sweep measures.

@@ -1,71 +1,132 @@
-//! What a tuned tree launches for a point. This is our model of upstream's dispatch, with the patches applied.
+//! Our model of upstream's dispatch: what a tree picks for a point, and what it launches with a tuning applied.
 
-use std::collections::BTreeMap;
-
-use super::{ALL, reach};
+use super::knob::Effect;
+use super::{KNOBS, reach};
 use crate::domain::{
-    Blas, Block, Candidate, Family, Kernel, Pick, Point, QuantType, Row, RowSet, RowTable, Rows, TypeTuning,
+    Block, Candidate, Family, Kernel, MAX_SMALL_N, Numbers, Pick, Point, Row, RowSet, RowTable, Rows, StreamK,
+    TypeTuning,
 };
 use crate::upstream::Target;
-use crate::upstream::small_batches::Thresholds;
 
 /// Upstream fuses where the tiles fill this share of their waves, counting one block per SM.
 pub const FUSION_PERCENT: u64 = 90;
 
-/// The choices along upstream's dispatch. Each lever sets its own, whichever kernel runs in the end.
+/// The decisions along upstream's dispatch. Each knob makes its own, whichever kernel runs in the end.
+#[derive(Clone, Copy)]
 pub struct Route {
-    pub kernel: Kernel,
+    stock: Pick,
+    /// The kernel that upstream gives the point unless MMQ fuses it.
+    unfused: Kernel,
+    pub(super) kernel: Kernel,
+    pub(super) numbers: Numbers,
     /// For MMQ on one matrix at a time.
-    pub table: RowTable,
-    pub width: u32,
+    pub(super) table: RowTable,
+    pub(super) width: u32,
+    /// Stream-k launches as many blocks per SM as the row's occupancy.
+    pub(super) fills_occupancy: bool,
     /// If set, gate and up fuse and take the fused kernel's own rows for this width.
-    pub fused_width: Option<u32>,
-    pub blas: Blas,
-    /// For MMVQ, in place of upstream's.
-    pub block: Option<Block>,
+    pub(super) fused_width: Option<u32>,
 }
 
-/// The kernel that upstream gives `point` unless MMQ fuses it. Experts fuse before `mmq-few` is asked.
-pub fn unfused_kernel(thresholds: &BTreeMap<QuantType, Thresholds>, point: &Point, stock: Pick) -> Kernel {
-    let few_takes = || thresholds.get(&point.shape.ty).is_some_and(|own| own.kernel(point) == Kernel::MmqFew);
-    if stock.fused && point.family() == Family::Moe && few_takes() { Kernel::MmqFew } else { stock.kernel }
+/// What upstream picks if `kernel` runs `point`.
+pub fn pick_with(target: &Target, point: &Point, kernel: Kernel) -> Pick {
+    let (ty, can_fuse) = (point.shape.ty, asks_fusion(kernel, point) && target.can_fuse(&point.shape));
+    let row = target.select(ty, false, target.stock(ty, false), point.n).filter(|_| can_fuse);
+    let fused = row.is_some_and(|row| fusion_is_efficient(target, point, row));
+    Pick { kernel: if fused { Kernel::Mmq } else { kernel }, fused, block: None }
 }
 
-/// The candidate that runs at `point` under `tuning`, where the unchanged tree picks `stock`. It is never
-/// [`Candidate::Stock`], unless the tree has no row at all.
-pub fn launch(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) -> Candidate {
-    let unfused = unfused_kernel(&target.small_batches.thresholds, point, stock);
-    let mut route = Route {
-        kernel: unfused,
-        table: RowTable::Shared,
-        width: target.moe_width.of(point),
-        fused_width: None,
-        blas: Blas::STOCK,
-        block: None,
+/// What upstream usually picks, for a point that has not run yet.
+pub fn usual_pick(target: &Target, point: &Point) -> Pick {
+    let ty = point.shape.ty;
+    let kernel = match target.small_batches.thresholds.get(&ty) {
+        Some(thresholds) => thresholds.kernel(point),
+        // MMF goes twice as far as MMVQ.
+        None if ty.is_float() && point.n <= 2 * MAX_SMALL_N => Kernel::Mmf,
+        None if !ty.is_float() && point.is_small_batch() => Kernel::Mmvq,
+        None => Kernel::Mmq,
     };
-    if !tuning.rules.is_empty() {
-        let reaching = ALL.iter().filter(|lever| reach::reaches_kind(lever.patch(), point, stock));
-        reaching.for_each(|lever| lever.steer(tuning, point, target, &mut route));
-    }
-    let selector = Selector { target, tuning, point };
-    // Experts fuse in MMQ before `mmq-few` is asked; dense matrices ask it first.
-    let reaches_fusion =
-        route.kernel == Kernel::Mmq || (route.kernel == Kernel::MmqFew && point.family() == Family::Moe);
-    if reaches_fusion
-        && target.can_fuse(&point.shape)
-        && let Some(row) = selector.fused_row(&route, (route.kernel == unfused).then_some(stock))
-    {
-        return Candidate::fused(row);
-    }
-    match route.kernel {
-        Kernel::Mmq => selector.row(route.table, route.width).map_or(Candidate::Stock, Candidate::Row),
-        Kernel::Blas => Candidate::Blas(route.blas),
-        Kernel::Mmvq => {
-            let changed = route.block.filter(|block| Some(*block) != stock.block);
-            changed.map_or(Candidate::Kernel(Kernel::Mmvq), Candidate::Mmvq)
+    let lacks_mmq = kernel == Kernel::Mmq && !target.types.contains_key(&ty);
+    pick_with(target, point, if lacks_mmq { Kernel::Blas } else { kernel })
+}
+
+/// Whether MMQ may fuse what `kernel` would run. Experts fuse before `mmq-few` is asked; dense matrices ask it first.
+pub fn asks_fusion(kernel: Kernel, point: &Point) -> bool {
+    kernel == Kernel::Mmq || (kernel == Kernel::MmqFew && point.family() == Family::Moe)
+}
+
+impl Route {
+    /// Under the rules of `tuning`, where the unchanged tree picks `stock`.
+    pub fn new(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) -> Route {
+        let thresholds = || target.small_batches.thresholds.get(&point.shape.ty);
+        let hides_few = stock.fused && thresholds().is_some_and(|own| own.kernel(point) == Kernel::MmqFew);
+        let unfused = if hides_few && point.family() == Family::Moe { Kernel::MmqFew } else { stock.kernel };
+        let mut route = Route {
+            stock,
+            unfused,
+            kernel: unfused,
+            numbers: Numbers::NONE,
+            table: RowTable::Shared,
+            width: target.moe_width.of(point),
+            fills_occupancy: false,
+            fused_width: None,
+        };
+        if tuning.rules.is_empty() {
+            return route;
         }
-        other => Candidate::Kernel(other),
+        for knob in KNOBS {
+            if matches!(knob.effect, Effect::Runs { from, .. } if !from.contains(&route.kernel)) {
+                continue;
+            }
+            let value = knob.value(tuning.rules_of(knob.name), target, point);
+            let Some(value) = value.filter(|_| reach::reaches_kind(knob.name.patch(), point, stock)) else { continue };
+            match knob.effect {
+                Effect::Runs { to, numbers, .. } => route.run(to, numbers(value)),
+                Effect::Steers(steer) => steer(&mut route, target, point, value),
+            }
+        }
+        route
     }
+
+    fn run(&mut self, kernel: Kernel, numbers: Numbers) {
+        self.numbers = if kernel == self.kernel {
+            self.numbers.and(numbers)
+        } else if kernel == self.unfused {
+            // One rule has undone another, so the kernel runs as upstream has it.
+            Numbers::NONE
+        } else {
+            numbers
+        };
+        self.kernel = kernel;
+    }
+
+    /// What runs with the rows of `tuning`. It is never [`Candidate::Stock`], unless the tree has no row at all.
+    pub fn launch(&self, target: &Target, tuning: &TypeTuning, point: &Point) -> Candidate {
+        let selector = Selector { target, tuning, point };
+        if asks_fusion(self.kernel, point)
+            && target.can_fuse(&point.shape)
+            && let Some(row) = selector.fused_row(self)
+        {
+            return Candidate::fused(row);
+        }
+        match self.kernel {
+            Kernel::Mmq => selector.row(self.table, self.width).map_or(Candidate::Stock, |row| self.with_blocks(row)),
+            Kernel::Mmvq if Block::among(self.numbers) == self.stock.block => Candidate::of_kernel(Kernel::Mmvq),
+            other => Candidate::Kernel(other, self.numbers),
+        }
+    }
+
+    fn with_blocks(&self, mut row: Row) -> Candidate {
+        if self.fills_occupancy && row.setting.splits_k() && row.setting.occupancy > 1 {
+            row.setting.stream_k = StreamK::Filled;
+        }
+        Candidate::Row(row)
+    }
+}
+
+/// The candidate that runs at `point` under `tuning`, where the unchanged tree picks `stock`.
+pub fn launch(target: &Target, tuning: &TypeTuning, point: &Point, stock: Pick) -> Candidate {
+    Route::new(target, tuning, point, stock).launch(target, tuning, point)
 }
 
 /// `ggml_cuda_mmq_fusion_is_efficient`, given the shared table's row for a width of n.
@@ -100,8 +161,8 @@ impl Selector<'_> {
         self.select(self.tuned(table).or(self.tuned(RowTable::Shared)).unwrap_or(self.stock()), width)
     }
 
-    /// `None` if gate and up do not fuse. `stock` is upstream's pick, unless a rule has changed the kernel.
-    fn fused_row(&self, route: &Route, stock: Option<Pick>) -> Option<Row> {
+    /// `None` if gate and up do not fuse.
+    fn fused_row(&self, route: &Route) -> Option<Row> {
         if let Some((rows, width)) = self.tuned(RowTable::Fused).zip(route.fused_width) {
             return self.select(rows, width);
         }
@@ -109,7 +170,7 @@ impl Selector<'_> {
         let deciding_row = self.row(RowTable::Shared, self.point.n)?;
         let has_stock_row =
             self.tuned(RowTable::Shared).is_none() || Some(deciding_row) == self.select(self.stock(), self.point.n);
-        let own_answer = stock.filter(|_| has_stock_row).map(|stock| stock.fused);
+        let own_answer = (has_stock_row && route.kernel == route.unfused).then_some(route.stock.fused);
         let fuses = own_answer.unwrap_or_else(|| fusion_is_efficient(self.target, self.point, deciding_row));
         self.row(RowTable::Shared, self.target.moe_width.of(self.point)).filter(|_| fuses)
     }

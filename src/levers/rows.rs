@@ -6,8 +6,8 @@ use itertools::Itertools;
 
 use super::{Space, fused, moe, route, table};
 use crate::domain::{
-    Candidate, LeverName, MAX_J, Pick, Point, QuantType, Resources, Row, RowSet, RowTable, Rows, Setting, Strategy,
-    StreamK, TableScope, TypeTuning, changed_widths,
+    Candidate, LeverName, MAX_J, Pick, Point, QuantType, Resources, Row, RowSet, RowTable, Rows, Rule, Setting,
+    Strategy, StreamK, TableScope, TypeTuning, Value, changed_widths,
 };
 use crate::upstream::{Vendor, legal};
 
@@ -86,13 +86,17 @@ impl<'a> RowSpace<'a> {
         if self.set.table == RowTable::Fused { Candidate::fused(row) } else { Candidate::Row(row) }
     }
 
-    /// What runs at `point` when it takes this row. The shared table also serves the launches that upstream fuses.
-    pub fn launch(&self, j: u32, setting: Setting, point: &Point, stock: Pick) -> Candidate {
+    /// What can run at `point` when it takes this row. The shared table also serves the launches that upstream fuses,
+    /// and its stream-k rows may launch more blocks.
+    pub fn launches(&self, j: u32, setting: Setting, point: &Point, stock: Pick) -> Vec<Candidate> {
         if self.set.table != RowTable::Shared {
-            return self.kernel(j, setting);
+            return vec![self.kernel(j, setting)];
         }
         let only_this = TypeTuning { rows: [(self.set, Rows::from([(j, setting)]))].into(), ..TypeTuning::STOCK };
-        route::launch(self.space.target, &only_this, point, stock)
+        let may_fill = self.space.allows(LeverName::StreamK);
+        let filled = may_fill.then(|| only_this.with_rules(table::STREAM_K.name, vec![Rule::always(Value::YES)]));
+        let tunings = [only_this].into_iter().chain(filled);
+        tunings.map(|tuning| route::launch(self.space.target, &tuning, point, stock)).dedup().collect()
     }
 
     /// The settings that the race of a J starts with.
@@ -144,12 +148,9 @@ impl<'a> RowSpace<'a> {
         occupancies
     }
 
-    /// How the patched tree launches a row with this setting; `None` if that depends on which patches are applied.
-    ///
-    /// The lever `stream-k` changes one line for all rows, and puts it into `table.patch`.
+    /// How the tree launches a row with this setting; `None` if our model of it cannot tell.
     fn as_launched(&self, setting: Setting) -> Option<Setting> {
-        let may_fill = self.space.allows(LeverName::StreamK) || self.space.target.fills_stream_k;
-        let fills = may_fill && setting.splits_k() && setting.occupancy > 1;
+        let fills = self.space.target.fills_stream_k && setting.splits_k() && setting.occupancy > 1;
         match self.set.table {
             RowTable::Fused => Some(Setting { stream_k: StreamK::Off, ..setting }),
             RowTable::Shared if fills => Some(Setting { stream_k: StreamK::Filled, ..setting }),

@@ -1,7 +1,10 @@
 //! All that the search may ask of the levers, for one GPU and one tree.
 
-use super::{ALL, Part, reach, route};
-use crate::domain::{Candidate, Family, Kernel, LeverName, MAX_SMALL_N, Pick, Point, Policy, QuantType, TypeTuning};
+use itertools::Itertools;
+
+use super::knobs::{self, Group};
+use super::{Knob, Part, RuleForm, fused, knob, moe, route};
+use crate::domain::{Candidate, Kernel, LeverName, Pick, Point, Policy, QuantType, RowTable, TypeTuning};
 use crate::upstream::Target;
 
 #[derive(Clone, Copy)]
@@ -23,14 +26,33 @@ impl Space<'_> {
         self.target.limits.sms
     }
 
-    pub(super) fn mmq_types(&self) -> Vec<QuantType> {
-        self.target.types.keys().copied().collect()
-    }
-
     /// In the order in which they are decided.
     pub fn parts(&self) -> Vec<Part> {
-        let last = ALL.iter().flat_map(|lever| lever.last_parts(self));
-        ALL.iter().flat_map(|lever| lever.parts(self)).chain(last).map(closed_in_kind).collect()
+        let mut parts = knobs::groups().iter().map(|group| self.part(group)).collect_vec();
+        parts.retain(|part| !part.types.is_empty());
+        // With nothing in between, there is no reason to fit a part again.
+        let knobs_of = |part: &Part| part.forms.iter().map(|form| form.knob.name).collect_vec();
+        parts.dedup_by_key(|part| (knobs_of(part), part.rows));
+        parts
+    }
+
+    fn part(&self, group: &Group) -> Part {
+        let forms = group.knobs.iter().filter_map(|knob| self.form(knob)).collect_vec();
+        let rows = group.rows.filter(|table| self.allows(table.lever()));
+        let types = match rows {
+            Some(RowTable::Fused) => fused::types(self.target),
+            Some(RowTable::Shared | RowTable::Moe) => knob::mmq_types(self.target),
+            None => forms.iter().flat_map(|form| &form.types).copied().unique().collect(),
+        };
+        Part { forms, rows, types }
+    }
+
+    fn form(&self, knob: &'static Knob) -> Option<RuleForm> {
+        let form = RuleForm::new(knob, self.target);
+        if knob.name == moe::WIDTH.name {
+            return Some(RuleForm { values: moe::values(self), ..form }).filter(|form| !form.values.is_empty());
+        }
+        (self.allows(knob.name.lever) && !form.types.is_empty()).then_some(form)
     }
 
     /// What runs at `point` under `tuning`, where the unchanged tree picks `stock`.
@@ -49,35 +71,11 @@ impl Space<'_> {
 
     /// What upstream picks if `kernel` runs `point`.
     pub fn pick_with(&self, point: &Point, kernel: Kernel) -> Pick {
-        let (target, shape) = (self.target, point.shape);
-        let can_fuse = kernel == Kernel::Mmq && target.can_fuse(&shape);
-        let row = target.select(shape.ty, false, target.stock(shape.ty, false), point.n).filter(|_| can_fuse);
-        Pick { kernel, fused: row.is_some_and(|row| route::fusion_is_efficient(target, point, row)), block: None }
+        route::pick_with(self.target, point, kernel)
     }
 
     /// What upstream usually picks, for a point that has not run yet.
     pub fn usual_pick(&self, point: &Point) -> Pick {
-        let (ty, thresholds) = (point.shape.ty, self.target.small_batches.thresholds.get(&point.shape.ty));
-        let kernel = match thresholds {
-            Some(thresholds) => thresholds.kernel(point),
-            // MMF goes twice as far as MMVQ.
-            None if ty.is_float() && point.n <= 2 * MAX_SMALL_N => Kernel::Mmf,
-            None if !ty.is_float() && point.is_small_batch() => Kernel::Mmvq,
-            None => Kernel::Mmq,
-        };
-        let with_mmq = self.pick_with(point, Kernel::Mmq);
-        match kernel {
-            Kernel::Mmq if !self.target.types.contains_key(&ty) => self.pick_with(point, Kernel::Blas),
-            // Experts fuse in MMQ before `mmq-few` is asked.
-            Kernel::MmqFew if point.family() == Family::Moe && with_mmq.fused => with_mmq,
-            _ => self.pick_with(point, kernel),
-        }
+        route::usual_pick(self.target, point)
     }
-}
-
-/// `part` without the kinds of operation that its patch leaves to stock.
-fn closed_in_kind(part: Part) -> Part {
-    let Part { patch, reaches, .. } = part;
-    let reaches = move |point: &Point, stock: Pick| reach::reaches_kind(patch, point, stock) && reaches(point, stock);
-    Part { reaches: Box::new(reaches), ..part }
 }

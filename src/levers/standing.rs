@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 
-use crate::domain::{Choice, QuantType, Row, RowSet, RowTable, Rule, Tuning};
+use super::Knob;
+use crate::domain::{QuantType, Row, RowSet, RowTable, Rule, Tuning};
 use crate::upstream::anchor::as_regex;
 use crate::upstream::cpp::blank_comments;
 use crate::upstream::edit::Edited;
@@ -18,6 +19,7 @@ pub struct Mark {
 /// For all generations. Each is named by its first architecture.
 #[derive(Default)]
 pub struct Standing {
+    /// Of those for one knob, the first that holds decides.
     pub rules: Vec<StandingRule>,
     pub rows: Vec<StandingRow>,
     /// An earlier release wrote the code around them, so today's patch does not give the same text.
@@ -27,13 +29,14 @@ pub struct Standing {
 pub struct StandingRule {
     pub arch: Arch,
     pub types: Types,
-    pub choice: Choice,
+    pub knob: &'static Knob,
     pub rule: Rule,
 }
 
 pub enum Types {
     Only(Vec<QuantType>),
-    AllOfMmqBut(Vec<QuantType>),
+    /// Of those that reach the site.
+    AllBut(Vec<QuantType>),
 }
 
 pub struct StandingRow {
@@ -61,12 +64,16 @@ impl Standing {
     /// Adds what it has for the generation of `target` to `tuning`.
     pub fn add_to(&self, tuning: &mut Tuning, target: &Target) -> Result<()> {
         let is_own = |arch: Arch| arch.generation() == target.arch.generation();
-        for StandingRule { types, choice, rule, .. } in self.rules.iter().filter(|one| is_own(one.arch)) {
+        for StandingRule { types, knob, rule, .. } in self.rules.iter().filter(|one| is_own(one.arch)) {
             let types = match types {
                 Types::Only(types) => types.clone(),
-                Types::AllOfMmqBut(others) => target.types.keys().copied().filter(|ty| !others.contains(ty)).collect(),
+                Types::AllBut(others) => {
+                    (knob.site.sees)(target).into_iter().filter(|ty| !others.contains(ty)).collect()
+                }
             };
-            types.into_iter().for_each(|ty| _ = tuning.entry(ty).or_default().rules.insert(*choice, rule.clone()));
+            for ty in types {
+                tuning.entry(ty).or_default().rules.entry(knob.name).or_default().push(rule.clone());
+            }
         }
         for &StandingRow { ty, table, row, .. } in self.rows.iter().filter(|one| is_own(one.arch)) {
             target.types.get(&ty).with_context(|| format!("it has a row for {ty}, which MMQ does not run there"))?;

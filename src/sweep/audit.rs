@@ -7,7 +7,8 @@ use itertools::iproduct;
 
 use super::audit_build::AuditBuild;
 use crate::domain::{
-    Activations, BlasType, Candidate, Experts, Kernel, Op, Patch, Pick, Point, QuantType, Routing, Shape, TypeTuning,
+    Activations, Candidate, Experts, Kernel, Numbers, Op, Patch, Pick, Point, QuantType, Routing, Shape, Tag,
+    TypeTuning,
 };
 use crate::gpu::client::Answer;
 use crate::gpu::protocol::{CandidateResult, Launch, Runnable};
@@ -16,8 +17,8 @@ use crate::upstream::Target;
 
 pub const UNKNOWN_KERNEL: &str = "launched a kernel that mmq-tune does not know";
 
-/// `dequantize.patch` counts the weights in blocks of this many.
-const WEIGHTS_PER_BLOCK: u64 = 256;
+/// Upstream's own code sets these too. Any other number comes from a rule.
+const UPSTREAMS_TAGS: [Tag; 3] = [Tag::BRAIN_FLOAT, Tag::WARPS, Tag::ROWS];
 
 /// Rows that are legal one by one can abort together, depending on which fallback variant is launched first.
 const FALLBACK_ORDERS: [[bool; 3]; 2] = [[false, true, false], [true, false, true]];
@@ -54,19 +55,12 @@ pub fn unexpected(target: &Target, expected: Candidate, point: &Point, stock: Pi
         Candidate::Row(_) | Candidate::Fused(_) => {
             launch.mmq_kernel() == Some(expected.compiled()) && launch.shared_bytes == expected_bytes
         }
-        Candidate::Mmvq(block) => launch.block == Some(block),
-        Candidate::Kernel(Kernel::Mmvq) => stock.block.is_none() || launch.block == stock.block,
-        // One matmul for each expert need not convert anything.
-        Candidate::Blas(_) if launch.synchronizes => true,
-        Candidate::Blas(blas) => {
-            let weights = u64::from(point.shape.m) * u64::from(point.shape.k);
-            let blocks = (weights * u64::from(point.shape.matrices_per_token())).div_ceil(WEIGHTS_PER_BLOCK);
-            let may_keep_stock = !blocks.is_multiple_of(blas.dequantize_blocks.into());
-            let has_blocks =
-                launch.dequantize_blocks == blas.dequantize_blocks || (may_keep_stock && launch.dequantize_blocks == 1);
-            has_blocks && (launch.bf16 || blas.compute == BlasType::Stock)
+        Candidate::Kernel(Kernel::Mmvq, Numbers::NONE) => stock.block.is_none() || launch.pick().block == stock.block,
+        Candidate::Kernel(_, numbers) => {
+            let is_expected = |(tag, _): (Tag, u32)| numbers.get(tag).is_some() || UPSTREAMS_TAGS.contains(&tag);
+            launch.has_numbers_of(expected) && launch.numbers.iter().all(is_expected)
         }
-        Candidate::Kernel(_) | Candidate::Stock | Candidate::Twin => true,
+        Candidate::Stock | Candidate::Twin => true,
     };
     let bytes =
         |bytes: u32| if expected_bytes > 0 && bytes > 0 { format!(" with {bytes} bytes") } else { String::new() };
@@ -123,7 +117,7 @@ impl Auditor<'_> {
             for (shape, n) in iproduct!(shapes, token_counts().collect::<Vec<u32>>()) {
                 let point = shape.at(n).with_routing(Routing::Sparse);
                 let stock = space.pick_with(&point, Kernel::Mmq);
-                let mmq = Runnable { candidate: Candidate::Kernel(Kernel::Mmq), module: None };
+                let mmq = Runnable { candidate: Candidate::of_kernel(Kernel::Mmq), module: None };
                 let answer = (self.run)(point, Some(copy.path().to_owned()), mmq)?;
                 if let Some(fault) = self.judge(answer, space.launch(&of_mmq, &point, stock), &point, stock)? {
                     return Ok(Some(fault));

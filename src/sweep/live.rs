@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -12,12 +13,12 @@ use super::plan::Work;
 use super::running::{Gpu, Sweep, Urgency};
 use crate::compile::{BuiltRow, Rejected};
 use crate::domain::{
-    Audit, Batch, Candidate, Check, Fault, MAX_EXTRA_MEBIBYTES, Observation, Point, QuantType, Stage, TypeTuning,
+    Audit, Batch, Candidate, Check, Draw, Fault, MAX_EXTRA_MEBIBYTES, Observation, Point, QuantType, Stage, TypeTuning,
 };
 use crate::gpu::client::{Answer, Client};
 use crate::gpu::protocol::{CandidateResult, Outcome, Runnable, Task, Timing};
 use crate::journal::Record;
-use crate::tune::{AuditRequest, Bench, Request, audit_key};
+use crate::tune::{AuditRequest, Bench, Request, tuning_key};
 
 /// The limits of upstream's test-backend-ops; the second is for FP4 activations.
 const MAX_NMSE: f64 = 5e-4;
@@ -30,11 +31,16 @@ const SCREEN: Timing = Timing { rounds: 3, quiet_rounds: 2, span_us: 150.0, rout
 const CONFIRM: Timing = Timing { rounds: 8, quiet_rounds: 4, span_us: 250.0, routings: 4, race: false };
 const STOCK_ALONE: Timing = Timing { rounds: 4, quiet_rounds: 2, ..CONFIRM };
 
-pub struct Live<'a> {
+type BuiltRows = BTreeMap<Candidate, BuiltRow>;
+
+pub struct Live<'a, 'env> {
+    threads: &'a Scope<'a, 'env>,
     sweep: &'a Sweep<'a>,
     gpu: &'a Gpu,
     ty: QuantType,
-    rows: BTreeMap<Candidate, BuiltRow>,
+    rows: BuiltRows,
+    /// Kernels that have been asked for, and may not be done.
+    compiling: Option<ScopedJoinHandle<'a, Result<BuiltRows>>>,
     /// Once it is built: the stock table's module, or the float kernels. A type that only MMVQ runs has neither.
     stock: Option<PathBuf>,
     urgency: Urgency,
@@ -42,14 +48,16 @@ pub struct Live<'a> {
     pub gpu_time: Duration,
 }
 
-impl<'a> Live<'a> {
-    pub fn new(sweep: &'a Sweep, gpu: &'a Gpu, ty: QuantType) -> Live<'a> {
+impl<'a, 'env> Live<'a, 'env> {
+    pub fn new(threads: &'a Scope<'a, 'env>, sweep: &'a Sweep, gpu: &'a Gpu, ty: QuantType) -> Live<'a, 'env> {
         let urgency = if ty.is_float() { Urgency::Usual } else { Urgency::CoresWait };
         Live {
+            threads,
             sweep,
             gpu,
             ty,
             rows: BTreeMap::new(),
+            compiling: None,
             stock: None,
             urgency,
             done: Work::default(),
@@ -88,27 +96,42 @@ impl<'a> Live<'a> {
         stock.unwrap_or(candidate).compiled()
     }
 
-    /// Makes sure of the modules of `candidates` and of stock. After a resume, the cache may lack what the journal has.
-    fn load(&mut self, candidates: impl Iterator<Item = Candidate>) -> Result<()> {
-        self.sweep.stop.check()?;
-        let (sweep, ty, in_stock) = (self.sweep, self.ty, self.sweep.builder.stock_kernels(self.ty));
+    /// The kernels of `candidates` that have no module yet.
+    fn missing(&self, candidates: &[Candidate]) -> Vec<Candidate> {
+        let in_stock = self.sweep.builder.stock_kernels(self.ty);
         let is_missing = |kernel: &Candidate| {
             kernel.row().is_some() && !self.rows.contains_key(kernel) && !in_stock.contains(kernel)
         };
-        let missing =
-            candidates.map(|candidate| self.real(candidate)).filter(is_missing).sorted().dedup().collect_vec();
-        let progress = |kernels: usize| {
+        candidates.iter().map(|candidate| self.real(*candidate)).filter(is_missing).sorted().dedup().collect()
+    }
+
+    fn start_to_compile(&mut self, candidates: &[Candidate]) {
+        let (sweep, ty, missing) = (self.sweep, self.ty, self.missing(candidates));
+        let progress = move |kernels: usize| {
             sweep.progress.advance(Work { kernels, timings: 0 });
             sweep.stop.check()
         };
-        let (stock, built) = std::thread::scope(|scope| {
-            let built = scope.spawn(|| sweep.builder.rows(ty, &missing, &progress));
-            (self.load_stock(), built.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-        });
-        stock?;
-        self.rows.extend(built?);
         self.done.kernels += missing.len();
+        self.compiling = Some(self.threads.spawn(move || sweep.builder.rows(ty, &missing, &progress)));
+    }
+
+    fn wait_for_compilers(&mut self) -> Result<()> {
+        if let Some(thread) = self.compiling.take() {
+            self.rows.extend(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+        }
         Ok(())
+    }
+
+    /// Makes sure of the modules of `candidates` and of stock. After a resume, the cache may lack what the journal has.
+    fn load(&mut self, candidates: &[Candidate]) -> Result<()> {
+        self.sweep.stop.check()?;
+        if self.missing(candidates).is_empty() {
+            return self.load_stock();
+        }
+        self.wait_for_compilers()?;
+        self.start_to_compile(candidates);
+        self.load_stock()?;
+        self.wait_for_compilers()
     }
 
     fn task(&self, point: Point, table: Option<PathBuf>, runnables: Vec<Runnable>) -> Result<Task> {
@@ -240,9 +263,9 @@ impl<'a> Live<'a> {
     }
 }
 
-impl Bench for Live<'_> {
+impl Bench for Live<'_, '_> {
     fn build(&mut self, kernels: &[Candidate]) -> Result<Vec<Observation>> {
-        self.load(kernels.iter().copied())?;
+        self.load(kernels)?;
         let (mut rows, mut failed) = (BTreeMap::new(), BTreeMap::new());
         for &kernel in kernels {
             match self.rows[&self.real(kernel)].clone() {
@@ -253,12 +276,13 @@ impl Bench for Live<'_> {
         self.keep(vec![Observation::Built { ty: self.ty, rows, failed }])
     }
 
-    fn scouting_is_over(&mut self) {
+    fn scouting_is_over(&mut self, last: &[Candidate]) {
         self.urgency = Urgency::Usual;
+        self.start_to_compile(last);
     }
 
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>> {
-        self.load(requests.iter().flat_map(|request| &request.candidates).copied())?;
+        self.load(&requests.iter().flat_map(|request| &request.candidates).copied().collect_vec())?;
         let mut requests = requests.to_vec();
         let mut observations = self.refuse_unbuilt_blocks(&mut requests)?;
         let (_turn, mut client) = self.sweep.client(self.gpu, self.ty, self.urgency, &self.sweep.harness()?);
@@ -271,6 +295,10 @@ impl Bench for Live<'_> {
         }
         self.gpu_time += start.elapsed();
         Ok(observations)
+    }
+
+    fn draw(&mut self, draw: Draw) -> Result<Vec<Observation>> {
+        self.keep(vec![Observation::Draw(draw)])
     }
 
     fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
@@ -294,6 +322,6 @@ impl Bench for Live<'_> {
             Err(Err(error)) => return Err(error),
         };
         let (launches, fault) = (outcome.as_ref().copied().unwrap_or(0), outcome.err());
-        self.keep(vec![Observation::Audit(Audit { ty: self.ty, tuning: audit_key(tuning), launches, fault })])
+        self.keep(vec![Observation::Audit(Audit { ty: self.ty, tuning: tuning_key(tuning), launches, fault })])
     }
 }

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result};
 
-use crate::domain::{Batch, Candidate, Fault, Observation, Point, QuantType};
+use crate::domain::{Batch, Candidate, Draw, Fault, Observation, Point, QuantType};
 use crate::journal::Run;
-use crate::tune::{AuditRequest, Bench, Request, audit_key};
+use crate::tune::{AuditRequest, Bench, Request, tuning_key};
 
 const BUNDLED: &[u8] = include_bytes!("../../generated/recording/h100.jsonl.zst");
 
@@ -85,8 +85,14 @@ impl Bench for Replay<'_> {
         Ok(requests.iter().flat_map(|request| self.answer(request)).collect())
     }
 
+    fn draw(&mut self, wanted: Draw) -> Result<Vec<Observation>> {
+        let is_for_it =
+            |observation: &&Observation| matches!(observation, Observation::Draw(draw) if draw.tuning == wanted.tuning);
+        Ok(Vec::from_iter(self.observations.iter().copied().find(is_for_it).cloned()))
+    }
+
     fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
-        let digest = audit_key(request.tuning_of(self.ty));
+        let digest = tuning_key(request.tuning_of(self.ty));
         let is_its_audit =
             |observation: &&Observation| matches!(observation, Observation::Audit(audit) if audit.tuning == digest);
         Ok(Vec::from_iter(self.observations.iter().copied().find(is_its_audit).cloned()))

@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::recording::{self, Replay};
 use super::{Options, conclude, plan};
-use crate::domain::{Batch, Candidate, Observation, QuantType};
+use crate::domain::{Batch, Candidate, Draw, Observation, QuantType};
 use crate::journal::{Header, Job, Journal, Record, Run, file};
 use crate::levers::{self, Space, Stock};
 use crate::tune::{self, AuditRequest, Bench, Evidence, Problem, Request, Search};
@@ -33,6 +33,10 @@ impl Bench for Copying<'_> {
 
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>> {
         self.bench.measure(requests).map(|observations| self.copy(observations))
+    }
+
+    fn draw(&mut self, draw: Draw) -> Result<Vec<Observation>> {
+        self.bench.draw(draw).map(|observations| self.copy(observations))
     }
 
     fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {

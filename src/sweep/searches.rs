@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, PoisonError};
-use std::thread::ScopedJoinHandle;
+use std::thread::{Scope, ScopedJoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -17,7 +17,7 @@ use crate::children;
 use crate::domain::QuantType;
 use crate::heap;
 use crate::journal::Record;
-use crate::tune::{self, Evidence, Problem, Search};
+use crate::tune::{self, Bench, Evidence, Problem, Search};
 use crate::turns::lock;
 
 /// While one type is timed, the others compile. The earlier a type, the sooner it gets a core or the GPU.
@@ -50,7 +50,9 @@ pub fn search_all(sweep: &Sweep, earlier: EvidenceByType, plans: &[TypePlan]) ->
             .into_iter()
             .chain(std::iter::from_fn(|| next().map(|plan| plan as &TypePlan)))
             .try_for_each(|plan| {
-                search_one(sweep, gpu, take_earlier(plan.ty), plan, &leaders).map(|found| finish(plan.ty, found))
+                let earlier = take_earlier(plan.ty);
+                let found = std::thread::scope(|threads| search_one(threads, sweep, gpu, earlier, plan, &leaders));
+                found.map(|evidence| finish(plan.ty, evidence))
             });
         if let Some(error) = result.err().filter(|_| sweep.stop.fail()) {
             *lock(&failure) = Some(error);
@@ -68,21 +70,25 @@ pub fn search_all(sweep: &Sweep, earlier: EvidenceByType, plans: &[TypePlan]) ->
     failure.into_inner().unwrap_or_else(PoisonError::into_inner).map_or(Ok(searched), Err)
 }
 
-fn search<'a>(sweep: &'a Sweep, ty: QuantType, evidence: Evidence, bench: &'a mut Live) -> Search<'a> {
+fn search<'a>(sweep: &'a Sweep, ty: QuantType, evidence: Evidence, bench: &'a mut dyn Bench) -> Search<'a> {
     let problem = Problem::new(&sweep.job.workload, &sweep.job.strategy, ty);
     Search { space: sweep.space, problem, strategy: &sweep.job.strategy, evidence, bench }
 }
 
-/// Pools the rules of the types that are done, and audits their finished tables.
+/// Fits the rules to the types that are done, and audits the patches.
 pub fn settle_all(sweep: &Sweep, mut searched: EvidenceByType) -> Result<()> {
     sweep.stop.check()?;
     let done = sweep.job.own_types().into_iter().filter_map(|ty| searched.remove_entry(&ty)).collect_vec();
     let gpus = sweep.gpus.iter().cycle();
-    let mut benches = done.iter().zip(gpus).map(|((ty, _), gpu)| Live::new(sweep, gpu, *ty)).collect_vec();
-    let with_benches = done.into_iter().zip(&mut benches);
-    let mut searches = with_benches.map(|((ty, evidence), bench)| search(sweep, ty, evidence, bench)).collect_vec();
     std::thread::scope(|scope| {
-        let thread = scope.spawn(|| tune::settle(&mut searches));
+        let thread = scope.spawn(move || {
+            let benches = done.iter().zip(gpus).map(|((ty, _), gpu)| Live::new(scope, sweep, gpu, *ty));
+            let mut benches = benches.collect_vec();
+            let with_benches = done.into_iter().zip(&mut benches);
+            tune::settle(
+                &mut with_benches.map(|((ty, evidence), bench)| search(sweep, ty, evidence, bench)).collect_vec(),
+            )
+        });
         watch(sweep, std::slice::from_ref(&thread));
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })
@@ -104,20 +110,25 @@ fn watch<T>(sweep: &Sweep, threads: &[ScopedJoinHandle<T>]) {
     }
 }
 
-fn search_one(sweep: &Sweep, gpu: &Gpu, earlier: Evidence, plan: &TypePlan, leaders: &Leaders) -> Result<Evidence> {
+fn search_one<'a>(
+    threads: &'a Scope<'a, '_>,
+    sweep: &'a Sweep,
+    gpu: &'a Gpu,
+    earlier: Evidence,
+    plan: &TypePlan,
+    leaders: &Leaders,
+) -> Result<Evidence> {
     let (ty, job) = (plan.ty, sweep.job);
-    let mut bench = Live::new(sweep, gpu, ty);
+    let mut bench = Live::new(threads, sweep, gpu, ty);
     let mut search = search(sweep, ty, earlier, &mut bench);
     for peer in sweep.peers {
         search.confirm_as(&Evidence::new(peer.observations(ty)))?;
     }
-    std::thread::scope(|scope| {
-        // The search asks for this module last, and meets any failure then. Until the harness is built, the GPU idles.
-        if sweep.space.tunes_mmvq(ty) {
-            scope.spawn(|| drop(sweep.harness().and_then(|_| sweep.mmvq_blocks(ty))));
-        }
-        if plan.follows { search.follow(|| leaders.wait()) } else { search.run() }
-    })?;
+    // The search meets any failure when it asks for this module. Until the harness is built, the GPU idles.
+    if sweep.space.tunes_mmvq(ty) {
+        threads.spawn(move || drop(sweep.harness().and_then(|_| sweep.mmvq_blocks(ty))));
+    }
+    if plan.follows { search.follow(|| leaders.wait()) } else { search.run() }?;
     // A budget may end the sweep before the types are settled together.
     if sweep.options.budget.is_some() {
         tune::settle(std::slice::from_mut(&mut search))?;

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use super::judge::{Judge, Need};
 use super::proof::is_clear_gain;
 use crate::domain::stats::{self, Estimate, Term};
-use crate::domain::{Point, TypeTuning};
+use crate::domain::{Pick, Point, TypeTuning};
 use crate::levers::Part;
 
 /// For one type.
@@ -55,8 +55,7 @@ impl<'a> Challenge<'a> {
     }
 
     fn try_parts(&mut self, parts: &[Part], fresh: &TypeTuning) {
-        let mut challenger = self.tuning.clone();
-        parts.iter().for_each(|part| part.copy(fresh, &mut challenger));
+        let challenger = parts.iter().fold(self.tuning.clone(), |tuning, part| part.copied(fresh, &tuning));
         if challenger != self.tuning && self.gains(&challenger, &parts[0]) && self.loses_nothing(&challenger) {
             self.tuning = challenger;
         }
@@ -102,15 +101,13 @@ impl<'a> Challenge<'a> {
     }
 }
 
-/// At every point of the workload's shapes at which stock has run.
 fn pairs_on<'a>(judge: &'a Judge<'a>, before: &TypeTuning, after: &TypeTuning) -> Vec<Pair<'a>> {
     let case = judge.case;
-    let pair_at = |point: &Point| {
-        let stock = case.evidence.pick(point).filter(|_| case.problem.shapes.contains(&point.shape))?;
-        let need = |tuning: &TypeTuning| Need { point: *point, candidate: case.space.candidate(tuning, point, stock) };
-        Some(Pair { judge, before: need(before), after: need(after) }).filter(|pair| pair.before != pair.after)
+    let pair_at = |(point, stock): (Point, Pick)| {
+        let need = |tuning: &TypeTuning| Need { point, candidate: case.space.candidate(tuning, &point, stock) };
+        Pair { judge, before: need(before), after: need(after) }
     };
-    case.evidence.points.keys().filter_map(pair_at).collect()
+    case.measured().map(pair_at).filter(|pair| pair.before != pair.after).collect()
 }
 
 impl Pair<'_> {

@@ -7,9 +7,9 @@ use rayon::prelude::*;
 
 use super::Evidence;
 use super::challenge::Challenge;
-use super::fit::{Fitted, Fitter};
+use super::fit::Fitter;
+use super::fit::board::Board;
 use super::judge::{Case, Judge, Mode, Need, Refusal};
-use super::pool::pool;
 use super::proof::prove;
 use crate::domain::TypeTuning;
 use crate::levers::Part;
@@ -20,6 +20,8 @@ pub struct Decision {
     /// With the standing rules and rows that stay.
     pub tuning: TypeTuning,
     pub refusals: Vec<Refusal>,
+    /// The timings that the best rules are waiting for. Until they are made, the tuning has the best that are proven.
+    pub timings_left: usize,
 }
 
 /// One type's decision while it is being made.
@@ -33,7 +35,7 @@ pub(super) struct Draft {
 
 impl Draft {
     pub fn starting_from(tuning: TypeTuning) -> Draft {
-        Draft { decision: Decision { tuning, refusals: Vec::new() }, ..Draft::default() }
+        Draft { decision: Decision { tuning, ..Decision::default() }, ..Draft::default() }
     }
 }
 
@@ -53,7 +55,7 @@ pub(super) fn propose(types: &[Vec<Case>]) -> Vec<Decision> {
 
 type AuditFault = fn(&Evidence, &TypeTuning) -> Option<String>;
 
-/// Decides again without each type that has a fault, since the others' rules were pooled with its own.
+/// Decides again without each type that has a fault, since the others' rules were fitted together with its own.
 fn decide_beside_audits(types: &[Vec<Case>], fault_of: AuditFault) -> Vec<Decision> {
     let audit_fault = |cards: &[Case], tuning: &TypeTuning| {
         cards.iter().find_map(|case| fault_of(case.evidence, tuning)).filter(|_| tuning != cards[0].standing())
@@ -100,13 +102,15 @@ fn run(types: &[Vec<Case>], audit_faults: &[Option<String>]) -> Vec<Draft> {
     let mut drafts =
         audit_faults.iter().map(|fault| Draft { keeps_stock: fault.is_some(), ..Draft::default() }).collect_vec();
     for part in types.iter().take(1).flat_map(|cards| cards[0].space.parts()) {
-        if is_one_card {
-            let mut explored = drafts.clone();
-            decide_part(&part, &exploring, &mut explored);
-            if explored.iter().all(|draft| draft.needs.is_empty()) {
-                drafts = explored;
-                continue;
-            }
+        let mut explored = drafts.clone();
+        decide_part(&part, &exploring, &mut explored);
+        if explored.iter().all(|draft| draft.needs.is_empty()) {
+            drafts = explored;
+            continue;
+        }
+        // No sweep can add to a run of several cards.
+        for (draft, explored) in drafts.iter_mut().zip(explored).filter(|_| is_one_card) {
+            draft.decision.timings_left += explored.needs.len();
         }
         decide_part(&part, &strict, &mut drafts);
     }
@@ -120,25 +124,30 @@ fn run(types: &[Vec<Case>], audit_faults: &[Option<String>]) -> Vec<Draft> {
     drafts
 }
 
-/// Fits `part` to each type that it can change, pools the rules, and proves what each type ends up with.
+/// Fits `part` to the types that it can change, and proves the result. What they had of it before is replaced.
 pub(super) fn decide_part(part: &Part, judges: &[Vec<Judge>], drafts: &mut [Draft]) {
     let (judges, mut drafts): (Vec<&Vec<Judge>>, Vec<&mut Draft>) = judges
         .iter()
         .zip(drafts)
-        .filter(|(cards, _)| part.types.contains(&cards[0].case.problem.ty))
-        .filter(|(_, draft)| !draft.keeps_stock)
+        .filter(|(cards, draft)| part.types.contains(&cards[0].case.problem.ty) && !draft.keeps_stock)
         .unzip();
-    let fitters: Vec<Fitter> = judges
+    let boards: Vec<Board> = judges
         .par_iter()
         .zip(&drafts)
-        .map(|(cards, draft)| Fitter::new(cards, part, draft.decision.tuning.clone()))
+        .map(|(cards, draft)| Board::new(cards, part, part.removed_from(&draft.decision.tuning)))
         .collect();
-    let fitted: Vec<Fitted> = fitters.par_iter().map(Fitter::fit).collect();
-    let pooled = pool(&fitters, &fitted, part.most_rules);
-    (&fitters, pooled, &mut drafts).into_par_iter().for_each(|(fitter, tuning, draft)| {
-        let proof = prove(fitter, tuning);
-        draft.decision.refusals.extend(proof.refusals.into_iter().chain(fitter.refusals(&proof.tuning)));
-        draft.decision.tuning = proof.tuning;
-        draft.needs.extend(proof.needs);
+    if boards.is_empty() {
+        return;
+    }
+    let fitter = Fitter::new(part, &boards);
+    let proof = prove(&fitter, fitter.fit());
+    drafts.par_iter_mut().zip(&boards).enumerate().for_each(|(index, (draft, board))| {
+        let (ty, decision) = (board.ty(), &mut draft.decision);
+        decision.tuning = proof.tuning[&ty].clone();
+        decision.refusals.extend(proof.refusals.iter().filter(|(of, _)| *of == ty).map(|(_, refusal)| refusal.clone()));
+        if proof.needs.is_empty() {
+            decision.refusals.extend(fitter.refusals(index, &decision.tuning));
+        }
+        draft.needs.extend(proof.needs.iter().filter(|need| need.point.shape.ty == ty));
     });
 }

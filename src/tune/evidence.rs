@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::OnceLock;
 
-use super::audit_key;
+use super::tuning_key;
 use crate::domain::stats::{self, Estimate, median};
 use crate::domain::{
-    Audit, Batch, BlasType, Candidate, Check, Fault, Observation, Pick, Point, Resources, Stage, TypeTuning,
+    Audit, Batch, Candidate, Check, Draw, Fault, Observation, Pick, Point, Resources, Stage, TypeTuning,
 };
 
 /// An interval needs at least this many samples.
@@ -131,8 +131,10 @@ pub struct Evidence {
     /// With the compiler's complaint for those that do not compile.
     pub built: BTreeMap<Candidate, Result<Resources, String>>,
     pub failed: BTreeMap<Candidate, Failure>,
-    /// What BLAS has computed in when it was right on activations with outliers.
-    pub bore_outliers: BTreeSet<BlasType>,
+    /// The ways of BLAS that were right on activations with outliers.
+    bore_outliers: BTreeSet<Candidate>,
+    /// Oldest first.
+    pub draws: Vec<Draw>,
     pub points: BTreeMap<Point, AtPoint>,
     audits: BTreeMap<String, Audit>,
     screening_noise: OnceLock<f64>,
@@ -160,6 +162,7 @@ impl Evidence {
                 Observation::Skipped { point, reason } => {
                     self.points.entry(*point).or_default().skipped = Some(reason.clone())
                 }
+                Observation::Draw(draw) => self.draws.push(draw.clone()),
                 Observation::Audit(audit) => _ = self.audits.insert(audit.tuning.clone(), audit.clone()),
             }
         }
@@ -182,9 +185,7 @@ impl Evidence {
             match batch.stage {
                 Stage::Outliers => {
                     trial.outliers = batch.checks.get(candidate).copied().map(Box::new);
-                    if let Candidate::Blas(blas) = candidate {
-                        self.bore_outliers.insert(blas.compute);
-                    }
+                    self.bore_outliers.extend(Some(*candidate).filter(|candidate| candidate.is_blas()));
                 }
                 Stage::Screen if *candidate != Candidate::Stock => trial.screened.add(batch, &gains),
                 Stage::Confirm if *candidate != Candidate::Stock => {
@@ -220,6 +221,20 @@ impl Evidence {
         self.points.get(point).filter(|at| at.first_ns.is_some())?.pick
     }
 
+    /// Whether BLAS has, when it computed in the same type as `blas` does.
+    pub fn has_borne_outliers(&self, blas: Candidate) -> bool {
+        self.bore_outliers.iter().any(|other| other.numbers().is_bf16() == blas.numbers().is_bf16())
+    }
+
+    pub fn is_drawn(&self, point: &Point) -> bool {
+        self.draws.iter().any(|draw| draw.points.contains(point))
+    }
+
+    /// The last draw, if it was made for `tuning`. Its points are then *unseen*: they have had no say in it.
+    pub fn unseen_by(&self, tuning: &TypeTuning) -> Option<&Draw> {
+        self.draws.last().filter(|draw| draw.tuning == tuning_key(tuning))
+    }
+
     pub fn is_skipped(&self, point: &Point) -> bool {
         self.points.get(point).is_some_and(|at| at.skipped.is_some())
     }
@@ -244,7 +259,7 @@ impl Evidence {
 
     /// The latest audit of `tuning`.
     pub fn audit(&self, tuning: &TypeTuning) -> Option<&Audit> {
-        self.audits.get(&audit_key(tuning))
+        self.audits.get(&tuning_key(tuning))
     }
 
     /// The fault of an audit of any tuning.

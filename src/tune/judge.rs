@@ -60,7 +60,23 @@ pub enum Outlook {
     Unusable,
 }
 
+impl Outlook {
+    /// `None` without samples.
+    pub fn gain(self) -> Option<f64> {
+        match self {
+            Outlook::Gain(gain) | Outlook::OnlyScreened(gain) | Outlook::Loss(gain) => Some(gain),
+            Outlook::Untimed | Outlook::Unproven | Outlook::Unusable => None,
+        }
+    }
+}
+
 impl<'a> Case<'a> {
+    /// The points that count, and at which stock has run: those of the workload's shapes, and those that were drawn.
+    pub fn measured(self) -> impl Iterator<Item = (Point, Pick)> {
+        let counts = move |point: &&Point| self.problem.shapes.contains(&point.shape) || self.evidence.is_drawn(point);
+        self.evidence.points.keys().filter(counts).filter_map(move |point| Some((*point, self.evidence.pick(point)?)))
+    }
+
     /// What our merged patches have for this type. It is the baseline of all results.
     pub fn standing(&self) -> &'a TypeTuning {
         self.space.target.standing(self.problem.ty)
@@ -81,7 +97,7 @@ impl<'a> Case<'a> {
 
     /// `base` with what another run has decided for `part`, if only that is tried.
     pub fn carried(&self, part: &Part, base: &TypeTuning) -> Option<TypeTuning> {
-        Some(self.space.with_changes(self.problem.ty, part, base, self.problem.carried.as_ref()?))
+        Some(self.space.with_changes(self.problem.ty, part, &part.removed_from(base), self.problem.carried.as_ref()?))
     }
 
     /// Why `candidate` may not be used, whatever its speed.
@@ -165,10 +181,7 @@ impl<'a> Judge<'a> {
 
     /// BLAS may compute in f16, so it takes over from another kernel only once it has borne outliers.
     fn is_unusable(&self, candidate: Candidate, stock: Pick) -> bool {
-        let may_overflow = match candidate {
-            Candidate::Blas(blas) => !self.case.evidence.bore_outliers.contains(&blas.compute),
-            _ => false,
-        };
+        let may_overflow = candidate.is_blas() && !self.case.evidence.has_borne_outliers(candidate);
         self.case.objection(candidate).is_some() || (may_overflow && stock.kernel != Kernel::Blas)
     }
 

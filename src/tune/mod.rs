@@ -8,7 +8,6 @@ mod decide;
 pub mod evidence;
 mod fit;
 mod judge;
-mod pool;
 mod probes;
 mod problem;
 mod proof;
@@ -19,7 +18,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::digest::digest;
-use crate::domain::{Candidate, Observation, Pick, Point, QuantType, Row, Stage, Tuning, TypeTuning};
+use crate::domain::{Candidate, Draw, Observation, Pick, Point, QuantType, Row, Stage, Tuning, TypeTuning};
 
 pub use decide::{Decision, decide};
 pub use evidence::Evidence;
@@ -48,10 +47,12 @@ pub struct AuditRequest {
 pub trait Bench: Send {
     /// Compiles the kernels of these candidates.
     fn build(&mut self, kernels: &[Candidate]) -> Result<Vec<Observation>>;
-    /// The rows' races are over, so hardly any compile waits for the samples that follow.
-    fn scouting_is_over(&mut self) {}
+    /// Hardly any compile waits for the samples that follow. The kernels of `last` may compile while those are taken.
+    fn scouting_is_over(&mut self, _last: &[Candidate]) {}
     /// Every candidate of every request ends up with samples or a fault, or its point is skipped.
     fn measure(&mut self, requests: &[Request]) -> Result<Vec<Observation>>;
+    /// Puts `draw` on record, or a draw for the same changes that this bench can measure. It may have none.
+    fn draw(&mut self, draw: Draw) -> Result<Vec<Observation>>;
     /// Runs the type's operations with all patches applied, and holds what they launch against our model.
     fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>>;
 }
@@ -63,11 +64,14 @@ impl AuditRequest {
     }
 }
 
-/// Names one type's changes, so that a journal can say what an audit ran.
-pub fn audit_key(TypeTuning { rules, rows }: &TypeTuning) -> String {
+/// Names one type's changes, so that a journal can say what an audit ran, or what a draw was for.
+pub fn tuning_key(TypeTuning { rules, rows }: &TypeTuning) -> String {
     let rows = rows.iter().map(|(set, rows)| {
         let each = rows.iter().map(|(&j, &setting)| Row { fallback: set.fallback, j, setting });
         (set.table, set.fallback, each.collect_vec())
     });
-    digest(serde_json::to_vec(&(rules.iter().collect_vec(), rows.collect_vec())))
+    digest(serde_json::to_vec(&(
+        rules.iter().map(|(knob, rules)| (knob.name, rules)).collect_vec(),
+        rows.collect_vec(),
+    )))
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use itertools::Itertools;
 
 use super::judge::{Case, Need};
-use crate::domain::{Candidate, Family, MAX_J, Point, Quantity, TypeTuning};
+use crate::domain::{Candidate, Family, MAX_J, Point, TypeTuning};
 use crate::levers::Part;
 
 /// Past this n the selector only repeats choices that it has made before.
@@ -57,10 +57,10 @@ pub fn of_swaps(case: &Case, before: &TypeTuning, after: &TypeTuning) -> Vec<Nee
 /// A threshold gains least at its edge, so the shapes that it was not fitted on are measured there too.
 pub fn of_thresholds(case: &Case, part: &Part, tuning: &TypeTuning) -> Vec<Need> {
     let mut needs = Vec::new();
-    for form in &part.rules {
-        let thresholds = form.bounds.iter().filter(|bound| bound.is_required && bound.quantity == Quantity::N);
-        for n in thresholds.filter_map(|bound| tuning.rules.get(&form.choice)?.bound(bound.quantity, bound.comparison))
-        {
+    for form in &part.forms {
+        let thresholds = form.bounds.iter().filter(|bound| bound.is_threshold());
+        let in_rules = thresholds.cartesian_product(tuning.rules_of(form.knob.name));
+        for n in in_rules.filter_map(|(bound, rule)| rule.bound(bound.quantity, bound.comparison)) {
             let at_edge = case.problem.shapes.iter().map(|shape| shape.at(n));
             for point in at_edge.filter(|point| case.problem.may_probe(point)) {
                 let stock = case.pick(&point);

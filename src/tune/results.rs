@@ -72,6 +72,12 @@ pub fn total(results: &[(f64, PointResult)]) -> Estimate {
     stats::combined(&results.iter().map(term).collect::<Vec<Term>>())
 }
 
+/// The least gain of all that was confirmed at `point`.
+pub fn worst_tried(evidence: &Evidence, point: &Point) -> Option<Estimate> {
+    let confirmed = evidence.points.get(point)?.trials.values().filter_map(|trial| trial.confirmed());
+    confirmed.min_by(|a, b| a.gain.total_cmp(&b.gain))
+}
+
 /// How far stock is from itself at each point where it was timed twice, as gains without sign.
 pub fn noise(evidence: &Evidence) -> impl Iterator<Item = f64> {
     evidence.points.values().filter_map(|at| Some(at.trials.get(&Candidate::Twin)?.confirmed()?.gain.abs()))

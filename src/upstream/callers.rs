@@ -35,9 +35,6 @@ pub const NEEDS_SYNC: &str = "ggml_cuda_mul_mat_id_needs_sync";
 pub const SHOULD_FUSE_MMQ: &str = "ggml_cuda_should_fuse_mul_mat_q";
 const SHOULD_FUSE_MMVQ: &str = "ggml_cuda_should_fuse_mul_mat_vec_q";
 const TRY_FUSE: &str = "ggml_cuda_try_fuse";
-/// BLAS gets its conversions from templates that follow this function.
-const BLAS_TRAITS: Calls = calls("k_compute_batched_ptrs", 1);
-const NCCL: Calls = calls("ggml_backend_cuda_comm_allreduce_nccl", 1);
 
 const fn calls(within: &'static str, count: usize) -> Calls {
     Calls { file: BACK_END, within, count }
@@ -125,27 +122,6 @@ pub const SHOULD_USE_MMF: Callers = Callers {
         calls_in("mmvf.cu", "ggml_cuda_should_use_mmvf", 4),
     ],
 };
-
-/// Each hands out the kernels that dequantize.
-pub const CONVERSIONS: [Callers; 3] = [
-    Callers {
-        function: "ggml_get_to_fp16_cuda",
-        known: &[
-            BLAS_TRAITS,
-            calls_in("fattn-common.cuh", "launch_fattn", 2),
-            calls_in("conv2d.cu", "ggml_cuda_op_conv2d", 2),
-            calls_in("conv3d.cu", "ggml_cuda_op_conv3d", 1),
-        ],
-    },
-    Callers {
-        function: "ggml_get_to_bf16_cuda",
-        known: &[BLAS_TRAITS, NCCL, calls_in("allreduce.cu", "ggml_cuda_ar_allreduce", 1)],
-    },
-    Callers {
-        function: "ggml_get_to_fp32_cuda",
-        known: &[BLAS_TRAITS, NCCL, calls("ggml_cuda_mul_mat_cublas_impl", 1)],
-    },
-];
 
 impl Callers {
     /// Fails if `tree` has a call that we do not know.

@@ -26,15 +26,14 @@ const MOE_ARGUMENTS: Anchor = Anchor::in_function("mmq.cu", HOST, "const mmq_arg
 pub const CAPPED_STREAM_K_BLOCKS: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "? ntiles_dst : std::min(nsm");
 
 /// How `dense.patch` and `moe.patch` set the width, on top of upstream's rule.
-pub const OUR_WIDTHS: [Trace; 2] = [
-    Trace::Piece("int64_t ncols_opt = …ggml_cuda_mmq_get_dense_ncols(…;", "int64_t ncols_opt = ne11;"),
-    Trace::Statement("ncols_opt = ncols_moe >"),
-];
+pub const OUR_DENSE_WIDTH: Trace =
+    Trace::Piece("int64_t ncols_opt = …ggml_cuda_mmq_get_dense_ncols(…;", "int64_t ncols_opt = ne11;");
+pub const OUR_MOE_WIDTH: Trace = Trace::Statement("ncols_opt = ncols_moe >");
 
-/// Whether the tree has the lever `stream-k` merged for `arch`. An earlier release went by the device's generation.
+/// Whether the tree has an earlier release's lever `stream-k` merged for `arch`.
 pub fn fills_stream_k(tree: &Tree, arch: Arch) -> bool {
     const FACTOR: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "(@ ? config.occupancy : 1)");
-    [arch.compiled_test(), arch.generation_test()].iter().any(|test| Edited::new(tree).has(FACTOR.about(test)))
+    Edited::new(tree).has(FACTOR.about(&arch.generation_test()))
 }
 
 /// Where J is picked, and for how many columns.
@@ -124,7 +123,7 @@ impl Dialect {
             Selector::Host => (FIRST_WIDTH, PICKS_J),
         };
         let mut source = Edited::new(tree);
-        source.take_out("mmq.cu", &OUR_WIDTHS)?;
+        source.take_out("mmq.cu", &[OUR_DENSE_WIDTH, OUR_MOE_WIDTH])?;
         let range = source.find(first)?.start..source.find(after)?.start;
         let rule = source.text("mmq.cu")?.get(range).context("its statements are out of order")?;
         Ok(cpp::blank_comments(rule).replace("ids->ne[0]", "n_expert_used") + "return ncols_opt;")

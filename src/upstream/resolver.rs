@@ -175,7 +175,7 @@ impl<'a> Resolver<'a> {
 
     fn moe_width(&self, arch: Arch, dialect: Dialect) -> Result<Width> {
         let rule = dialect.moe_width_rule(self.tree)?;
-        let mut matching = Width::ALL.to_vec();
+        let mut matching = [0, 100, 150, 200, 300, 400].map(Width::from_percent).to_vec();
         for (n, used, experts) in [(9, 4, 32), (100, 8, 128), (1000, 2, 16), (2048, 10, 512)] {
             let variables = [
                 ("cc", arch.cc()),

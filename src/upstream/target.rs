@@ -45,7 +45,7 @@ pub struct Target {
     /// The types whose rows without fallback also serve a fused launch of a gate and an up matrix.
     pub fused: BTreeSet<QuantType>,
     pub small_batches: SmallBatches,
-    /// A merged `table.patch` has stream-k launch as many blocks per SM as a row's occupancy.
+    /// An earlier release's `table.patch` has stream-k launch as many blocks per SM as a row's occupancy, for any work.
     pub fills_stream_k: bool,
     /// What our merged patches have for this generation. `levers::Stock` fills this in, and the next.
     pub standing: Tuning,
@@ -117,7 +117,7 @@ impl Target {
 
     /// Whether MMQ has a fused kernel for `shape`.
     pub fn can_fuse(&self, shape: &Shape) -> bool {
-        shape.op.is_gated() && !shape.fallback() && self.fused.contains(&shape.ty)
+        shape.op.is_gated() && !shape.op.has_sum() && !shape.fallback() && self.fused.contains(&shape.ty)
     }
 
     /// The first n at which `rows` would launch a J further past the activation buffer's padding than stock does.

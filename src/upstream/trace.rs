@@ -5,11 +5,11 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::anchor::as_regex;
+use super::anchor::{Anchor, as_regex};
 use super::cpp::blank_comments;
 use super::edit::Edited;
 
-/// The patterns are an [`super::Anchor`]'s. Every match is taken out, and there need be none.
+/// The patterns are an [`Anchor`]'s. Every match is taken out, and there need be none.
 #[derive(Clone, Copy)]
 pub enum Trace<'a> {
     /// The lines from a match to the end of its statement, its block or its `#if`.
@@ -43,6 +43,13 @@ impl Edited<'_> {
             }
         }
         Ok(())
+    }
+
+    /// Inserts `lines` below the statement or the block that the anchor is part of.
+    pub fn insert_after_statement(&mut self, anchor: Anchor, lines: &str) -> Result<()> {
+        let code = blank_comments(self.text(anchor.file)?);
+        let end = end_of_line(&code, end_of_statement(&code, self.find(anchor)?));
+        self.splice(anchor.file, end..end, &format!("{lines}\n"))
     }
 
     /// Removes the lines that `range` touches, and the blank line that has set them off.

@@ -12,6 +12,8 @@ use crate::domain::{self, Activations, Counted, Op, QuantType, Shape};
 #[serde(deny_unknown_fields)]
 pub struct Dimensions {
     pub architecture: Architecture,
+    /// The type that it is published in, if its makers quantized it.
+    pub own_type: Option<QuantType>,
     pub hidden: u32,
     pub vocabulary: u32,
     pub layers: u32,
@@ -106,11 +108,12 @@ impl Dimensions {
         // Gemma has a norm, and Granite a scale, between the last matrix of a block and the residual.
         let adds_at_once = !matches!(self.architecture, Architecture::Gemma4 | Architecture::GraniteMoe);
         let last_of_block = |k: u32, count: u32| op(hidden, k, Op::MulMat, count).with_sums(adds_at_once);
+        let has_biases = self.architecture == Architecture::GptOss;
         let mut ops = Vec::new();
         for Attention { layers, heads, kv_heads, head_dim, gated, v_shares_k } in self.attention.iter().copied() {
             let query = op(heads * head_dim * if gated { 2 } else { 1 }, hidden, Op::MulMat, layers);
             let key_and_value = op(kv_heads * head_dim, hidden, Op::MulMat, layers * if v_shares_k { 1 } else { 2 });
-            ops.extend([query, key_and_value].map(|op| op.with_sums(self.architecture == Architecture::GptOss)));
+            ops.extend([query, key_and_value].map(|op| op.with_sums(has_biases)));
             ops.push(last_of_block(heads * head_dim, layers));
         }
         if let Some(LinearAttention { layers, key_heads, value_heads, head_dim }) = self.linear_attention {
@@ -127,13 +130,12 @@ impl Dimensions {
             let experts = |activations: Activations| domain::Experts { count, used, activations };
             if merged_gate_up {
                 ops.push(op(2 * width, hidden, Op::MulMatId(experts(Activations::Shared)), layers));
-            } else if self.architecture == Architecture::GptOss {
-                // gpt-oss adds a bias between each matrix and the GLU, so the two never fuse.
-                ops.push(op(width, hidden, Op::MulMatId(experts(Activations::Shared)), 2 * layers));
             } else {
-                ops.push(op(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers));
+                ops.push(
+                    op(width, hidden, Op::MulMatIdGlu(experts(Activations::Shared)), layers).with_sums(has_biases),
+                );
             }
-            ops.push(op(hidden, width, Op::MulMatId(experts(Activations::PerExpert)), layers));
+            ops.push(op(hidden, width, Op::MulMatId(experts(Activations::PerExpert)), layers).with_sums(has_biases));
         }
         Counted::merge(ops)
     }

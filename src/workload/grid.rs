@@ -1,4 +1,4 @@
-//! The grid of shapes in `sweeps/grid.toml`, on which rules are fitted and proven beside the user's models.
+//! The grid of shapes in `sweeps/grid.toml`, on which rules are fitted and checked beside the user's models.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -6,13 +6,13 @@ use std::sync::LazyLock;
 use itertools::Itertools;
 use serde::Deserialize;
 
-use crate::domain::{Counted, Family, MAX_SMALL_N, MmvqKernel, Model, Op, Point, QuantType, Role, Shape};
+use crate::domain::{Counted, Family, MAX_SMALL_N, Model, Op, Point, QuantType, Role, Shape, mmvq_can_fuse};
 use crate::upstream::dialect::Dialect;
 
 #[derive(Deserialize)]
 struct Grid {
     fitted: Vec<Group>,
-    held_out: Vec<Group>,
+    checks: Vec<Group>,
 }
 
 #[derive(Deserialize)]
@@ -38,15 +38,17 @@ struct Kind {
 pub fn models(ty: QuantType, points: &[Point], dialect: Dialect) -> Vec<Model> {
     let has_batch = |n: &u32| points.iter().any(|point| point.is_small_batch() == (*n <= MAX_SMALL_N));
     let ops = points.iter().map(|point| point.shape.op);
-    let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated(), has_sum: op == Op::MulMatAdd };
+    let kind = |op: Op| Kind { family: op.family(), is_gated: op.is_gated(), has_sum: op.has_sum() };
     // A pair that does not fuse runs as two lone matmuls.
     let mut kinds: BTreeSet<Kind> = ops.flat_map(|op| [kind(op), kind(op.lone())]).collect();
     // At one token, a pair and a sum take the same kernel.
-    if !ty.is_float() && points.iter().any(|point| point.n == 1 && MmvqKernel::at(point, true).fused) {
+    if !ty.is_float() && points.iter().any(|point| point.n == 1 && mmvq_can_fuse(point)) {
         kinds.extend([Op::MulMatAdd, Op::MulMatGlu].map(kind));
+        let of_experts = points.iter().map(|point| point.shape.op).filter(|op| op.experts().is_some());
+        kinds.extend(of_experts.filter_map(Op::with_sum).map(kind));
     }
     let mut models = Vec::new();
-    for (name, role, groups) in [("grid", Role::Grid, &GRID.fitted), ("held-out grid", Role::HeldOut, &GRID.held_out)] {
+    for (name, role, groups) in [("grid", Role::Grid, &GRID.fitted), ("checks", Role::Check, &GRID.checks)] {
         for group in groups {
             let shapes = group
                 .shapes

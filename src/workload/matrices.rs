@@ -125,9 +125,7 @@ pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
     pair_gates(&mut shapes, &header);
     let sums = Sums::of(&header);
     let ops = Counted::merge(
-        shapes
-            .into_iter()
-            .map(|(name, shape)| Counted::new(shape, 1).with_sums(shape.op == Op::MulMat && sums.follow(name))),
+        shapes.into_iter().map(|(name, shape)| Counted::new(shape, 1).with_sums(sums.follow(name, shape.op))),
     );
     let mut notes = skipped.iter().map(|(reason, tensors)| skipped_note(&name, *reason, tensors)).collect_vec();
     notes.extend(
@@ -160,14 +158,14 @@ impl Sums<'_> {
         Sums { biased: biased(header), has_norms_between }
     }
 
-    fn follow(&self, tensor: &str) -> bool {
+    fn follow(&self, tensor: &str, op: Op) -> bool {
         let matrix = tensor.trim_end_matches(".weight");
-        self.biased.contains(matrix)
-            || (!self.has_norms_between && LAST_OF_BLOCK.iter().any(|last| matrix.ends_with(last)))
+        let ends_block = op == Op::MulMat && LAST_OF_BLOCK.iter().any(|last| matrix.ends_with(last));
+        op.with_sum().is_some() && (self.biased.contains(matrix) || (ends_block && !self.has_norms_between))
     }
 }
 
-/// Makes one operation of each gate and up that can fuse: those of one type and size, with no bias before their GLU.
+/// Makes one operation of each gate and up that can fuse: those of one type and size. Only experts may have a bias.
 /// A merged `ffn_gate_up` has no partner, and stays one matrix.
 fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
     let biased = biased(header);
@@ -175,7 +173,7 @@ fn pair_gates(shapes: &mut BTreeMap<&str, Shape>, header: &Header) {
     for gate in gates {
         let (up, shape) = (gate.replace("ffn_gate", "ffn_up"), shapes[gate]);
         let has_bias = [gate, &up].iter().any(|name| biased.contains(name.trim_end_matches(".weight")));
-        if !has_bias && shapes.get(up.as_str()) == Some(&shape) {
+        if (!has_bias || shape.op.experts().is_some()) && shapes.get(up.as_str()) == Some(&shape) {
             shapes.remove(up.as_str());
             shapes.insert(gate, Shape { op: shape.op.gated(), ..shape });
         }

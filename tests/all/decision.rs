@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use itertools::Itertools;
 use mmq_tune::domain::{
     Candidate, Family, Kernel, Observation, Point, Resources, Row, RowSet, RowTable, Rows, Stage, TypeTuning,
 };
@@ -29,7 +30,7 @@ pub fn with_factor(
 ) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
     move |point, launch, stage| match launch.row() {
         Some(row) => Some(factor(point, row, stage)? * if target.stock_row(point)?.j == row.j { 100.0 } else { 200.0 }),
-        None => Some(if launch == Candidate::Kernel(Kernel::Mmvq) { 10.0 } else { 1000.0 }),
+        None => Some(if launch == Candidate::of_kernel(Kernel::Mmvq) { 10.0 } else { 1000.0 }),
     }
 }
 
@@ -58,7 +59,9 @@ fn scouting_asks_for_every_row_with_a_small_share_of_the_timings() {
     let (scouting, rest) = swept.log.split_at(swept.scouted);
     let timings = |log: &[Observation]| timed(log).iter().filter(|(_, _, one)| *one != Candidate::Stock).count();
     assert!(2 * timings(scouting) < timings(rest), "{} and {}", timings(scouting), timings(rest));
-    assert!(!rest.iter().any(|observation| matches!(observation, Observation::Built { .. })));
+    let builds = rest.iter().positions(|observation| matches!(observation, Observation::Built { .. })).collect_vec();
+    assert_eq!(builds.len(), 1);
+    assert!(4 * timings(&rest[..builds[0]]) > timings(rest), "the GPU works while the last rows compile");
 }
 
 #[test]

@@ -209,7 +209,7 @@ fn from_times_only_a_runs_changes_and_keeps_those_that_still_win() {
     assert!(read(folder.path().join("first/report.md")).ends_with("sweep --from RUN --out checked\n```\n"));
     let same = tool_in(&folder, "sweep --replay --from first --out same").ok();
     assert!(!same.out.contains("dropped") && !same.out.contains("is now"), "{}", same.out);
-    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "dequantize.patch", "mmvq.patch"] {
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "mmvq.patch"] {
         assert_eq!(read(folder.path().join("same").join(patch)), read(folder.path().join("first").join(patch)));
     }
     assert!(3 * journal("same").len() < 2 * journal("first").len());
@@ -236,6 +236,6 @@ fn from_takes_a_journal_of_the_first_release_and_drops_a_rule_that_no_fit_could_
     has(&from(&repository("tests/fixtures/journal-v1.jsonl")), &["Kept 1 of the other run's 1 changes", "moe.patch"]);
     let edited = folder.path().join("edited");
     std::fs::rename(folder.path().join("out"), &edited).unwrap();
-    edit(edited.join("policy.json"), "\"percent\": ", "\"percent\": 7");
+    edit(edited.join("policy.json"), "\"value\": [\n              ", "\"value\": [7");
     has(&from(&edited), &["Kept 0 of", "Nothing changes"]);
 }

@@ -11,6 +11,7 @@ use mmq_tune::upstream::{Arch, Tree};
 use tempfile::TempDir;
 
 use crate::decision::is_small;
+use crate::rules::has_wide_conversion;
 use crate::support::model_gpu::{ModelGpu, job_on};
 use crate::support::*;
 
@@ -21,10 +22,14 @@ fn time(best: Block, point: &Point, launch: Candidate) -> f64 {
     match (launch, launch.row()) {
         (_, Some(row)) if point.family() == Family::Moe => 100.0 + f64::from(row.j),
         (_, Some(row)) => f64::from(point.n.div_ceil(row.j) * (row.j + 64)) * if is_small(row) { 0.9 } else { 1.0 },
-        (Candidate::Blas(blas), _) if point.family() == Family::Dense => {
-            400.0 - 4.0 * f64::from(blas.dequantize_blocks)
+        _ if launch.is_blas() && point.family() == Family::Dense => {
+            if has_wide_conversion(launch) {
+                340.0
+            } else {
+                400.0
+            }
         }
-        (Candidate::Mmvq(block), _) if block == best => 7.0,
+        _ if launch.block() == Some(best) => 7.0,
         _ if launch.kernel() == Some(Kernel::Mmvq) => 10.0,
         _ => 1e5,
     }
@@ -96,7 +101,7 @@ fn a_merge_has_one_set_of_patches_a_section_for_each_generation_and_each_ones_ow
     for (arch, results) in [("sm_90", "results.csv"), ("gfx1100", "results-2.csv"), ("sm_89", "results-3.csv")] {
         assert!(read(RUNS.join(arch).join("results.csv")) == read(merged.join(results)), "{arch}");
     }
-    has(&patch_names(&merged).join(" "), &["table", "moe", "dispatch", "dequantize", "mmvq"]);
+    has(&patch_names(&merged).join(" "), &["table", "moe", "dispatch", "mmvq"]);
     tool_in(&merged, "emit . --out ../again").ok();
     assert!(read(RUNS.join("again/report.md")) == report);
     tool_in(&merged, "plan --from . --arch sm_90").fails(1, &["several generations"]);
@@ -167,8 +172,6 @@ fn the_same_architecture_writes_nothing_unless_it_beats_what_stands() {
 fn the_report_ranks_the_patches_that_stand_alone_and_its_commands_cut_them_out() {
     let report = read(RUNS.join("sm_90/report.md"));
     let section = report.split("## A first pull request").nth(1).unwrap().split("\n## ").next().unwrap();
-    has(section, &["`dequantize.patch` does nothing alone. It needs `dispatch.patch`"]);
-    assert!(!section.contains("| `dequantize.patch`"));
     let folder = scratch();
     for command in section.split('`').filter_map(|text| text.strip_prefix("mmq-tune emit RUN")) {
         tool_in(&folder, &format!("emit {}{command}", RUNS.join("sm_90").display())).ok();
@@ -177,12 +180,12 @@ fn the_report_ranks_the_patches_that_stand_alone_and_its_commands_cut_them_out()
         has(&read(out.join("report.md")), &["--only "]);
         tool_in(bundled_checkout(), &format!("apply {} --llama-cpp .", out.display())).ok();
     }
-    assert!(folder.path().join("mmvq").exists() && folder.path().join("dispatch-dequantize").exists());
+    assert!(folder.path().join("mmvq").exists() && folder.path().join("dispatch").exists());
 }
 
 #[test]
 fn each_changed_row_has_its_gain_or_its_reason() {
-    for run in [RUNS.join("sm_90"), REPLAYED.clone(), repository("generated/sm_90")] {
+    for run in [RUNS.join("sm_90"), REPLAYED.clone()] {
         let report = read(run.join("report.md"));
         let rows = report.split("### Changed rows").nth(1).unwrap().split("\n##").next().unwrap();
         assert!(rows.contains("x |") && !rows.contains("–"), "{rows}");

@@ -44,7 +44,7 @@ fn a_merged_and_verified_journal_of_format_1_opens_whole() {
     tool_in(&folder, "emit . --out copy").ok();
     assert_eq!(read(folder.path().join("copy/results-2.csv")), plain);
     let migrated = read(folder.path().join("copy/run.jsonl"));
-    assert!(migrated.starts_with("{\"header\":{\"format\":2") && migrated.lines().count() == merged.lines().count());
+    assert!(migrated.starts_with("{\"header\":{\"format\":3") && migrated.lines().count() == merged.lines().count());
     assert_eq!(results(folder.path().join("copy")), plain);
     has(&read(folder.path().join("copy/report.md")), &["## Per card", "`verify` ran on others"]);
 }
@@ -57,7 +57,7 @@ fn a_journal_of_format_2_opens_whole() {
     run.save(folder.path()).unwrap();
     let stored = String::from_utf8(zstd::decode_all(std::fs::File::open(path).unwrap()).unwrap()).unwrap();
     let saved = read(folder.path().join("run.jsonl"));
-    assert!(stored.lines().sorted().eq(saved.lines().sorted()));
+    assert!(stored.replacen("\"format\":2", "\"format\":3", 1).lines().sorted().eq(saved.lines().sorted()));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn the_released_run_of_all_types_still_gives_its_gains_in_small_patches() {
 #[test]
 fn a_journal_that_cannot_be_used_is_refused_and_the_outputs_stay() {
     let cases: [(Change, &str); 5] = [
-        (|text| text.replacen("\"format\":1", "\"format\":3", 1), "version 3"),
+        (|text| text.replacen("\"format\":1", "\"format\":4", 1), "version 4"),
         (|text| text.replacen("\"stage\"", "stage", 1), "is damaged"),
         (|_| String::new(), "empty"),
         (

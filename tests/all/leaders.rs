@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 
 use itertools::Itertools;
-use mmq_tune::domain::{Candidate, Choice, Observation, Point, QuantType, RowSet, RowTable, Stage};
+use mmq_tune::domain::{Candidate, Observation, Point, QuantType, RowSet, RowTable, Stage};
 use mmq_tune::levers::Space;
 use mmq_tune::sweep::plan;
 
 use crate::decision::is_small;
 use crate::rules::moe_time;
-use crate::support::model_gpu::{ModelGpu, Swept, TREE, job, target};
+use crate::support::model_gpu::{ModelGpu, Swept, TREE, job, rules, target};
 
 const FOUR_TYPES: &str = "--types q4_K,q6_K,q8_0,q5_K --model Qwen3-30B-A3B --ubatch 64,512 --no-grid";
 const MOE_ROWS: RowSet = RowSet { table: RowTable::Moe, fallback: false };
@@ -63,5 +63,5 @@ fn a_follower_keeps_no_row_that_only_the_leaders_gain_from() {
         settings.any(|setting| setting.nthreads == 128)
     };
     assert_eq!(swept.iter().map(has_small_rows).collect_vec(), [true, true, true, false]);
-    assert!(swept[3].decision.tuning.rules.contains_key(&Choice::MoeWidth));
+    assert!(!rules(&swept[3].decision.tuning, "moe-width").is_empty());
 }

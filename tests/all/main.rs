@@ -7,6 +7,7 @@ mod check;
 mod compare;
 mod decision;
 mod downloaded;
+mod fit;
 mod folders;
 mod following;
 mod generations;

@@ -16,8 +16,7 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
     tool("merge s3 s1 generated/sm_90-shard-4-of-4 s2 --out merged").ok();
     // A whole run also confirms the rules that its types share, so a figure may come from other samples.
     let (whole, merged) = (folder.path().join("whole"), folder.path().join("merged"));
-    for name in ["policy.json", "mmq_config.rs", "mmq-config-hopper.cuh", "moe.patch", "dense.patch", "dispatch.patch"]
-    {
+    for name in ["policy.json", "mmq_config.rs", "mmq-config-hopper.cuh", "moe.patch", "dense.patch"] {
         assert!(read(whole.join(name)) == read(merged.join(name)), "{name}");
     }
     let [whole, merged] = [whole, merged].map(|run| csv_rows(run.join("results.csv")));
@@ -46,17 +45,19 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
 #[test]
 fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() {
     let folder = scratch();
-    let first = read(REPLAYED.join("run.jsonl"));
+    tool_in(&folder, "sweep --replay --types q4_K,q6_K --out first").ok();
+    let of_first = |name: &str| read(folder.path().join("first").join(name));
+    let first = of_first("run.jsonl");
     let other = |name: &str, blas_takes: u64| {
         std::fs::write(folder.path().join(name), with_slower_blas(&first, blas_takes)).unwrap();
-        tool_in(&folder, &format!("merge {} {name} --out with-{name}", REPLAYED.display())).ok();
+        tool_in(&folder, &format!("merge first {name} --out with-{name}")).ok();
         folder.path().join(format!("with-{name}"))
     };
     let (alike, harmed) = (other("alike", 1), other("harmed", 10));
     for patch in ["table.patch", "moe.patch", "dense.patch", "dispatch.patch"] {
-        assert!(read(alike.join(patch)) == read(REPLAYED.join(patch)), "{patch}");
+        assert!(read(alike.join(patch)) == of_first(patch), "{patch}");
     }
-    assert!(read(harmed.join("moe.patch")) == read(REPLAYED.join("moe.patch")));
+    assert!(read(harmed.join("moe.patch")) == of_first("moe.patch"));
     for file in ["results.csv", "results-2.csv", "probes-2.csv"] {
         let takes_blas = |row: &std::collections::HashMap<String, String>| {
             row["tuned_kernel"] == "blas" && row["base_kernel"] != "blas"

@@ -58,7 +58,7 @@ fn a_replay_says_so_and_its_results_hold_together() {
             assert_eq!((speedup, &*row["verdict"]), (1.0, "same"));
         }
     }
-    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "dequantize.patch", "mmvq.patch"] {
+    for patch in ["moe.patch", "dense.patch", "dispatch.patch", "mmvq.patch"] {
         assert!(folder.path().join(patch).exists(), "{patch}");
     }
 }
@@ -78,8 +78,8 @@ fn emit_decides_again_for_other_levers_and_thresholds_and_removes_outdated_patch
     assert_eq!(read(folder.path().join("report.md")), read(REPLAYED.join("report.md")));
     assert_eq!(patches("--levers moe-width"), ["moe"]);
     assert!(!read(folder.path().join("moe.patch")).contains("CASE(GGML_TYPE"));
-    assert_eq!(patches("--levers dispatch"), ["dispatch"]);
-    has(&read(folder.path().join("report.md")), &["mmq-tune emit RUN --levers dispatch"]);
+    assert_eq!(patches("--levers dense-width"), ["dense"]);
+    has(&read(folder.path().join("report.md")), &["mmq-tune emit RUN --levers dense-width"]);
     assert!(patches("--levers table,dense-width --min-gain 90").is_empty());
     assert!(csv_rows(folder.path().join("results.csv")).iter().all(|row| row["verdict"] == "same"));
 }

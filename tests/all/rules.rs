@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use mmq_tune::domain::{
-    BlasType, Candidate, Choice, Family, Kernel, Point, Routing, RowSet, RowTable, Stage, TypeTuning, Value, Width,
+    Candidate, Family, Kernel, Point, Routing, RowSet, RowTable, Stage, Tag, TypeTuning, Value, Width,
 };
 use mmq_tune::levers::Space;
 use proptest::prelude::*;
 
 use crate::decision::{TWO_MODELS, is_small, shared_rows, timed};
-use crate::support::model_gpu::{ModelGpu, TREE, job, target};
+use crate::support::model_gpu::{ModelGpu, TREE, conditions, job, rules, target, values};
 
 const LLAMA: &str = "--model Llama-3-8B --ubatch 512";
 
@@ -27,18 +27,22 @@ pub fn moe_time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
 }
 
 /// MMQ takes 100 µs, and BLAS as much at `break_even` tokens and less above.
-fn blas_time(break_even: impl Fn(&Point) -> f64 + Sync) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
+pub fn blas_time(break_even: impl Fn(&Point) -> f64 + Sync) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
     move |point, launch, _| match launch {
-        Candidate::Blas(_) => Some(100.0 * break_even(point) / f64::from(point.n)),
-        Candidate::Kernel(_) => Some(1.0),
+        _ if launch.is_blas() => Some(100.0 * break_even(point) / f64::from(point.n)),
+        Candidate::Kernel(..) => Some(1.0),
         _ => Some(100.0),
     }
 }
 
-/// The conditions that the fit chose. The rule must have two more, whatever was measured.
-fn blas_rule(tuning: &TypeTuning) -> Option<String> {
-    let conditions = tuning.rules.get(&Choice::MmqToBlas)?.describe_conditions();
-    Some(conditions.strip_suffix(", no F32 precision, extra memory ≤ 480 MiB").unwrap().to_owned())
+pub fn has_wide_conversion(launch: Candidate) -> bool {
+    launch.numbers().get(Tag::letter('v')).is_some()
+}
+
+/// The conditions that the fit chose, for each rule. A rule must have two more, whatever was measured.
+pub fn blas_rule(tuning: &TypeTuning) -> Option<String> {
+    let chosen = |all: String| all.strip_suffix(", no F32 precision, extra memory ≤ 480 MiB").unwrap().to_owned();
+    Some(conditions(tuning, "mmq-to-blas").into_iter().map(chosen).join("; ")).filter(|text| !text.is_empty())
 }
 
 #[test]
@@ -48,13 +52,13 @@ fn the_moe_width_must_hold_under_skewed_routing_and_own_rows_come_only_with_thei
         ModelGpu::new(&target, &moe_time).sweep(&job(&target, &format!("{TWO_MODELS} --levers {levers}"))).tuning
     };
     let width_only = tuning("moe-width");
-    assert_eq!(width_only.rules[&Choice::MoeWidth].value, Value::Width(Width::Mean { percent: 300 }));
+    assert_eq!(values(&width_only, "moe-width"), [Value(300, 0)]);
     assert!(width_only.rows.is_empty());
 
     let all = tuning("all");
     let own = &all.rows[&RowSet { table: RowTable::Moe, fallback: false }];
     assert!(shared_rows(&all).is_none() && own.values().all(|setting| setting.nthreads == 128 && !setting.splits_k()));
-    assert_eq!(all.rules[&Choice::MoeWidth].describe_conditions(), "always");
+    assert_eq!(conditions(&all, "moe-width"), ["always"]);
 }
 
 #[test]
@@ -64,16 +68,13 @@ fn a_threshold_takes_sizes_that_were_never_measured_in_bf16_as_far_as_the_memory
     let tuning = ModelGpu::new(&target, &blas_time(|_| 300.0)).sweep(&job).tuning;
     assert_eq!(blas_rule(&tuning).unwrap(), "n ≥ 384");
     let space = Space { target: &target, policy: &job.policy };
-    let blas_type = |point: &str| {
+    let launch = |point: &str| {
         let point: Point = point.parse().unwrap();
-        match space.launch(&tuning, &point, space.usual_pick(&point)) {
-            Candidate::Blas(blas) => Some(blas.compute),
-            _ => None,
-        }
+        space.launch(&tuning, &point, space.usual_pick(&point))
     };
-    assert_eq!(blas_type("q4_K 20480x5120 n16384"), Some(BlasType::Bf16));
+    assert_eq!(launch("q4_K 20480x5120 n16384").to_string(), "blas-bf16");
     for past_the_bound in ["q4_K 248320x5120 n512", "q4_K 8192x16384 n16384"] {
-        assert_eq!(blas_type(past_the_bound), None, "{past_the_bound}");
+        assert!(!launch(past_the_bound).is_blas(), "{past_the_bound}");
     }
 }
 
@@ -81,16 +82,16 @@ fn a_threshold_takes_sizes_that_were_never_measured_in_bf16_as_far_as_the_memory
 fn blas_needs_its_margin_and_must_survive_outliers() {
     let target = target(&TREE, "sm_90");
     let rule = |flags: &str, overflows: bool| {
-        let sound = blas_time(|_| 240.0);
+        let sound = blas_time(|_| 200.0);
         let time = |point: &Point, launch: Candidate, stage: Stage| {
-            let is_wrong = overflows && stage == Stage::Outliers && matches!(launch, Candidate::Blas(_));
+            let is_wrong = overflows && stage == Stage::Outliers && launch.is_blas();
             sound(point, launch, stage).filter(|_| !is_wrong)
         };
         let job = job(&target, &format!("--types q4_K {LLAMA} --levers dispatch --no-grid {flags}"));
         blas_rule(&ModelGpu::new(&target, &time).sweep(&job).tuning)
     };
     assert_eq!(rule("--blas-margin 5", false).unwrap(), "n ≥ 256");
-    assert_eq!(rule("--blas-margin 10", false).unwrap(), "n ≥ 384");
+    assert_eq!(rule("--blas-margin 30", false).unwrap(), "n ≥ 384");
     assert_eq!(rule("--blas-margin 10", true), None);
 }
 
@@ -103,7 +104,7 @@ fn a_loss_on_shapes_that_the_user_did_not_name_adds_a_condition() {
         blas_rule(&ModelGpu::new(&target, &time).sweep(&job).tuning).unwrap()
     };
     assert_eq!(rule("--no-grid"), "n ≥ 384");
-    // Only the held-out part of the grid has so short a k.
+    // Only the checks have so short a k.
     assert_eq!(rule(""), "n ≥ 384, k ≥ 768");
 }
 
@@ -118,11 +119,10 @@ fn a_gain_at_one_n_alone_gives_no_rule_for_that_n() {
         };
         let job =
             job(&target, "--types q4_K --shape m=512,k=2048 --ubatch 48,64,128,256 --levers dense-width --no-grid");
-        let rules = ModelGpu::new(&target, &time).sweep(&job).tuning.rules;
-        rules.get(&Choice::DenseWidth).map(|rule| rule.describe_conditions())
+        conditions(&ModelGpu::new(&target, &time).sweep(&job).tuning, "dense-width")
     };
-    assert_eq!(rule(&(64..=128).collect_vec()).unwrap(), "n ≥ 64, n ≤ 128");
-    assert_eq!(rule(&[64]), None);
+    assert_eq!(rule(&(64..=128).collect_vec()), ["n ≥ 64, n ≤ 128"]);
+    assert!(rule(&[64]).is_empty());
 }
 
 #[test]
@@ -139,20 +139,20 @@ fn types_share_a_rule_unless_one_of_their_own_pays() {
 }
 
 #[test]
-fn bf16_and_larger_blocks_for_dequantizing_come_where_they_gain() {
+fn bf16_and_a_faster_conversion_come_where_they_gain() {
     // Here stock gives large batches to BLAS itself, and in f16.
     let target = target(&TREE, "gfx1100");
     let job = job(&target, &format!("--types q6_K {LLAMA} --levers blas-type,dequantize"));
     for factor in [0.8, 1.1] {
         let plain = blas_time(|_| 200.0);
         let time = |point: &Point, launch: Candidate, stage: Stage| {
-            let Candidate::Blas(blas) = launch else { return plain(point, launch, stage) };
-            let changes = i32::from(blas.compute == BlasType::Bf16) + i32::from(blas.dequantize_blocks == 4);
+            let changes = i32::from(launch.numbers().is_bf16()) + i32::from(has_wide_conversion(launch));
             Some(plain(point, launch, stage)? * f64::powi(factor, changes))
         };
-        let rules = ModelGpu { blas_from: 256, ..ModelGpu::new(&target, &time) }.sweep(&job).tuning.rules;
-        assert_eq!(rules.contains_key(&Choice::BlasType), factor < 1.0);
-        assert_eq!(rules.get(&Choice::Dequantize).map(|rule| rule.value), (factor < 1.0).then_some(Value::Blocks(4)));
+        let tuning = ModelGpu { blas_from: 256, ..ModelGpu::new(&target, &time) }.sweep(&job).tuning;
+        for knob in ["blas-type", "dequantize-wide"] {
+            assert_eq!(rules(&tuning, knob).len(), usize::from(factor < 1.0), "{knob}");
+        }
     }
 }
 
@@ -162,26 +162,26 @@ fn a_change_on_top_of_another_needs_confirmation_samples_of_both() {
     let job = job(&target, &format!("--types q6_K {LLAMA} --levers blas-type,dequantize"));
     let plain = blas_time(|_| 200.0);
     let time = |point: &Point, launch: Candidate, stage: Stage| {
-        let Candidate::Blas(blas) = launch else { return plain(point, launch, stage) };
-        let by_type = if blas.compute == BlasType::Bf16 { 0.7 } else { 1.0 };
-        let by_blocks = if blas.dequantize_blocks > 1 && stage == Stage::Screen { 0.7 } else { 1.0 };
-        Some(plain(point, launch, stage)? * by_type * by_blocks)
+        let by_type = if launch.numbers().is_bf16() { 0.7 } else { 1.0 };
+        let by_conversion = if has_wide_conversion(launch) && stage == Stage::Screen { 0.7 } else { 1.0 };
+        Some(plain(point, launch, stage)? * by_type * by_conversion)
     };
     let rules = ModelGpu { blas_from: 256, ..ModelGpu::new(&target, &time) }.sweep(&job).tuning.rules;
-    assert_eq!(rules.keys().collect_vec(), [&Choice::BlasType]);
+    assert_eq!(rules.keys().map(|knob| knob.name).collect_vec(), ["blas-type"]);
 }
 
 #[test]
 fn the_rule_for_float_experts_never_reaches_large_ones_however_well_small_ones_do() {
     let target = target(&TREE, "sm_90");
-    let time =
-        |_: &Point, launch: Candidate, _: Stage| Some(if launch == Candidate::Kernel(Kernel::Mmf) { 1.0 } else { 9.0 });
+    let time = |_: &Point, launch: Candidate, _: Stage| {
+        Some(if launch == Candidate::of_kernel(Kernel::Mmf) { 1.0 } else { 9.0 })
+    };
     let job = job(&target, "--types bf16 --model Qwen3-30B-A3B --ubatch 512,2048 --levers dispatch --no-grid");
     let (space, tuning) =
         (Space { target: &target, policy: &job.policy }, ModelGpu::new(&target, &time).sweep(&job).tuning);
     let takes_mmf = |point: &str| {
         let point: Point = point.parse().unwrap();
-        space.launch(&tuning, &point, space.usual_pick(&point)) == Candidate::Kernel(Kernel::Mmf)
+        space.launch(&tuning, &point, space.usual_pick(&point)) == Candidate::of_kernel(Kernel::Mmf)
     };
     assert!(takes_mmf("bf16 2048x768 e128u8b0 uniform n2048"));
     assert!(!takes_mmf("bf16 3072x4096 e64u8b1 uniform n512") && !takes_mmf("bf16 2048x768 e128u8b0 uniform n16384"));

@@ -1,21 +1,18 @@
 //! MMVQ's blocks and the crossovers around them, on invented samples.
 
 use itertools::Itertools;
-use mmq_tune::domain::{
-    Block, Candidate, Choice, Family, Kernel, MmvqKernel, Op, Point, Stage, Tokens, TypeTuning, Value,
-};
+use mmq_tune::domain::{Block, Candidate, Family, Kernel, Point, Stage, TypeTuning, Value, mmvq_can_fuse};
 
-use crate::support::model_gpu::{ModelGpu, TREE, job, target};
+use crate::support::model_gpu::{ModelGpu, TREE, conditions, job, target, values};
 use crate::support::*;
 
 const MODELS: &str = "--types q4_K --model Llama-3-8B --model Qwen3-30B-A3B --ubatch 1,2,4,8";
 
 /// Upstream's block takes 10 µs, the best for a point 7 µs, and any other 11 µs. MMQ takes longer.
 pub fn with_best(best: impl Fn(&Point) -> Block + Sync) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
-    move |point, launch, _| match launch {
-        Candidate::Mmvq(block) => Some(if block == best(point) { 7.0 } else { 11.0 }),
-        Candidate::Kernel(Kernel::Mmvq) => Some(10.0),
-        _ => Some(20.0),
+    move |point, launch, _| match launch.block() {
+        Some(block) => Some(if block == best(point) { 7.0 } else { 11.0 }),
+        None => Some(if launch.kernel() == Some(Kernel::Mmvq) { 10.0 } else { 20.0 }),
     }
 }
 
@@ -24,15 +21,9 @@ fn sweep(flags: &str, time: &(dyn Fn(&Point, Candidate, Stage) -> Option<f64> + 
     ModelGpu::new(&target, time).sweep(&job(&target, &format!("{MODELS} {flags}"))).tuning
 }
 
-fn block_of(tuning: &TypeTuning, choice: Choice) -> Option<String> {
-    let Value::Block(block) = tuning.rules.get(&choice)?.value else { panic!() };
-    Some(block.to_string())
-}
-
-const ONE_TOKEN: MmvqKernel = plain(Tokens::Exactly(1));
-
-const fn plain(tokens: Tokens) -> MmvqKernel {
-    MmvqKernel { tokens, fused: false }
+/// Of each of the knob's rules.
+fn blocks(tuning: &TypeTuning, knob: &str) -> String {
+    values(tuning, knob).iter().map(|Value(warps, rows)| format!("w{warps}r{rows}")).join("; ")
 }
 
 #[test]
@@ -43,48 +34,43 @@ fn each_n_and_the_experts_kernel_get_their_own_block_also_between_the_users_ubat
         (n, _) => Block { warps: 2, rows: if n % 2 == 0 { 4 } else { 1 } },
     });
     let tuning = sweep("--levers mmvq", &time);
-    let by_n = (1..=8).map(|n| block_of(&tuning, Choice::MmvqBlock(plain(Tokens::Exactly(n)))).unwrap()).join(" ");
+    let by_n = (1..=8).map(|n| blocks(&tuning, &format!("mmvq-{n}"))).join(" ");
     assert_eq!(by_n, "w8r2 w2r4 w2r1 w2r4 w2r1 w2r4 w2r1 w2r4");
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(plain(Tokens::OfExperts))).unwrap(), "w1r8");
-    assert_eq!(block_of(&tuning, Choice::MmvqShortRows(ONE_TOKEN)), None);
+    assert_eq!(blocks(&tuning, "mmvq-experts"), "w1r8");
 }
 
 #[test]
-fn a_type_keeps_a_block_for_the_long_rows_on_which_it_loses_in_another_type() {
+fn a_loss_of_one_type_on_long_rows_bounds_the_rule_that_it_shares() {
     let target = target(&TREE, "sm_90");
     let time = |point: &Point, launch: Candidate, _: Stage| {
         let is_lost = point.shape.k > 16384 && point.shape.ty.name() == "q6_K";
-        Some(match launch {
-            Candidate::Kernel(Kernel::Mmvq) => 10.0,
-            Candidate::Mmvq(Block { warps: 2, rows: 2 }) if !is_lost => 9.0,
+        Some(match launch.block() {
+            None if launch.kernel() == Some(Kernel::Mmvq) => 10.0,
+            Some(Block { warps: 2, rows: 2 }) if !is_lost => 9.0,
             _ => 11.0,
         })
     };
     let job = job(&target, "--types q6_K,q4_K --model Llama-3-8B --ubatch 1 --levers mmvq");
-    let fused = Choice::MmvqBlock(MmvqKernel { fused: true, ..ONE_TOKEN });
     let swept = ModelGpu::new(&target, &time).resume(&job, &[]);
-    let conditions = swept.iter().map(|one| one.decision.tuning.rules[&fused].describe_conditions());
-    assert_eq!(conditions.sorted().collect_vec(), ["always", "k ≤ 16384"]);
+    for one in swept {
+        assert_eq!(conditions(&one.decision.tuning, "mmvq-1-fused"), ["k ≤ 16384"]);
+    }
 }
 
 #[test]
 fn a_gate_or_a_sum_takes_the_fused_kernel_which_has_a_block_of_its_own() {
-    let is_fused = |point: &Point| point.shape.op.is_gated() || point.shape.op == Op::MulMatAdd;
+    let is_fused = |point: &Point| mmvq_can_fuse(point);
     let tuning =
         sweep("--levers mmvq", &with_best(|point| Block { warps: 2, rows: if is_fused(point) { 2 } else { 4 } }));
-    let of_kernel = |fused: bool| block_of(&tuning, Choice::MmvqBlock(MmvqKernel { fused, ..ONE_TOKEN })).unwrap();
-    assert_eq!([of_kernel(false), of_kernel(true)], ["w2r4", "w2r2"]);
+    assert_eq!([blocks(&tuning, "mmvq-1"), blocks(&tuning, "mmvq-1-fused")], ["w2r4", "w2r2"]);
 }
 
 #[test]
 fn short_rows_get_another_block_where_one_for_all_would_lose() {
-    let time = with_best(|point| Block { warps: if point.shape.k <= 1536 { 1 } else { 4 }, rows: 4 });
+    let time = with_best(|point| Block { warps: if point.shape.k <= 1024 { 1 } else { 4 }, rows: 4 });
     let tuning = sweep("--levers mmvq", &time);
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w4r4");
-    assert_eq!(block_of(&tuning, Choice::MmvqShortRows(ONE_TOKEN)).unwrap(), "w1r4");
-    assert_eq!(tuning.rules[&Choice::MmvqShortRows(ONE_TOKEN)].describe_conditions(), "k ≤ 1536");
-    // With several tokens a kernel has one rule, which leaves out the matrices with short rows by their size.
-    assert_eq!(tuning.rules[&Choice::MmvqBlock(plain(Tokens::Exactly(2)))].describe_conditions(), "rows ≥ 8192");
+    assert_eq!(blocks(&tuning, "mmvq-1"), "w4r4; w1r4");
+    assert_eq!(conditions(&tuning, "mmvq-1"), ["k ≥ 2048", "k ≤ 1024"]);
 }
 
 #[test]
@@ -92,15 +78,14 @@ fn the_block_for_generation_suits_the_models_before_the_shapes_that_only_run_pro
     let target = target(&TREE, "sm_90");
     let job = job(&target, "--types q4_K --levers mmvq");
     let in_workload = job.workload.all_points();
-    let time = |point: &Point, launch: Candidate, _: Stage| match launch {
-        Candidate::Mmvq(Block { warps: 2, rows: 4 }) => Some(if in_workload.contains(point) { 7.0 } else { 9.0 }),
-        Candidate::Mmvq(Block { warps: 8, rows: 2 }) => Some(if in_workload.contains(point) { 7.5 } else { 7.0 }),
-        Candidate::Mmvq(_) => Some(11.0),
-        Candidate::Kernel(Kernel::Mmvq) => Some(10.0),
-        _ => Some(20.0),
+    let time = |point: &Point, launch: Candidate, _: Stage| match launch.block() {
+        Some(Block { warps: 2, rows: 4 }) => Some(if in_workload.contains(point) { 7.0 } else { 9.0 }),
+        Some(Block { warps: 8, rows: 2 }) => Some(if in_workload.contains(point) { 7.5 } else { 7.0 }),
+        Some(_) => Some(11.0),
+        None => Some(if launch.kernel() == Some(Kernel::Mmvq) { 10.0 } else { 20.0 }),
     };
     let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w2r4");
+    assert_eq!(blocks(&tuning, "mmvq-1"), "w2r4");
 }
 
 #[test]
@@ -122,18 +107,18 @@ fn a_block_that_is_wrong_on_a_small_ragged_matrix_is_never_chosen() {
     let time = |point: &Point, launch: Candidate, stage: Stage| {
         sound(point, launch, stage).filter(|_| launch.block().is_none() || point.shape.m.is_multiple_of(32))
     };
-    assert!(sweep("--levers mmvq --no-grid", &sound).rules.contains_key(&Choice::MmvqBlock(ONE_TOKEN)));
+    assert_eq!(blocks(&sweep("--levers mmvq --no-grid", &sound), "mmvq-1"), "w2r4");
     assert_eq!(sweep("--levers mmvq --no-grid", &time), TypeTuning::STOCK);
 }
 
 #[test]
 fn mmq_takes_over_only_where_it_beats_the_tuned_mmvq() {
     let time = |point: &Point, launch: Candidate, _: Stage| match launch {
-        Candidate::Mmvq(Block { warps: 2, rows: 4 }) => Some(1.6 * f64::from(point.n)),
-        Candidate::Mmvq(_) | Candidate::Kernel(_) => Some(2.4 * f64::from(point.n)),
+        _ if launch.block() == Some(Block { warps: 2, rows: 4 }) => Some(1.6 * f64::from(point.n)),
+        Candidate::Kernel(..) => Some(2.4 * f64::from(point.n)),
         _ => Some(if point.is_small_batch() { 9.0 } else { 100.0 }),
     };
-    let threshold = |levers: &str| sweep(levers, &time).rules[&Choice::MmvqToMmq].describe_conditions();
+    let threshold = |levers: &str| conditions(&sweep(levers, &time), "mmvq-to-mmq").join("; ");
     assert_eq!(threshold("--levers dispatch"), "n ≥ 4");
     assert_eq!(threshold("--levers dispatch,mmvq"), "n ≥ 6");
 }
@@ -165,5 +150,5 @@ fn a_type_that_only_mmvq_runs_is_swept_in_small_batches() {
     let target = target(&TREE, "gfx1100");
     let job = job(&target, "--types iq1_m --model Llama-3-8B");
     let tuning = ModelGpu::new(&target, &with_best(|_| Block { warps: 2, rows: 2 })).sweep(&job).tuning;
-    assert_eq!(block_of(&tuning, Choice::MmvqBlock(ONE_TOKEN)).unwrap(), "w2r2");
+    assert_eq!(blocks(&tuning, "mmvq-1"), "w2r2");
 }

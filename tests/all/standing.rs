@@ -1,7 +1,7 @@
 //! Reading our own patches back from a tree, on seeded random rules and random damage.
 
 use itertools::Itertools;
-use mmq_tune::domain::{Patch, Policy, Tuning, TypeTuning};
+use mmq_tune::domain::{Policy, Tuning, TypeTuning};
 use mmq_tune::levers::{self, Space, Stock};
 use mmq_tune::upstream::Tree;
 use mmq_tune::upstream::checkout::Checkout;
@@ -12,13 +12,13 @@ use rand_pcg::Pcg64Mcg;
 use crate::support::model_gpu::{TREE, target};
 use crate::support::patches::patches_of;
 
-/// For each choice but MMVQ's, two random rules that random types share.
+/// For each knob, two random rules that random types share.
 fn random_rules(arch: &str, random: &mut Pcg64Mcg) -> Tuning {
     let target = target(&TREE, arch);
     let policy = levers::usable(&TREE, &target, &Policy::default()).0;
     let mut tuning = Tuning::new();
-    for part in (Space { target: &target, policy: &policy }).parts().iter().filter(|part| part.patch != Patch::Mmvq) {
-        for form in part.rules.iter().chain(&part.rules) {
+    for part in (Space { target: &target, policy: &policy }).parts() {
+        for form in part.forms.iter().chain(&part.forms) {
             let mut rule = form.widest(*form.values.choose(random).unwrap());
             for bound in &form.bounds {
                 if bound.is_required || random.random_bool(0.4) {
@@ -26,8 +26,9 @@ fn random_rules(arch: &str, random: &mut Pcg64Mcg) -> Tuning {
                 }
             }
             let share = random.random::<f64>();
-            for ty in part.types.iter().filter(|_| random.random_bool(share)) {
-                tuning.entry(*ty).or_insert(TypeTuning::STOCK).rules.insert(form.choice, rule.clone());
+            for ty in form.types.iter().filter(|_| random.random_bool(share)) {
+                let own = tuning.entry(*ty).or_insert(TypeTuning::STOCK).rules.entry(form.knob.name).or_default();
+                own.extend((!own.contains(&rule)).then(|| rule.clone()));
             }
         }
     }
@@ -59,7 +60,7 @@ fn a_patch_that_has_lost_a_line_of_code_is_never_read_as_whole() {
     let mut random = Pcg64Mcg::seed_from_u64(2);
     let tuning = random_rules("sm_90", &mut random);
     let (whole, arch) = (patched("sm_90", &tuning), target(&TREE, "sm_90").arch);
-    for file in ["src/ggml-cuda/mmq.cu", "src/ggml-cuda/convert.cu"].repeat(6) {
+    for file in ["src/ggml-cuda/mmq.cu", "src/ggml-cuda/ggml-cuda.cu"].repeat(6) {
         let mut lines = whole.files[file].split_inclusive('\n').collect_vec();
         let is_ours = |line: &&str| !TREE.files[file].contains(line.trim()) && !line.trim().starts_with("//");
         let lost = lines.remove(*lines.iter().positions(is_ours).collect_vec().choose(&mut random).unwrap());

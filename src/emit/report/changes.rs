@@ -3,16 +3,16 @@
 use itertools::Itertools;
 
 use crate::domain::{
-    Block, Candidate, Check, Choice, Kernel, MAX_EXTRA_MEBIBYTES, MmvqKernel, Patch, RowSet, RowTable, Rows, Rule,
-    Setting, StreamK, Tuning, Value, changed_widths,
+    Candidate, Check, Kernel, MAX_EXTRA_MEBIBYTES, Patch, RowSet, RowTable, Rows, Setting, SharedRule, StreamK, Tuning,
+    changed_widths, shared_rules,
 };
 use crate::emit::findings::mean_speedup;
 use crate::emit::{Findings, TypeFindings};
-use crate::levers::Patcher;
+use crate::levers::{self, KNOBS, Knob};
 use crate::markdown::{details, head, row, within};
 use crate::tune::results::PointResult;
 
-const SECTION_BYTES: usize = 4500;
+const SECTION_BYTES: usize = 9000;
 const REST: &str = "are in the patch";
 
 /// A section with more lines than this is folded.
@@ -49,10 +49,8 @@ fn mean_of<'a>(results: impl IntoIterator<Item = &'a PointResult>) -> String {
 }
 
 pub fn changes(findings: &Findings) -> String {
-    let sections = [rules(findings), shared_rows(findings), own_rows(findings), mmvq_blocks(findings), blas(findings)]
-        .into_iter()
-        .flatten()
-        .join("\n");
+    let sections =
+        [rules(findings), shared_rows(findings), own_rows(findings), blas(findings)].into_iter().flatten().join("\n");
     if sections.is_empty() {
         return sections;
     }
@@ -62,20 +60,24 @@ pub fn changes(findings: &Findings) -> String {
     )
 }
 
+/// The name of the file that has the rules of `knob`.
+fn file_of(findings: &Findings, knob: &Knob) -> String {
+    let own = knob.name.patch();
+    format!("`{}`", findings.patches.keys().find(|patch| patch.holds(own)).unwrap_or(&own).file_name())
+}
+
 /// The standing rules that have lost to having none.
 fn dropped_rules(findings: &Findings) -> Vec<String> {
     let mut lines = Vec::new();
     for of_type in &findings.types {
         let (standing, tuning) = (findings.case(of_type).standing(), &of_type.decision.tuning);
-        for (choice, rule) in standing.rules.iter().filter(|(choice, _)| !tuning.rules.contains_key(choice)) {
-            let mut with_it = tuning.clone();
-            with_it.rules.insert(*choice, rule.clone());
-            let results = findings.differing(of_type, &with_it);
-            let (patch, ty) = (format!("`{}`", choice.patch().file_name()), of_type.problem.ty.to_string());
+        for (name, rules) in standing.rules.iter().filter(|(name, _)| !tuning.rules.contains_key(name)) {
+            let (knob, results) =
+                (levers::knob(*name), findings.differing(of_type, &tuning.with_rules(*name, rules.clone())));
             lines.push(row([
-                patch,
-                format!("drops {}", choice.describe(rule)),
-                ty,
+                file_of(findings, knob),
+                format!("drops {}", rules.iter().map(|rule| knob.describe(rule)).join(", and ")),
+                of_type.problem.ty.to_string(),
                 results.len().to_string(),
                 mean_of(&results),
             ]));
@@ -86,27 +88,25 @@ fn dropped_rules(findings: &Findings) -> Vec<String> {
 
 fn rules(findings: &Findings) -> Option<String> {
     let new: Tuning = findings.types.iter().map(|of_type| (of_type.problem.ty, of_type.new.clone())).collect();
-    let (mut lines, patcher) = (dropped_rules(findings), Patcher { tuning: &new, ..findings.patcher() });
-    let choices = new.values().flat_map(|tuned| tuned.rules.keys().copied());
-    for choice in choices.filter(|choice| choice.patch() != Patch::Mmvq).sorted().dedup() {
-        for pooled in patcher.rules(choice) {
+    let mut lines = dropped_rules(findings);
+    for knob in KNOBS {
+        for SharedRule { rule, types } in shared_rules(&new, knob.name) {
             let mut results = Vec::new();
-            for of_type in findings.types.iter().filter(|of_type| pooled.types.contains(&of_type.problem.ty)) {
-                let mut without = of_type.decision.tuning.clone();
-                without.rules.remove(&choice);
-                results.extend(findings.differing(of_type, &without));
+            for of_type in findings.types.iter().filter(|of_type| types.contains(&of_type.problem.ty)) {
+                results.extend(findings.differing(of_type, &of_type.decision.tuning.without_rule(knob.name, &rule)));
             }
-            let patch = format!("`{}`", choice.patch().file_name());
+            let types = knob.describe_types(findings.target, &types);
             lines.push(row([
-                patch,
-                choice.describe(pooled.rule),
-                pooled.types.iter().join(", "),
+                file_of(findings, knob),
+                knob.describe(&rule),
+                types,
                 results.len().to_string(),
                 mean_of(&results),
             ]));
         }
     }
-    let intro = "A rule has no other limits than those in its brackets. The speedup is against stock, with all patches applied.";
+    let intro = "A rule has no other limits than those in its brackets. Of two for the same choice, the first that holds \
+                 decides. The speedup is against stock, with all patches applied.";
     section("Rules", intro, &["Patch", "Rule", "Types", "Points changed", "Speedup"], 3, lines)
 }
 
@@ -114,7 +114,7 @@ fn shared_rows(findings: &Findings) -> Option<String> {
     let mut lines = Vec::new();
     for (of_type, set, rows) in row_sets(findings, |table| table == RowTable::Shared) {
         let stock = findings.target.stock(of_type.problem.ty, set.fallback);
-        let results = findings.with_only(of_type, &[Patch::Table]);
+        let results = findings.with_only(of_type, Patch::Table);
         for j in changed_widths(stock, rows) {
             let is_served = |result: &&PointResult| {
                 let side = if rows.contains_key(&j) { result.tuned } else { result.base };
@@ -152,40 +152,6 @@ fn own_rows(findings: &Findings) -> Option<String> {
     let intro =
         "MUL_MAT_ID and the fused kernel take these where their rules hold. Only builds for this GPU compile them.";
     section("New tables", intro, &["Patch", "Type", "Rows, by J"], 3, lines.collect())
-}
-
-fn mmvq_blocks(findings: &Findings) -> Option<String> {
-    let kernels = MmvqKernel::all().filter(|kernel| findings.types.iter().any(|one| !blocks(one, *kernel).is_empty()));
-    let kernels = kernels.collect_vec();
-    let line = |of_type: &TypeFindings| {
-        let mut changed = findings.with_only(of_type, &[Patch::Mmvq]);
-        changed.retain(|result| !result.unchanged());
-        let by_kernel = kernels.iter().map(|kernel| blocks(of_type, *kernel));
-        let cells = [of_type.problem.ty.to_string()].into_iter().chain(by_kernel).chain([mean_of(&changed)]);
-        of_type.new.patches().contains(&Patch::Mmvq).then(|| row(cells))
-    };
-    let titles = ["Type".into()].into_iter().chain(kernels.iter().map(MmvqKernel::to_string)).chain(["Speedup".into()]);
-    let intro = "Warps × rows of a thread block; experts have that many warps per token. A launch takes the first \
-                 whose bounds hold and whose rows divide m, and otherwise upstream's.";
-    let lines = findings.types.iter().filter_map(line).collect();
-    section(
-        "MMVQ's blocks",
-        intro,
-        &titles.collect_vec().iter().map(String::as_str).collect_vec(),
-        kernels.len() + 1,
-        lines,
-    )
-}
-
-/// Empty if the kernel keeps stock's.
-fn blocks(of_type: &TypeFindings, kernel: MmvqKernel) -> String {
-    let describe = |choice: Choice| match of_type.new.rules.get(&choice)? {
-        rule @ Rule { value: Value::Block(Block { warps, rows }), .. } => {
-            Some(format!("{warps}×{rows} ({})", rule.describe_conditions()))
-        }
-        _ => None,
-    };
-    [Choice::MmvqShortRows(kernel), Choice::MmvqBlock(kernel)].into_iter().filter_map(describe).join("; ")
 }
 
 /// What BLAS and stock did at one point on activations with outliers.

@@ -19,7 +19,7 @@ pub fn new_rows(findings: &Findings, patch: Patch) -> usize {
             let stock = findings.case(of_type).standing().rows.get(set).unwrap_or(&stock);
             count += rows.keys().filter(|j| !stock.contains_key(j)).count();
         }
-        let blocks = of_type.new.rules.keys().filter(|choice| choice.mmvq_kernel().is_some());
+        let blocks = of_type.new.only(&[Patch::Mmvq]).rules.into_values().flatten();
         count += if patch == Patch::Mmvq { blocks.count() } else { 0 };
     }
     count

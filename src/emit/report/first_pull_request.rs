@@ -7,8 +7,8 @@ use itertools::Itertools;
 use super::costs::{Size, new_rows};
 use crate::domain::stats::mean;
 use crate::domain::{Patch, Point};
+use crate::emit::Findings;
 use crate::emit::findings::{ModelTime, speedup};
-use crate::emit::{Findings, TypeFindings};
 use crate::markdown::{head, row};
 use crate::tune::results::PointResult;
 
@@ -23,9 +23,9 @@ struct Ranked {
 }
 
 impl Ranked {
-    /// `None` if the patch does nothing alone.
+    /// `None` if the patch alone changes none of the models' points.
     fn new(findings: &Findings, patch: Patch, text: &str) -> Option<Ranked> {
-        let results = findings.types.iter().flat_map(|of_type| findings.with_only(of_type, &[patch]));
+        let results = findings.types.iter().flat_map(|of_type| findings.with_only(of_type, patch));
         let results: BTreeMap<Point, PointResult> = results.map(|result| (result.point, result)).collect();
         if results.values().all(PointResult::unchanged) {
             return None;
@@ -51,46 +51,18 @@ impl Ranked {
     }
 }
 
-fn command(patches: &[Patch]) -> String {
-    format!("`mmq-tune emit RUN --only {} --out {}`", patches.iter().join(","), patches.iter().join("-"))
-}
-
-/// The first patch beside which `patch` changes what runs somewhere.
-fn needed_by(findings: &Findings, patch: Patch) -> Option<Patch> {
-    let changes_beside = |of_type: &TypeFindings, other: Patch| {
-        let (case, tuning) = (findings.case(of_type), &of_type.decision.tuning);
-        let [with, without] = [&[other, patch][..], &[other]].map(|only| case.standing().with_patches_of(tuning, only));
-        of_type.problem.points.iter().any(|point| {
-            case.space.launch(&with, point, case.pick(point)) != case.space.launch(&without, point, case.pick(point))
-        })
-    };
-    findings.patches.keys().copied().find(|other| findings.types.iter().any(|of_type| changes_beside(of_type, *other)))
-}
-
 pub fn first_pull_request(findings: &Findings) -> String {
     if findings.patches.len() < 2 {
         return String::new();
     }
-    let (mut ranked, mut dependent) = (Vec::new(), String::new());
-    for (&patch, text) in &findings.patches {
-        let name = patch.file_name();
-        match Ranked::new(findings, patch, text) {
-            Some(alone) => ranked.push(alone),
-            None => match needed_by(findings, patch) {
-                Some(other) => {
-                    let both = command(&[other, patch]);
-                    dependent += &format!("\n`{name}` does nothing alone. It needs `{}`: {both}.\n", other.file_name());
-                }
-                None => dependent += &format!("\n`{name}` does nothing alone. It needs several of the others.\n"),
-            },
-        }
-    }
+    let mut ranked =
+        findings.patches.iter().filter_map(|(patch, text)| Ranked::new(findings, *patch, text)).collect_vec();
     ranked.sort_by(|a, b| b.gain_for_its_size().total_cmp(&a.gain_for_its_size()));
     let line = |Ranked { patch, prompts, generation, lines, kernels }: &Ranked| {
         let [prompts, generation] = [prompts, generation].map(|gain| gain.map_or("–".into(), speedup));
         row([
             format!("`{}`", patch.file_name()),
-            command(&[*patch]),
+            format!("`mmq-tune emit RUN --only {patch} --out {patch}`"),
             prompts,
             generation,
             lines.to_string(),
@@ -98,9 +70,9 @@ pub fn first_pull_request(findings: &Findings) -> String {
         ])
     };
     format!(
-        "## A first pull request\n\nThe patches that stand alone, by what the models' matmuls gain for each line and kernel \
+        "## A first pull request\n\nEach patch alone, by what the models' matmuls gain for each line and kernel \
          that is added. Until `mmq-tune cost` has run, a new row counts as one kernel. The command writes one patch with a report \
-         of its own; add `--types Q4_K_M` for fewer lines.\n\n{}{}{dependent}",
+         of its own; add `--types Q4_K_M` for fewer lines.\n\n{}{}",
         head(&["Patch", "Command", "Prompts", "Generation", "Lines", "Kernels"], 2),
         ranked.iter().map(line).collect::<String>()
     )

@@ -22,7 +22,7 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Moe => "gives MUL_MAT_ID its own tile width or rows",
         Patch::Dense => "narrows the tiles of small dense matrices",
         Patch::Fused => "fuses gate and up more often, with rows of their own,",
-        Patch::Dequantize => "converts weights for BLAS in larger thread blocks",
+        Patch::Dequantize => "converts weights for BLAS with faster kernels",
         Patch::Mmvq => "gives MMVQ other thread blocks, for generation and small batches,",
         Patch::Few => "moves the batch sizes at which mmq-few starts and ends,",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
@@ -63,7 +63,7 @@ fn gains(findings: &Findings) -> Vec<String> {
 pub fn summary(findings: &Findings) -> String {
     let mut lines = Vec::new();
     for patch in findings.patches.keys() {
-        let changed = findings.types.iter().filter(|of_type| of_type.patches.contains(patch));
+        let changed = findings.types.iter().filter(|of_type| of_type.patches.iter().any(|own| patch.holds(*own)));
         let changed = changed.map(|of_type| of_type.problem.ty).collect_vec();
         let types = if changed.len() > 6 { format!("{} types", changed.len()) } else { changed.iter().join(", ") };
         lines.push(format!("- `{}` {} for {types}.\n", patch.file_name(), purpose(*patch)));

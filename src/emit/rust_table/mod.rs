@@ -5,7 +5,7 @@ mod rules;
 
 use itertools::Itertools;
 
-use crate::domain::{Narrowing, QuantType, Row, RowSet, RowTable, Setting, StreamK};
+use crate::domain::{Narrowing, QuantType, Row, RowSet, RowTable, Setting};
 use crate::journal::Header;
 use crate::levers::{FUSION_PERCENT, Patcher, fill};
 use crate::upstream::Target;
@@ -26,7 +26,6 @@ pub fn render(generations: &[(Patcher, &Header)]) -> String {
             ("ARCHS", &generations.iter().map(|(patcher, _)| patcher.target.arch).join(", ")),
             ("FUSION_PERCENT", &FUSION_PERCENT.to_string()),
             ("LEAST_COLUMNS", &Narrowing::LEAST_COLUMNS.to_string()),
-            ("CACHE_TYPES", &quoted(&QuantType::of_cache())),
             ("TABLES", &generations.iter().map(|(patcher, _)| table(patcher)).collect::<String>()),
             ("FINGERPRINT", &format!("{:?}", generations[0].1.sources.fingerprint)),
         ],
@@ -35,18 +34,16 @@ pub fn render(generations: &[(Patcher, &Header)]) -> String {
 }
 
 fn table(patcher @ Patcher { target, .. }: &Patcher) -> String {
-    let rows = shared_rows(patcher);
-    let fills_occupancy = target.fills_stream_k || rows.iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled);
     fill(
         include_str!("table.rs.in"),
         &[
             ("ARCHS", &target.arch.siblings().map(|arch| format!("\"{arch}\"")).join(", ")),
             ("SHARED", &target.limits.shared_per_block.to_string()),
-            ("STOCK_WIDTH", &rules::percent(target.moe_width).to_string()),
-            ("STREAM_K", &fills_occupancy.to_string()),
+            ("STOCK_WIDTH", &target.moe_width.percent().to_string()),
+            ("STREAM_K", &target.fills_stream_k.to_string()),
             ("FUSED_TYPES", &quoted(&target.fused)),
-            ("RULES", &rules::all(patcher).iter().map(rules::Ranged::line).collect::<String>()),
-            ("ROWS", &lines(target, rows)),
+            ("RULES", &rules::lines(patcher)),
+            ("ROWS", &lines(target, shared_rows(patcher))),
             ("MOE_ROWS", &lines(target, patcher.rows(RowTable::Moe))),
             ("FUSED_ROWS", &lines(target, patcher.rows(RowTable::Fused))),
         ],

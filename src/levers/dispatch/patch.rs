@@ -3,14 +3,16 @@
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use super::CROSSOVERS;
 use super::predicates::{MMF, MMQ, MMVF, MMVQ, MMVQ_FOR_EXPERTS, PREDICATES};
-use super::sites::{self, SITES};
-use crate::domain::Choice;
-use crate::levers::Patcher;
+use super::thresholds::{
+    BLAS_TO_MMQ, MMF_TO_BLAS, MMQ_TO_BLAS, MMQ_TO_MMVQ, MMVQ_TO_MMQ, MOE_BLAS_TO_MMF, MOE_BLAS_TO_MMQ, MOE_MMVQ_TO_MMQ,
+    TO_MMVF,
+};
+use crate::domain::{Family, Patch};
 use crate::levers::predicate::Predicate;
 use crate::levers::site::{self, Site};
 use crate::levers::standing::{Mark, Standing};
+use crate::levers::{KNOBS, Knob, Patcher, knob};
 use crate::patterns::regex;
 use crate::upstream::dialect::Padding;
 use crate::upstream::edit::Edited;
@@ -58,7 +60,7 @@ const TRACES_IN_BACK_END: [Trace; 2] = [
     Trace::Statement("if (ggml_cuda_should_use_mmq(…) && !ggml_cuda_should_use_mmq(…ggml_cuda_if_weights(dst))) {"),
 ];
 
-pub fn crossover_anchors(target: &Target) -> Vec<Anchor<'static>> {
+pub fn threshold_anchors(target: &Target) -> Vec<Anchor<'static>> {
     let mut anchors = vec![MMQ_CASES, MMVQ_CASES, MMVF_CASES, MMF_CASES, BLAS_LAUNCH];
     anchors.extend(PREDICATES.iter().flat_map(|predicate| predicate.anchors(target)));
     anchors.extend((target.dialect.padding != Padding::Tile).then_some(PADDING));
@@ -71,6 +73,10 @@ const BLAS_ANCHORS: [Anchor; 4] = [BLAS_DEFINITION, BLAS_FIRST_LINE, BLAS_VARIAB
 
 pub fn blas_type_anchors() -> Vec<Anchor<'static>> {
     BLAS_ANCHORS.into_iter().chain([BLAS_TYPE]).collect()
+}
+
+fn knobs() -> impl Iterator<Item = &'static Knob> {
+    KNOBS.into_iter().filter(|knob| knob.name.patch() == Patch::Dispatch)
 }
 
 fn if_weights(op: &str) -> String {
@@ -90,13 +96,13 @@ pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
 /// others are as good as upstream's own.
 pub fn take_out(source: &mut Edited) -> Result<Standing> {
     let mut standing = Standing { is_of_earlier_form: !source.has(IF_WEIGHTS_DEFINITION), ..Standing::default() };
-    site::take_rules(&SITES, source, &mut standing)?;
+    site::take_rules(&knobs().map(Knob::at_own_site).collect_vec(), source, &mut standing)?;
     source.take_out("ggml-cuda.cu", &TRACES_IN_BACK_END)?;
     source.take_out("mmq.cu", &[Trace::Statement("#ifndef GGML_CUDA_FORCE_MMQ #endif")])?;
     source.take_out("mmq.cuh", &[Trace::Statement("if (ne11 <= 8 && …) { return 128;")])?;
     let checked = if standing.is_of_earlier_form { str::to_owned } else { if_weights };
     PREDICATES.iter().try_for_each(|predicate| predicate.take_operation_back(&checked, source))?;
-    for Site { file, function, .. } in SITES.iter().filter(|site| site.kind.contains(&"op")) {
+    for Site { file, function, .. } in knobs().map(|knob| &knob.site).filter(|site| site.kind.contains(&"op")) {
         let code = cpp::blank_comments(source.text(file)?);
         let uses_operation =
             cpp::definition(&code, function).is_some_and(|(_, body)| regex(r"\bop\b").is_match(&code[body]));
@@ -111,22 +117,21 @@ struct Writer<'a, 'tree> {
 }
 
 impl Writer<'_, '_> {
-    fn has(&self, choice: Choice) -> bool {
-        self.generations.iter().any(|patcher| !patcher.rules(choice).is_empty())
+    fn has(&self, knob: &Knob) -> bool {
+        self.generations.iter().any(|patcher| !patcher.rules(knob).is_empty())
     }
 
-    /// Inserts the cases of each of `sites` above `place`, with a blank line below.
-    fn insert_before(&mut self, place: Anchor, sites: &[Site]) -> Result<()> {
-        let mut cases = sites.iter().filter_map(|site| site.cases_of_all(self.generations));
+    /// Inserts the cases of each of `knobs` above `place`, with a blank line below.
+    fn insert_before(&mut self, place: Anchor, knobs: &[&Knob]) -> Result<()> {
+        let mut cases = knobs.iter().filter_map(|knob| knob.cases_of_all(self.generations));
         cases.try_for_each(|cases| self.source.insert_before(place, &format!("{cases}\n")))
     }
 
     /// Has the callers of `predicate` pass their operation, as far as its rules need that.
     fn pass_operation(&mut self, predicate: &Predicate) -> Result<()> {
-        let choices = SITES.iter().filter(|site| site.function == predicate.callers.function).map(|site| site.choice);
-        let choices = choices.filter(|choice| self.has(*choice)).collect_vec();
-        let families =
-            CROSSOVERS.iter().filter(|one| choices.contains(&one.choice)).map(|one| one.family).collect_vec();
+        let with_rules = knobs().filter(|knob| knob.site.function == predicate.callers.function && self.has(knob));
+        let family = |knob: &Knob| if knob.scope.contains(&knob::DENSE) { Family::Dense } else { Family::Moe };
+        let families = with_rules.map(family).collect_vec();
         if families.is_empty() {
             return Ok(());
         }
@@ -134,32 +139,32 @@ impl Writer<'_, '_> {
     }
 
     fn mmq(&mut self) -> Result<()> {
-        if let Some(cases) = sites::MMQ_TO_BLAS.cases_of_all(self.generations) {
+        if let Some(cases) = MMQ_TO_BLAS.cases_of_all(self.generations) {
             let comment =
                 "// For large batches, dequantizing the weights for BLAS is faster, as far as there is memory for it.";
             let lines = format!("#ifndef GGML_CUDA_FORCE_MMQ\n{comment}\n{cases}\n#endif // GGML_CUDA_FORCE_MMQ\n");
             self.source.insert_before(MMQ_CASES, &lines)?;
         }
-        self.insert_before(MMQ_CASES, &[sites::BLAS_TO_MMQ, sites::MOE_BLAS_TO_MMQ])?;
+        self.insert_before(MMQ_CASES, &[&BLAS_TO_MMQ, &MOE_BLAS_TO_MMQ])?;
         self.pass_operation(&MMQ)
     }
 
     fn mmvq(&mut self) -> Result<()> {
         // Each goes in front of the one before it, so the rule that applies last has the first say.
-        for site in [sites::MMQ_TO_MMVQ, sites::MMVQ_TO_MMQ] {
-            if let Some(cases) = site.cases_of_all(self.generations) {
+        for knob in [&MMQ_TO_MMVQ, &MMVQ_TO_MMQ] {
+            if let Some(cases) = knob.cases_of_all(self.generations) {
                 self.source.insert_after(MMVQ_CASES, &cases)?;
             }
         }
         self.pass_operation(&MMVQ)?;
-        if let Some(cases) = sites::MOE_MMVQ_TO_MMQ.cases_of_all(self.generations) {
+        if let Some(cases) = MOE_MMVQ_TO_MMQ.cases_of_all(self.generations) {
             self.source.insert_inside(MMVQ_FOR_EXPERTS.definition(), &format!("{cases}\n"))?;
         }
         self.pass_operation(&MMVQ_FOR_EXPERTS)?;
 
         // Padding by the largest J up to n is nothing below n = 8, where upstream does not expect MMQ.
         for patcher in self.generations.iter().filter(|patcher| patcher.target.dialect.padding != Padding::Tile) {
-            if [Choice::MmvqToMmq, Choice::MoeMmvqToMmq].iter().any(|choice| !patcher.rules(*choice).is_empty()) {
+            if [&MMVQ_TO_MMQ, &MOE_MMVQ_TO_MMQ].iter().any(|knob| !patcher.rules(knob).is_empty()) {
                 let gpu = patcher.target.arch.host_test();
                 let padding =
                     format!("if (ne11 <= 8 && {gpu}) {{\n    return 128; // MMQ also runs below the smallest J.\n}}");
@@ -170,20 +175,20 @@ impl Writer<'_, '_> {
     }
 
     fn floats(&mut self) -> Result<()> {
-        self.insert_before(MMVF_CASES, &[sites::TO_MMVF])?;
+        self.insert_before(MMVF_CASES, &[&TO_MMVF])?;
         self.pass_operation(&MMVF)?;
-        self.insert_before(MMF_CASES, &[sites::MMF_TO_BLAS, sites::MOE_BLAS_TO_MMF])?;
+        self.insert_before(MMF_CASES, &[&MMF_TO_BLAS, &MOE_BLAS_TO_MMF])?;
         self.pass_operation(&MMF)
     }
 
     fn blas_type(&mut self) -> Result<()> {
-        if (self.has(Choice::MmqToBlas) || self.has(Choice::BlasType)) && !self.source.has(BLAS_CC) {
+        if (self.has(&MMQ_TO_BLAS) || self.has(&super::BLAS_TYPE)) && !self.source.has(BLAS_CC) {
             self.source.insert_before(BLAS_FIRST_LINE, "const int cc = ggml_cuda_info().devices[ctx.device].cc;")?;
         }
-        if self.has(Choice::MmqToBlas) {
+        if self.has(&MMQ_TO_BLAS) {
             self.source.insert_before(BLAS_LAUNCH, TAKEN_FROM_MMQ)?;
         }
-        let cases = sites::BLAS_TYPE.cases_of_all(self.generations);
+        let cases = super::BLAS_TYPE.cases_of_all(self.generations);
         cases.map_or(Ok(()), |cases| self.source.insert_after(BLAS_TYPE, &cases))
     }
 }

@@ -5,30 +5,73 @@
 mod patch;
 
 use anyhow::Result;
-use itertools::iproduct;
+use itertools::Itertools;
 
+use super::knob::{self, Effect};
 use super::standing::{Mark, Standing};
-use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space, moe};
-use crate::domain::{Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width};
+use super::{Bound, Knob, Lever, Patcher, Reach, RowSpace, Space, moe};
+use crate::domain::{KnobName, LeverName, Patch, Point, QuantType, Quantity, Value, Width};
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Vendor};
 
-const DENSE_BOUNDS: [Bound; 3] = [
-    // The fused kernel does not split k, so it needs enough tiles of its own.
-    Bound::at_least(Quantity::RowsPerSm, &[192, 128, 96, 80, 64, 48, 32, 24, 16, 8]),
-    Bound::at_least(Quantity::N, &[96, 64, 48, 32]),
-    Bound::at_most(Quantity::N, &[32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048]),
-];
-const MOE_BOUNDS: [Bound; 3] = [
-    Bound::at_least(Quantity::Experts, &[128, 64, 32, 16]),
-    Bound::at_least(Quantity::N, &[64, 32]),
-    Bound::at_most(Quantity::N, &[128, 256, 512, 1024, 2048]),
-];
-const MOE_WIDTHS: [Width; 3] =
-    [Width::Mean { percent: 100 }, Width::Mean { percent: 150 }, Width::Mean { percent: 200 }];
-/// Dense matrices need the table's wide rows, and experts are often faster on several narrow tiles.
-const MOST_MOE_COLUMNS: [u32; 3] = [48, 64, 128];
+pub static OF_DENSE: Knob = Knob {
+    name: KnobName { lever: LeverName::Fused, name: "fuse-dense" },
+    words: |_| "fuse dense gate and up".into(),
+    values: &[Value::YES],
+    types,
+    scope: &[knob::DENSE],
+    bounds: &[
+        // The fused kernel does not split k, so it needs enough tiles of its own.
+        Bound::at_least(Quantity::RowsPerSm, &[192, 128, 96, 64, 48, 32, 16, 8]),
+        Bound::at_least(Quantity::N, &[96, 64, 48, 32]),
+        Bound::at_most(Quantity::N, &[32, 48, 64, 96, 128, 192, 256, 512, 1024, 2048]),
+    ],
+    extra_n: &[],
+    applies: knob::anywhere,
+    effect: Effect::Steers(|route, _, point, _| route.fused_width = Some(point.n)),
+    site: patch::DENSE,
+    in_rust: |_, _| "Fuse { width: 0, most_columns: u32::MAX }".into(),
+};
+
+/// A value is a [`Width::percent`], and the most columns. Dense matrices need the table's wide rows, and experts are
+/// often faster on several narrow tiles.
+pub static OF_EXPERTS: Knob = Knob {
+    name: KnobName { lever: LeverName::Fused, name: "fuse-moe" },
+    words: |Value(percent, most)| {
+        format!("fuse experts' gate and up: J for {}, and at most {most}", Width::from_percent(percent))
+    },
+    values: &[
+        Value(100, 48),
+        Value(100, 64),
+        Value(100, 128),
+        Value(150, 48),
+        Value(150, 64),
+        Value(150, 128),
+        Value(200, 48),
+        Value(200, 64),
+        Value(200, 128),
+    ],
+    types,
+    scope: &[knob::EXPERTS],
+    bounds: &[
+        Bound::at_least(Quantity::Experts, &[128, 64, 32, 16]),
+        Bound::at_least(Quantity::N, &[64, 32]),
+        Bound::at_most(Quantity::TokensPerExpert, &[16, 32, 64, 128, 256]),
+        Bound::at_most(Quantity::N, &[128, 256, 512, 1024, 2048]),
+    ],
+    extra_n: &[],
+    applies: knob::anywhere,
+    effect: Effect::Steers(|route, _, point, Value(percent, most)| {
+        route.fused_width = Some(Width::from_percent(percent).of(point).min(most));
+    }),
+    site: patch::EXPERTS,
+    in_rust: |_, Value(percent, most)| format!("Fuse {{ width: {percent}, most_columns: {most} }}"),
+};
+
+pub(super) fn types(target: &Target) -> Vec<QuantType> {
+    target.fused.iter().copied().filter(|ty| !target.native_fp4(*ty)).collect()
+}
 
 pub struct Fused;
 
@@ -50,46 +93,6 @@ impl Lever for Fused {
         vec![callers::MMQ, callers::FUSION_IS_EFFICIENT]
     }
 
-    fn parts(&self, space: &Space) -> Vec<Part> {
-        let target = space.target;
-        let part = Part {
-            patch: Patch::Fused,
-            types: target.fused.iter().copied().filter(|ty| !target.native_fp4(*ty)).collect(),
-            rules: vec![
-                RuleForm {
-                    choice: Choice::FuseDense,
-                    values: vec![Value::Width(Width::Tokens)],
-                    bounds: DENSE_BOUNDS.into(),
-                },
-                RuleForm {
-                    choice: Choice::FuseMoe,
-                    values: iproduct!(MOE_WIDTHS, MOST_MOE_COLUMNS)
-                        .map(|(width, most)| Value::CappedWidth(width, most))
-                        .collect(),
-                    bounds: MOE_BOUNDS.into(),
-                },
-            ],
-            rows: Some(RowTable::Fused),
-            reaches: Box::new(|point, stock| {
-                let is_mmq =
-                    stock.kernel == Kernel::Mmq || (stock.kernel == Kernel::MmqFew && point.family() == Family::Moe);
-                is_mmq && point.shape.op.is_gated() && !point.shape.fallback()
-            }),
-            extra_n: &[],
-            most_rules: Some(1),
-        };
-        Vec::from_iter(space.allows(LeverName::Fused).then_some(part))
-    }
-
-    fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
-        let choice = if point.family() == Family::Dense { Choice::FuseDense } else { Choice::FuseMoe };
-        route.fused_width = match tuning.value(choice, point, target.limits.sms) {
-            Some(Value::Width(width)) if point.shape.op.is_gated() => Some(width.of(point)),
-            Some(Value::CappedWidth(width, most)) if point.shape.op.is_gated() => Some(width.of(point).min(most)),
-            _ => None,
-        };
-    }
-
     fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
         patch::edit(generations, source)
     }
@@ -104,5 +107,6 @@ impl Lever for Fused {
 }
 
 pub(super) fn reach(rows: &RowSpace, point: &Point) -> Reach {
-    moe::reach_over(rows, point, &MOE_WIDTHS)
+    let widths = OF_EXPERTS.values.iter().map(|Value(percent, _)| Width::from_percent(*percent));
+    moe::reach_over(rows, point, &widths.dedup().collect_vec())
 }

@@ -3,12 +3,13 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::domain::{Choice, Family, RowTable};
+use super::{OF_DENSE, OF_EXPERTS};
+use crate::domain::{Family, RowTable, Value};
 use crate::levers::Patcher;
 use crate::levers::cpp::{self, Names};
 use crate::levers::own_table::{self, Places};
 use crate::levers::predicate::{Call, Predicate};
-use crate::levers::site::{self, Answer, Site};
+use crate::levers::site::{self, Site};
 use crate::levers::standing::{Mark, Standing};
 use crate::upstream::callers::{FUSION_IS_EFFICIENT, SHOULD_FUSE_MMQ};
 use crate::upstream::dialect::HOST;
@@ -45,18 +46,23 @@ const NAMES: Names = Names {
     m: "src0->ne[1]",
     n: "ncols",
     experts: "src0->ne[2]",
+    used: "ids->ne[0]",
     sms: "ggml_cuda_info().devices[device].nsm",
     ..Names::TYPE_ALONE
 };
-const DENSE: Site = Site {
-    choice: Choice::FuseDense,
+pub const DENSE: Site = Site {
     file: "mmq.cu",
     function: "ggml_cuda_mmq_get_fused_ncols",
+    sees: |target| target.fused.iter().copied().collect(),
     kind: &cpp::WITHOUT_IDS,
     names: NAMES,
-    answer: Answer::Value,
+    statement: |_| "return ncols;".into(),
 };
-const SITES: [Site; 2] = [DENSE, Site { choice: Choice::FuseMoe, kind: &["ids"], ..DENSE }];
+pub const EXPERTS: Site = Site {
+    kind: &["ids"],
+    statement: |Value(percent, most)| format!("return std::min<int64_t>(of_mean({percent}), {most});"),
+    ..DENSE
+};
 const ALWAYS_FUSE: &str = "\
 if (op && ggml_cuda_mmq_get_fused_ncols(op->src[0], op->src[1], op->src[2], device) > 0) {
     return true;
@@ -87,8 +93,8 @@ const TRACES: [Trace; 6] = [
 const EARLIER_FORM: Anchor = Anchor::in_file("mmq.cu", "ggml_cuda_mmq_get_fused_ncols(ggml_type type");
 const EARLIER_NAMES: Names = Names { ty: "type", m: "nrows_x", experts: "nchannels", ..NAMES };
 const EARLIER_SITES: [Site; 2] = [
-    Site { kind: &["nchannels == 1"], names: EARLIER_NAMES, ..SITES[0] },
-    Site { kind: &["nchannels > 1"], names: EARLIER_NAMES, ..SITES[1] },
+    Site { kind: &["nchannels == 1"], names: EARLIER_NAMES, ..DENSE },
+    Site { kind: &["nchannels > 1"], names: EARLIER_NAMES, ..EXPERTS },
 ];
 
 pub fn anchors(target: &Target) -> Vec<Anchor<'static>> {
@@ -99,7 +105,7 @@ pub fn anchors(target: &Target) -> Vec<Anchor<'static>> {
 pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
     // Only NVIDIA's GPUs fuse.
     let target = generations[0].target;
-    let cases = SITES.iter().filter_map(|site| site.cases_of_all(generations)).join("\n");
+    let cases = [&OF_DENSE, &OF_EXPERTS].iter().filter_map(|knob| knob.cases_of_all(generations)).join("\n");
     let cases = cpp::where_compiled_code_is_known(target.arch, &cases);
     source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
     source.insert_after(BEFORE_TEST, ALWAYS_FUSE)?;
@@ -112,8 +118,8 @@ pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
 
 pub fn take_out(source: &mut Edited) -> Result<Standing> {
     let mut standing = Standing { is_of_earlier_form: source.has(EARLIER_FORM), ..Standing::default() };
-    let sites = if standing.is_of_earlier_form { EARLIER_SITES } else { SITES };
-    site::take_all_rules(&sites, source, &mut standing)?;
+    let [dense, experts] = if standing.is_of_earlier_form { EARLIER_SITES } else { [DENSE, EXPERTS] };
+    site::take_all_rules(&[(&OF_DENSE, dense), (&OF_EXPERTS, experts)], source, &mut standing)?;
     own_table::take_out(RowTable::Fused, source, &mut standing)?;
     source.take_out("mmq.cu", &TRACES)?;
     FUSES.take_operation_back(&str::to_owned, source)?;

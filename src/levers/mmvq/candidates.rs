@@ -1,48 +1,42 @@
-//! The blocks that are tried, and the source of their kernels.
+//! The source of the kernels of all blocks that are tried.
 //!
 //! That source is the patched `mmvq.cu` over a table that has every block, and takes the one that the harness names.
 
 use anyhow::Result;
-use itertools::{Itertools, iproduct};
 
 use super::patch::{self, BLOCK, FILE, MOE_BLOCK, TUNED_BLOCK};
-use super::table;
-use crate::domain::{Block, MmvqKernel, Rule, Tokens, Value};
+use super::{BLOCKS, table};
+use crate::domain::{Rule, Tag};
+use crate::levers::cpp;
 use crate::upstream::Target;
 use crate::upstream::edit::Edited;
 use crate::upstream::small_batches::MMVQ_BLOCKS_SOURCE;
 
-/// With several tokens, each further row costs a register per token, so large blocks are not tried there.
-pub fn blocks(tokens: Tokens) -> Vec<Block> {
-    let (warps, rows): (&[u32], &[u32]) = match tokens {
-        Tokens::Exactly(1) => (&[1, 2, 4, 8], &[1, 2, 4, 8]),
-        Tokens::Exactly(_) => (&[1, 2, 4], &[1, 2, 4]),
-        Tokens::OfExperts => (&[1], &[1, 2, 4, 8]),
-    };
-    iproduct!(warps, rows).map(|(&warps, &rows)| Block { warps, rows }).collect()
+fn note_block(warps: &str, rows: &str) -> String {
+    format!("{} {}", cpp::note(Tag::WARPS, warps), cpp::note(Tag::ROWS, rows))
 }
 
-/// Has MMVQ tell the harness its block: upstream's, and then any that `mmvq.patch` takes in its place.
+/// Has MMVQ tell the harness its block: upstream's, and then any that a table gives in its place.
 pub fn note_blocks(source: &mut Edited) -> Result<()> {
-    source.insert_before(BLOCK, "mt_note_block(nwarps, rpb);")?;
-    source.insert_before(MOE_BLOCK, "mt_note_block(1, rows_per_block);")?;
+    source.insert_before(BLOCK, &note_block("nwarps", "rpb"))?;
+    source.insert_before(MOE_BLOCK, &note_block("1", "rows_per_block"))?;
     if source.has(TUNED_BLOCK) {
-        source.insert_before(TUNED_BLOCK, "mt_note_block(config.nwarps, config.nrows);")?;
+        source.insert_before(TUNED_BLOCK, &note_block("config.nwarps", "config.nrows"))?;
     }
-    source.prepend(FILE, "#include \"mmq-tune/module.h\"")
+    source.prepend(FILE, cpp::INCLUDE_HARNESS)
 }
 
 /// Adds the candidates' source.
 pub fn instrument(target: &Target, source: &mut Edited) -> Result<()> {
-    note_blocks(source)?;
-    let mut patched = source.clone();
-    patch::edit(&[target.arch], "mt_takes_block(nwarps, nrows)", &mut patched)?;
+    let (mut patched, mut rows) = (source.clone(), Vec::new());
+    let is_chosen = format!("nwarps == {} && nrows == {}", cpp::number(Tag::WARPS), cpp::number(Tag::ROWS));
+    patch::edit(&[target.arch], &is_chosen, &mut patched)?;
+    note_blocks(&mut patched)?;
     source.write(MMVQ_BLOCKS_SOURCE, patched.text(FILE)?.to_owned());
 
-    let rows_of = |kernel: MmvqKernel| {
-        let rules = blocks(kernel.tokens).into_iter().map(|block| Rule::always(Value::Block(block)));
-        rules.filter_map(|rule| table::row("type", kernel, &rule)).collect_vec()
-    };
-    source.write(&table::file_name(target.arch), table::file(target.arch, MmvqKernel::all().flat_map(rows_of)));
-    Ok(())
+    for knob in &BLOCKS {
+        rows.extend(knob.values.iter().map(|block| table::row(knob, &Rule::always(*block), table::ALL_TYPES)));
+    }
+    source.write(&table::file_name(target.arch), table::file(target.arch, rows));
+    note_blocks(source)
 }

@@ -57,10 +57,11 @@ pub const TUNED_BLOCK: Anchor =
 pub const WITHIN_BOUNDS: &str = "nrows_all >= min_nrows && k >= min_k && k <= max_k";
 
 pub const MARK: Mark = Mark { files: &[FILE], words: &["mmvq_launch", "mmvq_config", "c_nwarps >", "bool from_table"] };
-const TRACES: [Trace; 16] = [
+const TRACES: [Trace; 17] = [
     Trace::Definition("static void mmvq_launch("),
     Trace::Definition("static void mmvq_take_block("),
     Trace::Definition("struct mmvq_config {"),
+    Trace::Statement("#define CASE(ncols_dst_…{nwarps, …} …#undef CASE"),
     Trace::Statement("#define CASE(type_, ncols_dst_…{__VA_ARGS__} …#undef CASE"),
     Trace::Statement("#include \"mmvq-config-"),
     Trace::Statement("#if !(…) if (c_nrows > 0) {"),

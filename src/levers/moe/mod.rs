@@ -3,24 +3,39 @@
 mod patch;
 
 use anyhow::Result;
+use itertools::Itertools;
 
+use super::knob::{self, Effect};
 use super::standing::{Mark, Standing};
-use super::{Bound, Lever, Part, Patcher, Reach, Route, RowSpace, RuleForm, Space};
-use crate::domain::{
-    Choice, Family, Kernel, LeverName, Patch, Point, Quantity, RowTable, TypeTuning, Value, Width, select,
-};
+use super::{Bound, Knob, Lever, Patcher, Reach, RowSpace, Space};
+use crate::domain::{KnobName, LeverName, Patch, Point, Quantity, RowTable, Value, Width, select};
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target};
 
-const BOUNDS: [Bound; 6] = [
-    Bound::at_most(Quantity::TokensPerExpert, &[16, 32, 64, 128, 256, 512]),
-    Bound::at_most(Quantity::N, &[128, 512, 1024, 2048]),
-    Bound::at_least(Quantity::Experts, &[128, 64, 32, 16]),
-    Bound::at_most(Quantity::Experts, &[64, 128, 256]),
-    Bound::at_least(Quantity::K, &[2048, 1024, 768]),
-    Bound::at_most(Quantity::Fallback, &[0]),
-];
+/// Where a rule holds, MUL_MAT_ID also takes its own rows, if it has any. A value is a [`Width::percent`].
+pub static WIDTH: Knob = Knob {
+    name: KnobName { lever: LeverName::MoeWidth, name: "moe-width" },
+    words: |Value(percent, _)| format!("MoE's tiles: J for {}", Width::from_percent(percent)),
+    values: &[Value(0, 0), Value(100, 0), Value(150, 0), Value(200, 0), Value(300, 0), Value(400, 0)],
+    types: knob::mmq_types,
+    scope: &[knob::EXPERTS],
+    bounds: &[
+        Bound::at_most(Quantity::TokensPerExpert, &[16, 32, 64, 128, 256, 512]),
+        Bound::at_most(Quantity::N, &[128, 512, 1024, 2048]),
+        Bound::at_least(Quantity::Experts, &[128, 64, 32, 16]),
+        Bound::at_most(Quantity::Experts, &[64, 128, 256]),
+        Bound::at_least(Quantity::K, &[2048, 1024, 768]),
+        Bound::at_most(Quantity::Fallback, &[0]),
+    ],
+    extra_n: &[],
+    applies: knob::anywhere,
+    effect: Effect::Steers(|route, _, point, Value(percent, _)| {
+        (route.table, route.width) = (RowTable::Moe, Width::from_percent(percent).of(point));
+    }),
+    site: patch::SITE,
+    in_rust: |_, Value(percent, _)| format!("MoeWidth({percent})"),
+};
 
 /// A table may end at this J, and leave wider operations to several tiles.
 const SMALLEST_LAST_J: u32 = 48;
@@ -42,34 +57,6 @@ impl Lever for Moe {
         vec![callers::MMQ]
     }
 
-    fn parts(&self, space: &Space) -> Vec<Part> {
-        let rule = RuleForm {
-            choice: Choice::MoeWidth,
-            values: widths(space).into_iter().map(Value::Width).collect(),
-            bounds: BOUNDS.into(),
-        };
-        let part = Part {
-            patch: Patch::Moe,
-            types: space.mmq_types(),
-            rules: vec![rule],
-            rows: space.allows(LeverName::MoeRows).then_some(RowTable::Moe),
-            reaches: Box::new(|point, stock| {
-                point.family() == Family::Moe && stock.kernel == Kernel::Mmq && !stock.fused
-            }),
-            extra_n: &[],
-            most_rules: Some(3),
-        };
-        Vec::from_iter((space.allows(LeverName::MoeWidth) || space.allows(LeverName::MoeRows)).then_some(part))
-    }
-
-    fn steer(&self, tuning: &TypeTuning, point: &Point, target: &Target, route: &mut Route) {
-        if point.family() == Family::Moe
-            && let Some(Value::Width(width)) = tuning.value(Choice::MoeWidth, point, target.limits.sms)
-        {
-            (route.table, route.width) = (RowTable::Moe, width.of(point));
-        }
-    }
-
     fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
         patch::edit(generations, source)
     }
@@ -83,15 +70,19 @@ impl Lever for Moe {
     }
 }
 
-/// Upstream's width, and with `moe-width` the others. Sizing J against n again never pays where upstream has left it.
-fn widths(space: &Space) -> Vec<Width> {
-    let stock = space.target.moe_width;
-    let is_tried = |width: &Width| *width == stock || (space.allows(LeverName::MoeWidth) && *width != Width::Tokens);
-    Width::ALL.into_iter().filter(is_tried).collect()
+/// With `moe-rows` upstream's width, and with `moe-width` the others too. Sizing J against n again never pays where
+/// upstream has left it.
+pub(super) fn values(space: &Space) -> Vec<Value> {
+    let is_tried = |Value(percent, _): &Value| {
+        let is_stocks = *percent == space.target.moe_width.percent();
+        (is_stocks && space.allows(LeverName::MoeRows)) || (*percent > 0 && space.allows(LeverName::MoeWidth))
+    };
+    WIDTH.values.iter().copied().filter(is_tried).collect()
 }
 
 pub(super) fn reach(rows: &RowSpace, point: &Point) -> Reach {
-    let mut widths = widths(&rows.space);
+    let mut widths =
+        values(&rows.space).into_iter().map(|Value(percent, _)| Width::from_percent(percent)).collect_vec();
     // Sized against n, its own rows are no better than the shared ones, unless that is all there is.
     if widths.len() > 1 {
         widths.retain(|width| *width != Width::Tokens);

@@ -3,14 +3,15 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-use crate::domain::{Choice, RowTable};
+use super::WIDTH;
+use crate::domain::{Row, RowTable, Value};
 use crate::levers::cpp::{self, Names};
 use crate::levers::own_table::{self, Places};
-use crate::levers::site::{self, Answer, Site};
+use crate::levers::site::{self, Site};
 use crate::levers::standing::{Mark, Standing};
-use crate::levers::{Patcher, reach};
+use crate::levers::{Patcher, knob, reach};
 use crate::upstream::Anchor;
-use crate::upstream::dialect::{Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, OUR_WIDTHS, PICKS_J, Selector};
+use crate::upstream::dialect::{self, Dialect, FIRST_MOE_WIDTH, HOST, MOE_PADDING, OUR_MOE_WIDTH, PICKS_J, Selector};
 use crate::upstream::edit::Edited;
 use crate::upstream::trace::Trace;
 
@@ -23,6 +24,14 @@ const PLACES: Places = Places {
 };
 const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mul_mat_q_switch_type");
 const LAUNCH: Anchor = Anchor::in_function("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);").nth(2, 2);
+
+/// What follows this block in the launcher is for stream-k, and instantiates up to two more kernels for each row.
+const LAUNCH_OF_TILES: Anchor = Anchor::in_function("mmq.cuh", dialect::LAUNCH, "if (…!config.stream_k) {");
+const END_OF_LAUNCHER: Anchor = Anchor::end_of("mmq.cuh", dialect::LAUNCH);
+const WITHOUT_STREAM_K: &str = "\
+#ifdef GGML_CUDA_MMQ_MOE
+    GGML_UNUSED_VARS(ctx, nsm); // No row for MUL_MAT_ID has stream-k, so none needs the kernels below.
+#else";
 
 /// Where the host picks J, the rule is looked up before this line.
 const BEFORE_J: Anchor = Anchor::in_function("mmq.cu", HOST, "int J_best = 0;");
@@ -47,13 +56,15 @@ const NAMES: Names = Names {
     used: "ids->ne[0]",
     ..Names::TYPE_ALONE
 };
-const SITE: Site = Site {
-    choice: Choice::MoeWidth,
+pub const SITE: Site = Site {
     file: "mmq.cu",
     function: "ggml_cuda_mmq_get_moe_ncols",
+    sees: knob::mmq_types,
     kind: &[],
     names: NAMES,
-    answer: Answer::Value,
+    statement: |Value(percent, _)| {
+        if percent == 0 { "return n_tokens;".into() } else { format!("return of_mean({percent});") }
+    },
 };
 const WIDTH_FIELD: &str = "int64_t ncols_opt; // the width that J is chosen for";
 const TAKE_WIDTH: &str = "ncols_opt = ncols_moe > 0 ? ncols_moe : ncols_opt;";
@@ -64,7 +75,7 @@ const TRACES: [Trace; 6] = [
     Trace::Definition("static int64_t ggml_cuda_mmq_get_moe_ncols("),
     Trace::Statement("const int64_t ncols_moe ="),
     Trace::Statement("const ggml_cuda_mmq_config config_moe ="),
-    OUR_WIDTHS[1],
+    OUR_MOE_WIDTH,
     Trace::Statement("if (config_moe.type"),
     Trace::Piece("(ncols_moe > 0 ? 128 : ggml_cuda_mmq_get_J_max(…))", "ggml_cuda_mmq_get_J_max($1)"),
 ];
@@ -76,6 +87,8 @@ const TRACES_OF_ARGUMENTS: [Trace; 3] = [
     Trace::Piece("ne12, ncols_opt};", "ne12};"),
     Trace::Statement("int64_t ncols_opt = ne12;"),
 ];
+const OUR_END_OF_LAUNCH: Anchor =
+    Anchor::in_file("mmq.cuh", "#ifdef GGML_CUDA_MMQ_MOE GGML_UNUSED_VARS(ctx, nsm); #else");
 /// The earlier form has its cases in every build.
 const EARLIER_FORM: Anchor = Anchor::in_file("mmq.cu", "ggml_cuda_mmq_get_moe_ncols(…ids, const int cc)");
 
@@ -97,14 +110,14 @@ pub fn width_anchors(dialect: Dialect) -> Vec<Anchor<'static>> {
 }
 
 pub fn row_anchors() -> Vec<Anchor<'static>> {
-    PLACES.anchors().into_iter().chain([LAUNCH]).collect()
+    PLACES.anchors().into_iter().chain([LAUNCH, LAUNCH_OF_TILES]).collect()
 }
 
 pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
     let dialect = generations[0].target.dialect;
     let has_rows = generations.iter().any(|patcher| !patcher.rows(RowTable::Moe).is_empty());
     let of_generation =
-        |patcher: &Patcher| Some(cpp::where_compiled_code_is_known(patcher.target.arch, &SITE.cases(patcher)?));
+        |patcher: &Patcher| Some(cpp::where_compiled_code_is_known(patcher.target.arch, &WIDTH.cases(patcher)?));
     let cases = generations.iter().filter_map(of_generation).join("\n");
     source.insert_after(RULE_PLACE, &cpp::function(include_str!("width.cu.in"), &cases))?;
 
@@ -121,6 +134,7 @@ pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
             format!("if ({HAS_ROW}) {{\n    ggml_cuda_mul_mat_q_moe(ctx, args, config_moe, stream);\n    return;\n}}");
         source.insert_before(LAUNCH, &launch)?;
         own_table::add(generations, RowTable::Moe, "MUL_MAT_ID", &PLACES, source)?;
+        leave_out_unused_kernels(generations, source)?;
     }
     if dialect.selector == Selector::Host {
         source.insert_before(BEFORE_J, &lookup)?;
@@ -135,6 +149,19 @@ pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
     }
     source.insert_before(BEFORE_PADDING, lookup.trim_end())?;
     pass_width_to_the_switch(dialect, source)
+}
+
+fn leave_out_unused_kernels(generations: &[Patcher], source: &mut Edited) -> Result<()> {
+    if !has_only_tiles(generations.iter().flat_map(|patcher| patcher.rows(RowTable::Moe)).map(|(_, row)| row)) {
+        return Ok(());
+    }
+    source.insert_after_statement(LAUNCH_OF_TILES, WITHOUT_STREAM_K)?;
+    source.insert_before(END_OF_LAUNCHER, "#endif // !defined(GGML_CUDA_MMQ_MOE)")
+}
+
+/// Whether there are rows, and none has stream-k.
+fn has_only_tiles(rows: impl Iterator<Item = Row>) -> bool {
+    rows.map(|row| row.setting.splits_k()).all_equal_value() == Ok(false)
 }
 
 /// For trees that pick J in `mul_mat_q_switch_J`. The last expert's tile can read a whole tile past the activations.
@@ -153,8 +180,15 @@ fn pass_width_to_the_switch(dialect: Dialect, source: &mut Edited) -> Result<()>
 
 pub fn take_out(source: &mut Edited) -> Result<Standing> {
     let mut standing = Standing { is_of_earlier_form: source.has(EARLIER_FORM), ..Standing::default() };
-    site::take_all_rules(&[SITE], source, &mut standing)?;
+    site::take_all_rules(&[WIDTH.at_own_site()], source, &mut standing)?;
+    let leaves_out_kernels = source.has(OUR_END_OF_LAUNCH);
+    if leaves_out_kernels {
+        let line_above_the_end = source.find(END_OF_LAUNCHER)?.start - 1;
+        source.remove_lines("mmq.cuh", line_above_the_end..line_above_the_end)?;
+        source.remove(OUR_END_OF_LAUNCH)?;
+    }
     own_table::take_out(RowTable::Moe, source, &mut standing)?;
+    standing.is_of_earlier_form |= !leaves_out_kernels && has_only_tiles(standing.rows.iter().map(|one| one.row));
     source.take_out("mmq.cu", &TRACES)?;
     if source.text("mmq.cuh")?.contains(WIDTH_FIELD) {
         source.take_out("mmq.cuh", &TRACES_OF_FIELD)?;

@@ -4,118 +4,111 @@ mod read;
 
 use itertools::Itertools;
 
-use super::Patcher;
 use super::cpp::Names;
-use super::patcher::Pooled;
-use crate::domain::{Choice, Comparison, Condition, Narrowing, Quantity, Rule, Value, Width};
+use super::knob::TypesOf;
+use super::{Knob, Patcher};
+use crate::domain::{Condition, QuantType, SharedRule, Value};
+use crate::upstream::Target;
 use crate::upstream::edit::indented;
 
-pub use read::{take_all_rules, take_rules};
+pub use read::{take_all_rules, take_rules, types_in};
 
 /// Upstream's lines are seldom longer than this, less their indent.
 const LINE_LENGTH: usize = 140;
 
-/// One place in upstream's code where the rules of a choice are written.
+/// A longer list of types is no rule that a maintainer can read.
+pub const MOST_NAMED_TYPES: usize = 4;
+
+/// The place in upstream's code where the rules of a knob are written.
 #[derive(Clone, Copy)]
 pub struct Site {
-    pub choice: Choice,
     pub file: &'static str,
     pub function: &'static str,
+    /// The types that can come here. A rule that most of them have names the others.
+    pub sees: TypesOf,
     /// The tests for the kind of operation, which follow that of the GPU.
     pub kind: &'static [&'static str],
     pub names: Names,
-    pub answer: Answer,
+    /// What runs where a rule holds.
+    pub statement: fn(Value) -> String,
 }
 
-/// The statement that a rule runs.
-#[derive(Clone, Copy)]
-pub enum Answer {
-    /// The same for every rule.
-    Fixed(&'static str),
-    /// It calls the function's lambda `of_mean`, `narrowed` or `if_dividing`, or returns n.
-    Value,
-    /// Sets where `mmq-few` starts.
-    LeastN,
-    /// Returns MMVQ's largest n for experts. Its kernel is compiled for upstream's, which so is the limit.
-    LargestN,
-}
+impl Knob {
+    /// As the patch names them.
+    pub fn describe_types(&self, target: &Target, types: &[QuantType]) -> String {
+        match self.site.exceptions(target, types).as_deref() {
+            None => types.iter().join(", "),
+            Some([]) => format!("all {}", types.len()),
+            Some(others) => format!("all but {}", others.iter().join(", ")),
+        }
+    }
 
-impl Site {
     /// The cases of all `generations`, with no newline at the end. `None` if none of them has a rule here.
-    pub fn cases_of_all(&self, generations: &[Patcher]) -> Option<String> {
+    pub(super) fn cases_of_all(&self, generations: &[Patcher]) -> Option<String> {
         let cases = generations.iter().filter_map(|patcher| self.cases(patcher)).join("\n");
         (!cases.is_empty()).then_some(cases)
     }
 
     /// The rules of one generation as `if` statements.
-    pub fn cases(&self, patcher: &Patcher) -> Option<String> {
-        let guard_and = |conditions: &[Condition]| {
-            let guard = [&*patcher.target.arch.host_test()].iter().chain(self.kind).join(" && ");
-            [vec![guard], self.tests(conditions.iter().copied())].concat()
+    pub(super) fn cases(&self, patcher: &Patcher) -> Option<String> {
+        let (site, target, mut rules) = (&self.site, patcher.target, patcher.rules(self));
+        if site.lets_the_last_decide() {
+            rules.reverse();
+        }
+        let is_common = |condition: &&Condition| rules.iter().all(|shared| shared.rule.when.contains(condition));
+        let mut guard = vec![[&*target.arch.host_test()].iter().chain(site.kind).join(" && ")];
+        guard.extend(rules.first()?.rule.when.iter().filter(is_common).map(|common| site.names.test(*common)));
+        if rules.iter().map(|shared| &shared.types).all_equal() && rules.len() > 1 {
+            guard.extend(site.type_tests(target, &rules[0].types));
+        }
+        let own_tests = |shared: &SharedRule| {
+            let conditions = shared.rule.when.iter().filter(|own| !is_common(own)).map(|own| site.names.test(*own));
+            let of_types = site.type_tests(target, &shared.types).into_iter().filter(|test| !guard.contains(test));
+            conditions.chain(of_types).collect_vec()
         };
-        match &patcher.rules(self.choice)[..] {
-            [] => None,
-            [only] => Some(self.case(patcher, only, guard_and(&only.rule.when))),
-            several => {
-                let is_common =
-                    |condition: &Condition| several.iter().all(|pooled| pooled.rule.when.contains(condition));
-                let own_tests = |rule: &Rule| self.tests(rule.when.iter().copied().filter(|one| !is_common(one)));
-                let cases = several.iter().map(|pooled| self.case(patcher, pooled, own_tests(pooled.rule))).join("\n");
-                let common = several[0].rule.when.iter().copied().filter(is_common).collect_vec();
-                let guard = guard_and(&common).iter().map(|test| format!("{test} &&")).collect_vec();
-                Some(format!("if ({}) {{\n{}}}", wrapped(&guard), indented(&cases, "    ")))
-            }
-        }
+        let statement = |shared: &SharedRule| (site.statement)(shared.rule.value);
+        Some(match &rules[..] {
+            [only] => case(&[guard.clone(), own_tests(only)].concat(), &statement(only)),
+            several => case(&guard, &several.iter().map(|one| case(&own_tests(one), &statement(one))).join("\n")),
+        })
+    }
+}
+
+impl Site {
+    /// A statement that does not return is overruled by the next, so the rules are written last first.
+    fn lets_the_last_decide(&self) -> bool {
+        !(self.statement)(Value::YES).starts_with("return")
     }
 
-    fn tests(&self, conditions: impl Iterator<Item = Condition>) -> Vec<String> {
-        conditions.filter(|_| self.names.sees_operation()).map(|condition| self.names.test(condition)).collect()
+    /// The types that a rule for `types` leaves out, if it is shorter to name those.
+    fn exceptions(&self, target: &Target, types: &[QuantType]) -> Option<Vec<QuantType>> {
+        let others = (self.sees)(target).into_iter().filter(|ty| !types.contains(ty)).sorted().collect_vec();
+        (types.len() > MOST_NAMED_TYPES.max(others.len())).then_some(others)
     }
 
-    /// If so, a rule that most of MMQ's types have lists the others. MMVQ and BLAS also run types that MMQ does not.
-    fn sees_only_mmq_types(&self) -> bool {
-        use Choice::{BlasToMmq, DenseWidth, MmqToBlas, MoeBlasToMmq, MoeWidth};
-        matches!(self.choice, MoeWidth | DenseWidth | MmqToBlas | BlasToMmq | MoeBlasToMmq)
+    /// All must hold.
+    pub(super) fn type_tests(&self, target: &Target, types: &[QuantType]) -> Vec<String> {
+        let test = |operator: &str, ty: &QuantType| format!("{} {operator} {}", self.names.ty, ty.enumerator());
+        if let Some(others) = self.exceptions(target, types) {
+            return others.iter().map(|ty| test("!=", ty)).collect();
+        }
+        vec![types.iter().map(|ty| test("==", ty)).join(" || ")]
     }
+}
 
-    /// `tests` go before those of the type.
-    fn case(&self, patcher: &Patcher, Pooled { rule, types }: &Pooled, mut tests: Vec<String>) -> String {
-        let mut alternatives = types.iter().map(|ty| format!("{} == {}", self.names.ty, ty.enumerator())).collect_vec();
-        let others = patcher.target.types.keys().filter(|ty| !types.contains(ty)).collect_vec();
-        if self.sees_only_mmq_types() && 2 * others.len() < types.len() {
-            alternatives.clear();
-            tests.extend(others.iter().map(|ty| format!("{} != {}", self.names.ty, ty.enumerator())));
-        }
-
-        // Each piece ends in the operator that joins it to the next.
-        let mut pieces = tests.iter().map(|test| format!("{test} &&")).collect_vec();
-        let needs_brackets = !tests.is_empty() && alternatives.len() > 1;
-        for (index, alternative) in alternatives.iter().enumerate() {
-            let open = if needs_brackets && index == 0 { "(" } else { "" };
-            let close = if needs_brackets && index + 1 == alternatives.len() { ")" } else { "" };
-            pieces.push(format!("{open}{alternative}{close} ||"));
-        }
-        format!("if ({}) {{\n    {}\n}}", wrapped(&pieces), self.statement(rule))
+/// `body` under all of `tests`.
+fn case(tests: &[String], body: &str) -> String {
+    let mut pieces = Vec::new();
+    for test in tests {
+        let is_list = test.contains(" || ") && !test.contains(" && ");
+        let text = if is_list && tests.len() > 1 { format!("({test}) &&") } else { format!("{test} &&") };
+        // A long list of types may break after any of them.
+        pieces.extend(text.split_inclusive("|| ").map(|piece| piece.trim_end().to_owned()));
     }
-
-    fn statement(&self, rule: &Rule) -> String {
-        match (self.answer, rule.value) {
-            (Answer::Fixed(statement), _) => statement.into(),
-            (Answer::LargestN, _) => {
-                let largest = rule.bound(Quantity::N, Comparison::AtLeast).unwrap_or(2) - 1;
-                format!("return std::min({largest}, get_mmvq_mmid_max_batch(type, cc));")
-            }
-            (Answer::LeastN, Value::FromTokens(n)) => format!("min_ncols = {n};"),
-            (_, Value::Width(Width::Mean { percent })) => format!("return of_mean({percent});"),
-            (_, Value::CappedWidth(Width::Mean { percent }, most)) => {
-                format!("return std::min<int64_t>(of_mean({percent}), {most});")
-            }
-            (_, Value::Narrow(Narrowing { work_per_sm, most_splits })) => {
-                format!("return narrowed({work_per_sm}, {most_splits});")
-            }
-            (_, Value::Blocks(blocks)) => format!("return if_dividing({blocks});"),
-            _ => format!("return {};", self.names.n),
-        }
+    if tests.is_empty() {
+        body.to_owned()
+    } else {
+        format!("if ({}) {{\n{}}}", wrapped(&pieces), indented(body, "    "))
     }
 }
 

@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use itertools::{Itertools, iproduct};
 use strum::VariantArray;
 
-use super::{Answer, Site};
-use crate::domain::{Comparison, Condition, Narrowing, QuantType, Quantity, Rule, Value, Width};
+use super::Site;
+use crate::domain::{Comparison, Condition, QuantType, Quantity, Rule, Value};
+use crate::levers::Knob;
 use crate::levers::standing::{Standing, StandingRule, Types};
 use crate::patterns::regex;
 use crate::upstream::cpp::{blank_comments, closing_bracket, definition, is_same_code};
@@ -22,15 +23,16 @@ struct Case<'a> {
     length: usize,
 }
 
-/// Takes the cases of `sites` out of `source`, and adds their rules to `standing`. Other cases stay, such as upstream's.
-pub fn take_rules(sites: &[Site], source: &mut Edited, standing: &mut Standing) -> Result<()> {
-    for ((file, function), sites) in sites.iter().into_group_map_by(|site| (site.file, site.function)) {
+/// Takes the cases of `knobs` out of `source`, and adds their rules to `standing`. Other cases stay, such as upstream's.
+/// Each knob comes with its site, which an earlier release may have written in another way.
+pub fn take_rules(knobs: &[(&'static Knob, Site)], source: &mut Edited, standing: &mut Standing) -> Result<()> {
+    for ((file, function), knobs) in knobs.iter().into_group_map_by(|(_, site)| (site.file, site.function)) {
         let code = blank_comments(source.text(file).unwrap_or_default());
         let Some((_, body)) = definition(&code, function) else { continue };
         let mut taken: Vec<Range<usize>> = Vec::new();
         for start in regex(r"\bif\s*\(").find_iter(&code[body.clone()]).map(|found| body.start + found.start()) {
             let Some(case) = Case::at_start_of(&code[start..]) else { continue };
-            if let Some(rules) = sites.iter().find_map(|site| site.read(&case, source.tree)) {
+            if let Some(rules) = knobs.iter().find_map(|(knob, site)| site.read(knob, &case, source.tree)) {
                 standing.rules.extend(rules);
                 taken.push(start..start + case.length);
             }
@@ -41,9 +43,9 @@ pub fn take_rules(sites: &[Site], source: &mut Edited, standing: &mut Standing) 
 }
 
 /// The same for sites in a function of ours, which is about to be removed. So no case may stay.
-pub fn take_all_rules(sites: &[Site], source: &mut Edited, standing: &mut Standing) -> Result<()> {
-    take_rules(sites, source, standing)?;
-    for Site { file, function, .. } in sites {
+pub fn take_all_rules(knobs: &[(&'static Knob, Site)], source: &mut Edited, standing: &mut Standing) -> Result<()> {
+    take_rules(knobs, source, standing)?;
+    for (_, Site { file, function, .. }) in knobs {
         let code = blank_comments(source.text(file)?);
         let has_case = definition(&code, function).is_some_and(|(_, body)| regex(r"\bif\s*\(").is_match(&code[body]));
         ensure!(!has_case, "`{function}` in {file} has a case that mmq-tune does not write");
@@ -60,16 +62,19 @@ impl<'a> Case<'a> {
 
     /// Each statement in it, with all the tests that lead there.
     fn branches(&self) -> Option<Vec<(Vec<&'a str>, &'a str)>> {
-        if !self.block.starts_with("if") {
-            return Some(vec![(self.tests.clone(), self.block)]);
-        }
         let (mut branches, mut rest) = (Vec::new(), self.block);
         while !rest.is_empty() {
-            let inner = Case::at_start_of(rest)?;
+            let inner = Case::at_start_of(rest).or_else(|| Case::without_tests(rest))?;
             rest = rest[inner.length..].trim_start();
             branches.push(([self.tests.clone(), inner.tests].concat(), inner.block));
         }
-        Some(branches)
+        Some(branches).filter(|branches| !branches.is_empty())
+    }
+
+    /// The statement that `code` starts with.
+    fn without_tests(code: &'a str) -> Option<Case<'a>> {
+        let length = code.find(';')? + 1;
+        Some(Case { tests: Vec::new(), block: &code[..length], length })
     }
 }
 
@@ -95,63 +100,44 @@ fn numbers_in(code: &str) -> Vec<u32> {
     regex(r"\b[0-9]+\b").find_iter(code).filter_map(|digits| digits.as_str().parse().ok()).collect()
 }
 
+impl Knob {
+    /// With the site that today's patches write.
+    pub(in crate::levers) fn at_own_site(&'static self) -> (&'static Knob, Site) {
+        (self, self.site)
+    }
+}
+
 impl Site {
     /// `None` unless all of `case` is this site's.
-    fn read(&self, case: &Case, tree: &Tree) -> Option<Vec<StandingRule>> {
-        let arch = Arch::of_generation_test(case.tests[0])?;
-        case.branches()?.into_iter().map(|(tests, statement)| self.read_branch(arch, &tests, statement, tree)).collect()
-    }
-
-    fn read_branch(&self, arch: Arch, tests: &[&str], statement: &str, tree: &Tree) -> Option<StandingRule> {
-        let is_among = |test: &str, others: &[&str]| others.iter().any(|other| is_same_code(test, other));
-        let mut rule =
-            self.guesses(statement).into_iter().find(|rule| is_same_code(&self.statement(rule), statement))?;
-        let (host_test, mut named, mut excepted) = (arch.host_test(), Vec::new(), Vec::new());
-        for test in
-            tests.iter().filter(|test| !is_among(test, self.kind) && !is_among(test, &joined_by_and(&host_test)))
-        {
-            if let Some(types) = self.types_in(test, "==", tree).filter(|_| named.is_empty()) {
-                named = types;
-            } else if let Some(types) = self.types_in(test, "!=", tree).filter(|types| types.len() == 1) {
-                excepted.extend(types);
-            } else {
-                let Condition { quantity, comparison, bound } = self.condition_in(test)?;
-                rule = rule.with_bound(quantity, comparison, Some(bound));
-            }
+    fn read(&self, knob: &'static Knob, case: &Case, tree: &Tree) -> Option<Vec<StandingRule>> {
+        let (arch, mut rules) = (Arch::of_generation_test(case.tests[0])?, Vec::new());
+        for (tests, statement) in case.branches()? {
+            let (types, rule) = self.read_branch(arch, &tests, statement, tree)?;
+            rules.push(StandingRule { arch, types, knob, rule });
         }
-        let types = match (named.is_empty(), excepted.is_empty()) {
-            (false, true) => Types::Only(named),
-            (true, _) if self.sees_only_mmq_types() => Types::AllOfMmqBut(excepted),
-            _ => return None,
-        };
-        self.kind.iter().all(|test| is_among(test, tests)).then_some(StandingRule {
-            arch,
-            types,
-            choice: self.choice,
-            rule,
-        })
+        if self.lets_the_last_decide() {
+            rules.reverse();
+        }
+        Some(rules)
     }
 
-    fn guesses(&self, statement: &str) -> Vec<Rule> {
-        let values = match (self.answer, &numbers_in(statement)[..]) {
-            (Answer::Fixed(_), _) => vec![Value::Yes],
-            (Answer::LargestN, &[largest]) => {
-                return vec![Rule::always(Value::Yes).with_bound(
-                    Quantity::N,
-                    Comparison::AtLeast,
-                    largest.checked_add(1),
-                )];
-            }
-            (Answer::LeastN, &[n]) => vec![Value::FromTokens(n)],
-            (Answer::Value, []) => vec![Value::Width(Width::Tokens)],
-            (Answer::Value, &[number]) => vec![Value::Width(Width::Mean { percent: number }), Value::Blocks(number)],
-            (Answer::Value, &[first, second]) => vec![
-                Value::CappedWidth(Width::Mean { percent: first }, second),
-                Value::Narrow(Narrowing { work_per_sm: first, most_splits: second }),
-            ],
-            _ => Vec::new(),
-        };
-        values.into_iter().map(Rule::always).collect()
+    fn read_branch(&self, arch: Arch, tests: &[&str], statement: &str, tree: &Tree) -> Option<(Types, Rule)> {
+        let is_among = |test: &str, others: &[&str]| others.iter().any(|other| is_same_code(test, other));
+        let numbers = numbers_in(statement);
+        let number = |index: usize| numbers.get(index).copied().unwrap_or(0);
+        let mut guesses = [Value::YES, Value(number(0), number(1))].into_iter();
+        let mut rule = Rule::always(guesses.find(|value| is_same_code(&(self.statement)(*value), statement))?);
+
+        let host_test = arch.host_test();
+        let is_implied = |test: &&str| is_among(test, self.kind) || is_among(test, &joined_by_and(&host_test));
+        let own_tests = tests.iter().copied().filter(|test| !is_implied(test));
+        let (of_types, others): (Vec<&str>, Vec<&str>) = own_tests.partition(|test| test.contains("GGML_TYPE_"));
+        for test in others {
+            let Condition { quantity, comparison, bound } = self.condition_in(test)?;
+            rule = rule.with_bound(quantity, comparison, Some(bound));
+        }
+        let types = types_in(&of_types, self.names.ty, tree)?;
+        self.kind.iter().all(|test| is_among(test, tests)).then_some((types, rule))
     }
 
     fn condition_in(&self, test: &str) -> Option<Condition> {
@@ -159,15 +145,23 @@ impl Site {
         let bounds = [vec![0], numbers_in(test)].concat();
         let guesses = iproduct!(Quantity::VARIANTS, [Comparison::AtMost, Comparison::AtLeast], bounds);
         let mut guesses = guesses.map(|(&quantity, comparison, bound)| Condition { quantity, comparison, bound });
-        guesses.find(|condition| self.names.sees_operation() && is_same_code(&self.names.test(*condition), test))
+        guesses.find(|condition| is_same_code(&self.names.test(*condition), test))
     }
+}
 
-    /// The types in `type == A || type == B`, where `operator` is `==`.
-    fn types_in(&self, test: &str, operator: &str, tree: &Tree) -> Option<Vec<QuantType>> {
-        let type_in = |alternative: &str| {
-            let (name, enumerator) = alternative.split_once(operator)?;
-            tree.type_named(enumerator.trim()).filter(|_| name.trim() == self.names.ty)
-        };
-        test.trim_matches(['(', ')']).split("||").map(type_in).collect()
+/// Reads what [`Site::type_tests`] writes, where the type is called `name`.
+pub fn types_in(tests: &[&str], name: &str, tree: &Tree) -> Option<Types> {
+    let compared = |test: &str, operator: &str| -> Option<QuantType> {
+        let (left, enumerator) = test.split_once(operator)?;
+        tree.type_named(enumerator.trim()).filter(|_| left.trim() == name)
+    };
+    match tests {
+        [list] if list.contains("==") => list
+            .trim_matches(['(', ')'])
+            .split("||")
+            .map(|one| compared(one, "=="))
+            .collect::<Option<_>>()
+            .map(Types::Only),
+        _ => tests.iter().map(|one| compared(one, "!=")).collect::<Option<_>>().map(Types::AllBut),
     }
 }

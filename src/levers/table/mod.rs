@@ -1,18 +1,21 @@
 //! `table` and `stream-k`: the rows that all MMQ launches share, which J there are, and stream-k's blocks per SM.
 
 mod patch;
+mod stream_k;
 
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::{Lever, Part, Patcher, Reach, RowSpace, Space};
-use crate::domain::{Kernel, LeverName, Patch, Point, RowTable, TableScope, select};
+use super::standing::{Mark, Standing};
+use super::{Lever, Patcher, Reach, RowSpace, Space};
+use crate::domain::{LeverName, Patch, Point, TableScope, select};
 use crate::upstream::callers::{self, Callers};
 use crate::upstream::edit::Edited;
 use crate::upstream::{Anchor, Target, Vendor};
 
 pub use patch::{check_are_apart, tuned_table};
+pub use stream_k::STREAM_K;
 
 pub struct Table;
 
@@ -21,48 +24,36 @@ impl Lever for Table {
         Patch::Table
     }
 
-    /// On NVIDIA, upstream launches one stream-k block per SM. Launching as many as the occupancy leaves stock as it
-    /// is only while all its stream-k rows have occupancy 1, and other generations only if they keep their table.
+    /// A rule names one generation, so it cannot go with rows that a whole family takes.
     fn is_offered(&self, name: LeverName, Space { target, policy }: &Space) -> bool {
-        let shared = target.types.values().flat_map(|rows| [&rows.plain, &rows.fallback]);
-        let standing = target.standing.values().flat_map(|tuned| tuned.rows.values());
-        let mut stock = shared.chain(standing).flat_map(|rows| rows.values());
-        name == LeverName::Table
-            || (target.arch.vendor() == Vendor::Nvidia
-                && policy.scope == TableScope::Generation
-                && (target.fills_stream_k || stock.all(|setting| setting.occupancy == 1 || !setting.splits_k())))
+        let launches_one_block = target.arch.vendor() == Vendor::Nvidia && !target.fills_stream_k;
+        name == LeverName::Table || (launches_one_block && policy.scope == TableScope::Generation)
     }
 
     fn anchors<'a>(&self, name: LeverName, target: &'a Target) -> Vec<Anchor<'a>> {
-        if name == LeverName::StreamK { vec![patch::stream_k_blocks(target)] } else { patch::anchors(target) }
+        if name == LeverName::StreamK { stream_k::anchors(target) } else { patch::anchors(target) }
     }
 
     fn callers(&self, _: LeverName) -> Vec<Callers> {
         vec![callers::MMQ]
     }
 
-    fn parts(&self, space: &Space) -> Vec<Part> {
-        let part = Part {
-            patch: Patch::Table,
-            types: space.mmq_types(),
-            rules: Vec::new(),
-            rows: Some(RowTable::Shared),
-            reaches: Box::new(|_, stock| stock.kernel == Kernel::Mmq),
-            extra_n: &[],
-            most_rules: None,
-        };
-        Vec::from_iter(space.allows(LeverName::Table).then_some(part))
-    }
-
     fn instrument(&self, name: LeverName, target: &Target, source: &mut Edited) -> Result<()> {
-        if name != LeverName::StreamK || target.fills_stream_k {
-            return Ok(());
-        }
-        patch::multiply_blocks(target, source, "mt_stream_k_blocks()")
+        if name == LeverName::StreamK { stream_k::instrument(target, source) } else { Ok(()) }
     }
 
     fn edit(&self, generations: &[Patcher], source: &mut Edited) -> Result<()> {
-        generations.iter().try_for_each(|patcher| patch::edit(patcher, source))
+        generations.iter().try_for_each(|patcher| patch::edit(patcher, source))?;
+        stream_k::edit(generations, source)
+    }
+
+    /// Its rows stay, and are read like upstream's.
+    fn mark(&self) -> Option<Mark> {
+        Some(stream_k::MARK)
+    }
+
+    fn take_out(&self, source: &mut Edited) -> Result<Standing> {
+        stream_k::take_out(source)
     }
 }
 

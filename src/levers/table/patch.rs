@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 
-use crate::domain::{RowSet, RowTable, StreamK, TableScope, changed_widths};
+use crate::domain::{RowSet, RowTable, TableScope, changed_widths};
 use crate::levers::{Patcher, cpp};
-use crate::upstream::dialect::{CAPPED_STREAM_K_BLOCKS, FALLBACK_LIMIT, LAUNCH, Selector};
+use crate::upstream::dialect::{FALLBACK_LIMIT, LAUNCH};
 use crate::upstream::edit::Edited;
 use crate::upstream::table::{RowEdit, Table, file_name};
 use crate::upstream::{Anchor, Target};
@@ -37,21 +37,6 @@ pub fn anchors(target: &Target) -> Vec<Anchor<'_>> {
     }
     anchors.extend(target.dialect.pairs_share_limit.then_some(PLAIN_LIMIT));
     anchors
-}
-
-/// The end of the expression that gives stream-k's blocks on NVIDIA, which is `nsm`.
-pub fn stream_k_blocks(target: &Target) -> Anchor<'static> {
-    if target.dialect.caps_stream_k_blocks {
-        return CAPPED_STREAM_K_BLOCKS;
-    }
-    let pattern =
-        if target.dialect.selector == Selector::Host { "? nsm * config.occupancy : nsm" } else { "? ntiles_dst : nsm" };
-    Anchor::in_function("mmq.cuh", LAUNCH, pattern)
-}
-
-pub fn multiply_blocks(target: &Target, source: &mut Edited, factor: &str) -> Result<()> {
-    let anchor = stream_k_blocks(target);
-    source.replace(anchor, &format!("{} * {factor}", source.quote(anchor)?))
 }
 
 fn row_edits(Patcher { target, tuning, .. }: &Patcher) -> Vec<RowEdit> {
@@ -98,6 +83,9 @@ pub fn check_are_apart(generations: &[Patcher]) -> Result<()> {
 }
 
 pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
+    if row_edits(patcher).is_empty() {
+        return Ok(());
+    }
     let (target, table) = (patcher.target, destination(patcher));
     let (name, text) = tuned_table(patcher);
     source.write(&name, text);
@@ -107,11 +95,6 @@ pub fn edit(patcher: &Patcher, source: &mut Edited) -> Result<()> {
     if target.dialect.pairs_share_limit && splits_a_pair(patcher) && source.has(FALLBACK_LIMIT) {
         source.remove(FALLBACK_LIMIT)?;
         source.replace(PLAIN_LIMIT, "(mul_mat_q<type, J, fallback")?;
-    }
-    let fills = patcher.rows(RowTable::Shared).iter().any(|(_, row)| row.setting.stream_k == StreamK::Filled);
-    if fills && !target.fills_stream_k {
-        // The blocks go with the rows, which a later GPU takes too when it runs this one's code.
-        multiply_blocks(target, source, &format!("({} ? config.occupancy : 1)", target.arch.compiled_test()))?;
     }
     Ok(())
 }

@@ -1,274 +1,183 @@
-//! Fits one part's rules and rows to one type's samples.
+//! Fits one part to the samples of all types: the least weighted time, plus a price for each line of the patch.
 //!
-//! The fit is a local search. It goes through the slots of a tuning, sets each to its best option, and repeats until
-//! nothing improves. "Best" is the least weighted time plus the price of the patch's lines. A point that would lose
-//! is fined lightly at first, so that the search can find what gains most, and then ever more heavily, until conditions
-//! or other rows have removed every loss.
+//! A part's knobs and rows depend on each other. So the fit starts from several guesses, and from each it fits them in
+//! turn, each given the others.
 
-mod moves;
-pub mod score;
-
-use std::cmp::Ordering;
-use std::collections::BTreeMap;
+pub mod board;
+mod matrix;
+mod price;
+mod refused;
+mod row_sets;
+mod rows;
+mod rules;
 
 use itertools::Itertools;
 use rayon::prelude::*;
 
-use super::judge::{Judge, Refusal, times};
-use crate::domain::{Candidate, Choice, Rule, TypeTuning};
-use crate::levers::Part;
-use moves::{Moves, Slot};
-use score::{Entry, Score, Scoreboard, Variants};
+use crate::domain::{RowTable, SharedRule, Tuning, TypeTuning, shared_rules};
+use crate::levers::{Part, RuleForm};
+use board::Board;
+use rows::RowFit;
 
-/// The fine for each point that objects, as a share of the part's time.
-const FINES: [f64; 5] = [0.0005, 0.002, 0.008, 0.032, FORBIDDEN];
-/// A fine that no gain makes up for.
-const FORBIDDEN: f64 = 10.0;
-/// The starts that look best are followed to their end.
-const STARTS_FOLLOWED: usize = 3;
-/// Each pass through the slots lowers the cost, and a few are enough.
-const MOST_PASSES: usize = 6;
-
-/// A part's rules, without the rows that go with them.
-pub type PartRules = BTreeMap<Choice, Rule>;
-
-/// A tuning that no point objects to.
-#[derive(Clone)]
-pub struct Fitted {
-    pub tuning: TypeTuning,
-    /// Its weighted time and its price.
-    pub cost: f64,
-}
+/// To follow a start with rows takes long, so only those that look best are followed.
+const STARTS_WITH_ROWS: usize = 3;
 
 pub struct Fitter<'a> {
-    pub judges: &'a [Judge<'a>],
     pub part: &'a Part,
-    /// What the earlier parts have decided.
-    pub base: TypeTuning,
-    pub board: Scoreboard<'a>,
-    moves: Moves<'a>,
-}
-
-/// A tuning on the search's way, with what each entry runs under it and says of that.
-#[derive(Clone)]
-struct State {
-    variants: Variants,
-    at_entries: Vec<(Candidate, Score)>,
-    price: f64,
-}
-
-impl State {
-    fn is_accepted(&self) -> bool {
-        self.at_entries.iter().all(|(_, score)| score.objections == 0.0)
-    }
-
-    fn cost(&self, fine: f64) -> f64 {
-        self.price + self.at_entries.iter().map(|(_, score)| fined(*score, fine)).sum::<f64>()
-    }
-
-    /// `None` if a point objects.
-    fn fitted(self) -> Option<Fitted> {
-        self.is_accepted().then(|| Fitted { cost: self.cost(0.0), tuning: self.variants.whole })
-    }
-}
-
-fn by_first_cost(a: &State, b: &State) -> Ordering {
-    a.cost(FINES[0]).total_cmp(&b.cost(FINES[0]))
-}
-
-fn fined(score: Score, fine: f64) -> f64 {
-    score.time + fine * score.objections
+    /// These two have one item for each type.
+    pub boards: &'a [Board<'a>],
+    rows: Vec<RowFit<'a>>,
 }
 
 impl<'a> Fitter<'a> {
-    pub fn new(judges: &'a [Judge<'a>], part: &'a Part, base: TypeTuning) -> Fitter<'a> {
-        let board = Scoreboard::new(judges, part, &base);
-        Fitter { judges, part, moves: Moves::new(judges, part, &base, &board), base, board }
+    pub fn new(part: &'a Part, boards: &'a [Board<'a>]) -> Fitter<'a> {
+        Fitter { part, boards, rows: boards.par_iter().map(|board| RowFit::new(board, part.rows)).collect() }
     }
 
-    /// The part left as stock has it.
-    pub fn unchanged(&self) -> Fitted {
-        Fitted { cost: self.state(self.base.clone()).cost(0.0), tuning: self.base.clone() }
+    /// Every type with the part as stock has it.
+    pub fn unchanged(&self) -> Tuning {
+        self.boards.iter().map(|board| (board.ty(), board.base.clone())).collect()
     }
 
-    pub fn fit(&self) -> Fitted {
-        let slots = [self.moves.row_slots(), self.moves.rule_slots()].concat();
-        let starts = self.best_starts();
-        let (bold, cautious) =
-            rayon::join(|| self.fit_boldly(&starts, &slots), || self.fit_cautiously(&starts, &slots));
-        let ends = bold.into_iter().chain(cautious).chain([self.unchanged()]);
-        ends.min_by(|a, b| a.cost.total_cmp(&b.cost)).unwrap_or_else(|| self.unchanged())
-    }
-
-    /// Own rows start with every J, which costs more than they end with. So each kind of start is followed.
-    fn best_starts(&self) -> Vec<State> {
-        let states: Vec<State> = self.starts().into_par_iter().map(|start| self.state(start)).collect();
-        let kinds =
-            states.into_iter().sorted_by(by_first_cost).into_group_map_by(|start| self.kind_of(&start.variants.whole));
-        let in_order = kinds.into_iter().sorted_by(|a, b| a.0.cmp(&b.0));
-        in_order.flat_map(|(_, starts)| starts.into_iter().take(STARTS_FOLLOWED)).collect()
-    }
-
-    /// Finds what gains most under the lightest fine, and only then removes the losses.
-    fn fit_boldly(&self, starts: &[State], slots: &[Slot]) -> Vec<Fitted> {
-        let settled: Vec<State> = starts.par_iter().map(|start| self.settle(start.clone(), slots, FINES[0])).collect();
-        let distinct =
-            settled.into_iter().sorted_by(by_first_cost).dedup_by(|a, b| a.variants.whole == b.variants.whole);
-        let best = distinct.take(STARTS_FOLLOWED).collect_vec();
-        best.into_par_iter().filter_map(|state| self.remove_objections(state, slots)).collect()
-    }
-
-    /// Forbids losses from the first step, starting with a row for every J. The bold way drops a row that only a probe
-    /// needs, and may then find it cheaper to narrow the rule than to bring several rows back. It can lose a rule of
-    /// another run in the same way.
-    fn fit_cautiously(&self, starts: &[State], slots: &[Slot]) -> Vec<Fitted> {
-        let is_carried = self.judges[0].case.problem.carried.is_some();
-        let at_risk = starts.iter().filter(|start| is_carried || start.variants.whole.rows != self.base.rows);
-        let best = at_risk.sorted_by(|a, b| by_first_cost(a, b)).take(STARTS_FOLLOWED).collect_vec();
-        best.into_par_iter().filter_map(|start| self.settle(start.clone(), slots, FORBIDDEN).fitted()).collect()
-    }
-
-    fn starts(&self) -> Vec<TypeTuning> {
-        if let Some(carried) = self.judges[0].case.carried(self.part, &self.base) {
-            return Vec::from_iter((carried != self.base).then_some(carried));
+    /// No point objects to it.
+    pub fn fit(&self) -> Tuning {
+        let mut ends = vec![self.unchanged()];
+        if self.part.rows.is_some() {
+            ends.push(self.without_objections(self.fit_rules(self.unchanged())));
         }
-        let mut starts = self.moves.starts(&self.base);
-        // Without a rule, only the shared table has anything to fit.
-        starts.retain(|start| *start != self.base || self.part.rules.is_empty());
-        starts
+        ends.par_extend(self.starts().into_par_iter().map(|start| self.follow(start)));
+        let costs: Vec<f64> = ends.par_iter().map(|end| self.cost(end)).collect();
+        ends.swap_remove(costs.into_iter().position_min_by(f64::total_cmp).unwrap_or(0))
     }
 
-    /// Whether `tuning` has rows of its own, and the choices that it has a rule for.
-    fn kind_of(&self, tuning: &TypeTuning) -> (bool, Vec<Choice>) {
-        (tuning.rows != self.base.rows, self.rules_of(tuning).into_keys().collect())
-    }
-
-    pub fn rules_of(&self, tuning: &TypeTuning) -> PartRules {
-        let own = self.part.rules.iter().filter_map(|form| tuning.rules.get_key_value(&form.choice));
-        own.map(|(choice, rule)| (*choice, rule.clone())).collect()
-    }
-
-    /// The best rows for `rules`, which another type has fitted, starting from those of `own`. `None` if a point objects.
-    pub fn adopt(&self, rules: &PartRules, own: &TypeTuning) -> Option<Fitted> {
-        let mut tuning = TypeTuning { rules: self.base.rules.clone(), rows: own.rows.clone() };
-        tuning.rules.extend(rules.clone());
-        if self.moves.widens_carried(&tuning) {
-            return None;
+    /// Each gives every type the same values, wherever they can hold, and a row for every J.
+    fn starts(&self) -> Vec<Tuning> {
+        if self.boards.iter().any(|board| board.case().problem.carried.is_some()) {
+            return vec![
+                self.for_each_type(|board, _| board.case().carried(self.part, &board.base).unwrap_or_default()),
+            ];
         }
-        if own.rows == self.base.rows {
-            tuning = self.moves.with_best_rows(&tuning);
+        // Without rows, the last knob is the first thing that is fitted, and so needs no guess.
+        let guessed = self.part.forms.len() - usize::from(self.part.rows.is_none());
+        let mut starts = vec![self.for_each_type(|board, rows| rows.filled(&board.base))];
+        for form in &self.part.forms[..guessed] {
+            let with_each_value = starts.iter().cartesian_product(&form.values).map(|(start, value)| {
+                self.for_each_type(|board, _| {
+                    let rule = form.types.contains(&board.ty()).then(|| form.widest(*value));
+                    start[&board.ty()].with_rules(form.knob.name, Vec::from_iter(rule))
+                })
+            });
+            starts.extend(with_each_value.collect_vec());
         }
-        let slots = self.moves.row_slots();
-        self.remove_objections(self.descend(self.state(tuning), &slots, FINES[0]), &slots)
+        if self.part.rows.is_none() {
+            return starts;
+        }
+        let bold_cost =
+            |start: &Tuning| self.rows.iter().zip(self.of_boards(start)).map(|(rows, own)| rows.bold_cost(own)).sum();
+        let with_costs: Vec<(f64, Tuning)> = starts.into_par_iter().map(|start| (bold_cost(&start), start)).collect();
+        with_costs
+            .into_iter()
+            .sorted_by(|(a, _), (b, _)| a.total_cmp(b))
+            .take(STARTS_WITH_ROWS)
+            .map(|(_, start)| start)
+            .collect()
     }
 
-    /// Each change of `tuning` that must gain by itself, in words, and the tuning without it.
-    pub fn changes(&self, tuning: &TypeTuning) -> Vec<(String, TypeTuning)> {
-        self.moves.changes(tuning)
+    fn follow(&self, start: Tuning) -> Tuning {
+        let mut tuning = self.for_each_type(|board, rows| rows.boldest(&start[&board.ty()]));
+        // A second pass lets what was fitted first react to the rest. A third seldom changes anything.
+        if self.part.forms.len() + usize::from(self.part.rows.is_some()) > 1 {
+            tuning = self.fit_rows_for_the_commonest_rules(&self.fit_rules(tuning));
+        }
+        self.without_objections(self.fit_rules(tuning))
     }
 
-    pub fn is_acceptable(&self, tuning: &TypeTuning) -> bool {
-        self.moves.is_legal(tuning) && self.board.accepts(tuning)
-    }
-
-    /// For each slot, the option that would gain most on top of `tuning`, if it makes some point lose.
-    pub fn refusals(&self, tuning: &TypeTuning) -> Vec<Refusal> {
-        let mut refusals = Vec::new();
-        for slot in [self.moves.rule_slots(), self.moves.row_slots()].concat() {
-            let options = self
-                .moves
-                .options(tuning, slot)
-                .into_iter()
-                .map(|option| (self.board.difference(tuning, &option), option));
-            let tempting = options.filter(|(difference, _)| difference.gain >= self.judges[0].min_gain());
-            let Some((difference, option)) = tempting.max_by(|a, b| a.0.gain.total_cmp(&b.0.gain)) else { continue };
-            if let (Some((point, loss)), Some(change)) = (difference.worst, self.moves.describe(&option, slot)) {
-                let reason = format!("{} over the points that it changes, but {}", times(difference.gain), times(loss));
-                refusals.push(Refusal { change, reason, point: Some(point) });
+    /// The last knob first.
+    fn fit_rules(&self, mut tuning: Tuning) -> Tuning {
+        for form in self.part.forms.iter().rev() {
+            let (able, unable): (Vec<&Board>, Vec<&Board>) =
+                self.boards.iter().partition(|board| self.may_have_rule(form, board, &tuning));
+            for board in unable {
+                tuning.insert(board.ty(), tuning[&board.ty()].with_rules(form.knob.name, Vec::new()));
             }
+            tuning = rules::refit(self.part, form, &able, tuning);
         }
-        refusals
+        tuning
     }
 
-    fn state(&self, tuning: TypeTuning) -> State {
-        let (price, variants) = (self.moves.price(&tuning), self.board.variants(tuning));
-        State {
-            at_entries: self.board.entries.iter().map(|entry| self.board.score_at(entry, &variants)).collect(),
-            variants,
-            price,
-        }
+    fn may_have_rule(&self, form: &RuleForm, board: &Board, tuning: &Tuning) -> bool {
+        form.types.contains(&board.ty()) && !self.lacks_fused_rows(&tuning[&board.ty()])
     }
 
-    /// Raises the fine until no point objects.
-    fn remove_objections(&self, mut state: State, slots: &[Slot]) -> Option<Fitted> {
-        for fine in &FINES[1..] {
-            if !state.is_accepted() {
-                state = self.settle(state, slots, *fine);
-            }
-        }
-        state.fitted()
+    /// Where its rule holds, a patched tree fuses whether or not it has a row for that.
+    fn lacks_fused_rows(&self, tuning: &TypeTuning) -> bool {
+        self.part.rows == Some(RowTable::Fused) && tuning.rows.keys().all(|set| set.table != RowTable::Fused)
     }
 
-    fn settle(&self, state: State, slots: &[Slot], fine: f64) -> State {
-        self.descend(self.descend(state, &small_steps(slots), fine), slots, fine)
-    }
-
-    fn descend(&self, mut state: State, slots: &[Slot], fine: f64) -> State {
-        for _ in 0..MOST_PASSES {
-            let before = state.cost(fine);
-            for slot in slots {
-                if let Some(better) = self.best_option(&state, *slot, fine) {
-                    state = better;
+    /// A type whose first rows let it have no rule gets rows that suit the rule of most others, and so a second try.
+    fn fit_rows_for_the_commonest_rules(&self, tuning: &Tuning) -> Tuning {
+        let commonest =
+            |form: &RuleForm| shared_rules(tuning, form.knob.name).into_iter().max_by_key(|one| one.types.len());
+        let commonest = self.part.forms.iter().map(commonest).collect_vec();
+        self.for_each_type(|board, rows| {
+            let own = &tuning[&board.ty()];
+            let mut with_rules = own.clone();
+            for (form, shared) in self.part.forms.iter().zip(&commonest) {
+                if let Some(SharedRule { rule, .. }) = shared {
+                    with_rules.rules.entry(form.knob.name).or_insert_with(|| vec![rule.clone()]);
                 }
             }
-            if state.cost(fine) >= before {
-                break;
+            let fitted = rows.safest(&with_rules).map_or(own.rows.clone(), |fitted| fitted.rows);
+            TypeTuning { rules: own.rules.clone(), rows: fitted }
+        })
+    }
+
+    /// Each type with its best rows for its rules, or unchanged if a point objects to all.
+    fn without_objections(&self, tuning: Tuning) -> Tuning {
+        self.for_each_type(|board, rows| {
+            rows.safest(&tuning[&board.ty()]).map_or(board.base.clone(), |own| self.tidied(own))
+        })
+    }
+
+    /// Without rules that must have rows and have none.
+    pub fn tidied(&self, tuning: TypeTuning) -> TypeTuning {
+        if self.lacks_fused_rows(&tuning) { self.part.removed_from(&tuning) } else { tuning }
+    }
+
+    fn cost(&self, tuning: &Tuning) -> f64 {
+        let mut cost = 0.0;
+        for (board, rows) in self.boards.iter().zip(&self.rows) {
+            cost += board.score(&tuning[&board.ty()]).strict_cost() + rows.price(&tuning[&board.ty()]);
+        }
+        for form in &self.part.forms {
+            let seen_types = (form.knob.site.sees)(self.boards[0].case().space.target).len();
+            for SharedRule { rule, types } in shared_rules(tuning, form.knob.name) {
+                cost += price::of_rule(
+                    price::free_conditions(form, &rule.when),
+                    price::named_types(types.len(), seen_types),
+                );
             }
         }
-        state
+        let mut tables = tuning.values().flat_map(|own| own.rows.keys()).map(|set| set.table);
+        let has_own_table = tables.any(|table| table != RowTable::Shared && Some(table) == self.part.rows);
+        cost + if has_own_table { price::OWN_TABLE } else { 0.0 }
     }
 
-    fn best_option(&self, state: &State, slot: Slot, fine: f64) -> Option<State> {
-        /// Less than this is rounding.
-        const LEAST_SAVING: f64 = 1e-9;
-        let options =
-            self.moves.options(&state.variants.whole, slot).into_iter().map(|option| self.board.variants(option));
-        let savings = options.map(|option| (self.saving(state, &option, slot, fine), option.whole));
-        let ranked = savings.filter(|(saving, _)| *saving > LEAST_SAVING).sorted_by(|a, b| b.0.total_cmp(&a.0));
-        let best = ranked.map(|(_, option)| option).find(|option| self.moves.is_legal(option))?;
-        Some(self.state(best)).filter(|better| better.cost(fine) < state.cost(fine))
+    /// Each change to the rows of the type at `index` that must gain by itself, in words, and its tuning without that.
+    pub fn row_changes(&self, index: usize, tuning: &TypeTuning) -> Vec<(String, TypeTuning)> {
+        let changes = self.rows[index].sets.iter().flat_map(|set| set.changes(tuning));
+        changes.map(|(words, without)| (words, self.tidied(without))).collect()
     }
 
-    /// What `option` costs less than `state`. Only the entries that a change of `slot` can touch are scored again.
-    fn saving(&self, state: &State, option: &Variants, slot: Slot, fine: f64) -> f64 {
-        let entries = self.board.entries.iter().zip(&state.at_entries);
-        let touched =
-            entries.filter(|(entry, (runs, _))| touches(slot, &state.variants.whole, &option.whole, entry, *runs));
-        let of_entries =
-            touched.map(|(entry, (_, score))| fined(*score, fine) - fined(self.board.score_at(entry, option).1, fine));
-        state.price - self.moves.price(&option.whole) + of_entries.sum::<f64>()
+    pub fn is_acceptable(&self, index: usize, tuning: &TypeTuning) -> bool {
+        self.rows[index].is_legal(tuning) && self.boards[index].score(tuning).objections == 0
     }
-}
 
-/// The slots that cannot drop a whole rule or table. Those get the first try at each fine: a drop ends all objections
-/// in one step, where a few small steps would have kept most of the gain.
-fn small_steps(slots: &[Slot]) -> Vec<Slot> {
-    slots.iter().copied().filter(|slot| matches!(slot, Slot::Row(..) | Slot::Bound(..))).collect()
-}
+    fn of_boards<'t>(&self, tuning: &'t Tuning) -> impl Iterator<Item = &'t TypeTuning> {
+        self.boards.iter().map(|board| &tuning[&board.ty()])
+    }
 
-/// Whether going from `before` to `after`, which differ in `slot`, can change what `entry` runs.
-fn touches(slot: Slot, before: &TypeTuning, after: &TypeTuning, entry: &Entry, runs: Candidate) -> bool {
-    let (point, sms) = (&entry.point, entry.judge.case.space.sms());
-    match slot {
-        Slot::Value(choice) | Slot::Bound(choice, ..) => {
-            before.value(choice, point, sms) != after.value(choice, point, sms)
-        }
-        Slot::Row(set, j) if set.fallback == point.shape.fallback() => {
-            let has_row = |tuning: &TypeTuning| tuning.rows.get(&set).is_some_and(|rows| rows.contains_key(&j));
-            // A J that comes takes points from any other. One that is there already has the points that it has.
-            !has_row(before) || entry.as_launch(runs).row().is_some_and(|row| row.j == j)
-        }
-        Slot::Row(..) => false,
-        Slot::Set(set) => set.fallback == point.shape.fallback(),
+    fn for_each_type(&self, tuning_of: impl Fn(&Board, &RowFit) -> TypeTuning + Sync) -> Tuning {
+        self.boards.par_iter().zip(&self.rows).map(|(board, rows)| (board.ty(), tuning_of(board, rows))).collect()
     }
 }

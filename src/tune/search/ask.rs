@@ -30,12 +30,7 @@ fn first_checks_of_row(ty: QuantType, kernel: Candidate) -> [Point; 2] {
 /// A small operation that takes the same kernel of MMVQ as `point`. Every block divides its m, and none its k.
 fn first_check_of_block(point: Point) -> Point {
     let experts = Experts { count: 12, used: 2, activations: Activations::Shared };
-    let op = match point.shape.op {
-        Op::MulMatId(_) => Op::MulMatId(experts),
-        Op::MulMatIdGlu(_) => Op::MulMatIdGlu(experts),
-        dense => dense,
-    };
-    Shape { ty: point.shape.ty, m: 296, k: 5376, op }.at(point.n)
+    Shape { ty: point.shape.ty, m: 296, k: 5376, op: point.shape.op.with_experts(experts) }.at(point.n)
 }
 
 impl Search<'_> {
@@ -87,15 +82,14 @@ impl Search<'_> {
     /// Runs each way of BLAS that would take over from another kernel on activations with outliers: once per shape,
     /// since the length of the rows decides whether f16 overflows.
     pub(super) fn check_on_outliers(&mut self, needs: &[Need]) -> Result<()> {
-        let takes_over = |need: &&Need| {
-            matches!(need.candidate, Candidate::Blas(_)) && self.case().pick(&need.point).kernel != Kernel::Blas
-        };
+        let takes_over =
+            |need: &&Need| need.candidate.is_blas() && self.case().pick(&need.point).kernel != Kernel::Blas;
         let lone = needs.iter().filter(takes_over).map(|need| Need { point: need.point.lone(), ..*need });
         let largest = lone.sorted().rev().unique_by(|need| (need.point.shape, need.candidate));
         self.once(Stage::Outliers, largest.collect())
     }
 
-    fn is_new(&self, stage: Stage, need: &Need) -> bool {
+    pub(super) fn is_new(&self, stage: Stage, need: &Need) -> bool {
         !self.evidence.has(&need.point, stage, need.candidate) && !self.evidence.is_skipped(&need.point)
     }
 

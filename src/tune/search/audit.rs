@@ -9,7 +9,7 @@ use crate::tune::AuditRequest;
 use crate::tune::decide::propose;
 use crate::turns;
 
-/// A type that fails goes back to stock, which can change the rules that the others share. Those are audited in turn.
+/// A type that fails goes back to stock, which can change the rules of the others. Those are audited in turn.
 pub fn audit_all(searches: &mut [Search]) -> Result<()> {
     loop {
         let decisions = propose(&searches.iter().map(|search| vec![search.case()]).collect_vec());
@@ -38,9 +38,7 @@ impl Search<'_> {
     /// Of the measured points that are alike in their kind, in stock's kernel and in what `tuning` launches, the
     /// smallest and the largest. A rule's bounds lie between such groups.
     fn telling_points(&self, tuning: &TypeTuning) -> Vec<(Point, Pick)> {
-        let measured = self.evidence.points.keys().filter(|point| self.problem.shapes.contains(&point.shape));
-        let with_picks = measured.filter_map(|point| Some((*point, self.evidence.pick(point)?)));
-        let groups = with_picks.into_group_map_by(|(point, stock)| {
+        let groups = self.case().measured().into_group_map_by(|(point, stock)| {
             (point.shape.op.name(), stock.kernel, stock.fused, self.space.launch(tuning, point, *stock))
         });
         let ends = groups.into_values().flat_map(|group| {

@@ -11,9 +11,9 @@ use super::Search;
 use super::race::{Race, races};
 use super::screen::Shortlist;
 use crate::domain::{
-    Candidate, Change, Choice, LeverName, Levers, Point, QuantType, Row, RowTable, Shape, Strategy, Value, Workload,
+    Candidate, Change, LeverName, Levers, Point, QuantType, Row, RowTable, Shape, Strategy, Value, Workload,
 };
-use crate::levers::Space;
+use crate::levers::{Knob, Space};
 use crate::tune::{Case, decide};
 
 const LEADERS: usize = 3;
@@ -68,10 +68,10 @@ impl Leads {
         Leads(all.into_iter().flat_map(|leads| leads.0.iter().cloned()).collect())
     }
 
-    pub(super) fn has_value(&self, wanted: Choice, value: Value) -> bool {
-        self.0
-            .iter()
-            .any(|change| matches!(change, Change::Rule { choice, rule } if *choice == wanted && rule.value == value))
+    pub(super) fn has_value(&self, wanted: &Knob, value: Value) -> bool {
+        self.0.iter().any(
+            |change| matches!(change, Change::Rule { knob, rule } if knob == wanted.name.name && rule.value == value),
+        )
     }
 
     /// Whether they change the race's row, or drop a row whose points may then come to its J.
@@ -98,17 +98,17 @@ impl Leads {
 impl Search<'_> {
     /// In place of [`Search::run`]. `leads` may wait for the leaders, so all that does not need them comes first.
     pub fn follow(&mut self, leads: impl FnOnce() -> Result<Leads>) -> Result<()> {
-        self.bench.scouting_is_over();
+        self.bench.scouting_is_over(&[]);
         self.audit_stock()?;
         self.time_stock()?;
         let levers = &self.space.policy.levers;
-        self.confirm(levers & &Levers::from([LeverName::Mmvq]), &Shortlist::open(&[]))?;
+        self.search_own_levers(levers & &Levers::from([LeverName::Mmvq]), &Shortlist::open(&[]))?;
 
         let (leads, races) = (leads()?, races(&self.case(), self.space));
         self.build(races.iter().flat_map(|race| leads.kernels(race).into_iter().chain(race.stock_kernel())).collect())?;
         let led = races.iter().filter(|race| leads.reach(race)).collect_vec();
         self.run_on_scouts(&led)?;
         let finalists = led.iter().map(|race| self.finalists(race, 1)).collect_vec();
-        self.confirm(levers.clone(), &Shortlist { finalists: &finalists, leads: Some(&leads) })
+        self.search_own_levers(levers.clone(), &Shortlist { finalists: &finalists, leads: Some(&leads) })
     }
 }

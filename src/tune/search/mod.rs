@@ -7,6 +7,7 @@ mod race;
 mod scout;
 mod screen;
 mod settle;
+mod unseen;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -33,6 +34,9 @@ const SMALLER_SETS: [&[LeverName]; 4] = [
     &[LeverName::MoeWidth, LeverName::MoeRows],
     &[LeverName::Dispatch],
 ];
+/// The levers that no row of ours has much say in.
+const WITHOUT_ROWS: [LeverName; 5] =
+    [LeverName::Dispatch, LeverName::BlasType, LeverName::Dequantize, LeverName::Mmvq, LeverName::Few];
 
 /// The kernels of another run's rows that are legal here, each with stock's for its J.
 pub fn carried_kernels(case: &Case) -> Vec<Candidate> {
@@ -62,7 +66,7 @@ impl Search<'_> {
         Case { space: self.space, problem: &self.problem, evidence: &self.evidence }
     }
 
-    /// Finds and confirms the best tuning of this type by itself. [`settle`] then makes the types agree.
+    /// Finds and confirms this type's rows, and screens all else. [`settle`] then fits the rules to all types at once.
     pub fn run(&mut self) -> Result<()> {
         if self.problem.carried.is_some() {
             return self.run_carried();
@@ -72,8 +76,9 @@ impl Search<'_> {
         self.audit_stock()?;
         self.time_stock()?;
         let finalists = self.scout()?;
-        self.bench.scouting_is_over();
-        self.lever_sets().into_iter().try_for_each(|levers| self.confirm(levers, &Shortlist::open(&finalists)))
+        let shortlist = Shortlist::open(&finalists);
+        self.search_own_levers(self.space.policy.levers.clone(), &shortlist)?;
+        self.smaller_sets().into_iter().try_for_each(|levers| self.search(levers, &shortlist, |_| true))
     }
 
     /// Times only another run's changes against stock, and so has nothing to scout.
@@ -81,8 +86,8 @@ impl Search<'_> {
         self.build(carried_kernels(&self.case()))?;
         self.audit_stock()?;
         self.time_stock()?;
-        self.bench.scouting_is_over();
-        self.confirm(self.space.policy.levers.clone(), &Shortlist::open(&[]))
+        self.bench.scouting_is_over(&[]);
+        self.search_own_levers(self.space.policy.levers.clone(), &Shortlist::open(&[]))
     }
 
     /// Confirms here all that another card has confirmed, so that a merge can judge that card's changes on this one.
@@ -128,40 +133,49 @@ impl Search<'_> {
         self.measure(Stage::Confirm, needs.collect())
     }
 
-    /// What one set has confirmed can overturn another, so the run's own comes first and again last.
-    fn lever_sets(&self) -> Vec<Levers> {
+    fn smaller_sets(&self) -> Vec<Levers> {
         let own = &self.space.policy.levers;
         let single = own.iter().filter(|_| self.strategy.exhaustive).map(|lever| Levers::from([*lever]));
         let smaller = SMALLER_SETS.iter().map(|set| set.iter().copied().collect::<Levers>()).chain(single);
-        let smaller = smaller.filter(|set| set.is_subset(own)).unique();
-        [own.clone()].into_iter().chain(smaller).chain([own.clone()]).dedup().collect()
+        smaller.filter(|set| set.is_subset(own) && set != own).unique().collect()
     }
 
-    /// Screens, decides and confirms part by part, each on top of those before it.
-    fn confirm(&mut self, levers: Levers, shortlist: &Shortlist) -> Result<()> {
+    /// What needs no row of ours. The GPU would idle otherwise, so this type's own rules are confirmed too.
+    fn search_while_rows_compile(&mut self) -> Result<()> {
+        let levers = &self.space.policy.levers & &Levers::from(WITHOUT_ROWS);
+        self.search(levers, &Shortlist::open(&[]), |_| true)
+    }
+
+    /// Rules without rows will be those of all types together, so samples for this type's own would be wasted.
+    fn search_own_levers(&mut self, levers: Levers, shortlist: &Shortlist) -> Result<()> {
+        self.search(levers, shortlist, |part| part.rows.is_some())
+    }
+
+    /// Screens and decides part by part, each on top of those before it.
+    fn search(&mut self, levers: Levers, shortlist: &Shortlist, is_confirmed: fn(&Part) -> bool) -> Result<()> {
         let policy = Policy { levers, ..self.space.policy.clone() };
         let space = Space { policy: &policy, ..self.space };
         let (ty, mut tuning) = (self.problem.ty, TypeTuning::STOCK);
         for part in space.parts().iter().filter(|part| part.types.contains(&ty)) {
             self.screen(space, part, &tuning, shortlist)?;
-            tuning = self.confirm_part(space, part, &tuning)?;
+            let mut draft = self.draft(space, part, &tuning);
+            for _ in 0..CONFIRM_ROUNDS {
+                if draft.needs.is_empty() || !is_confirmed(part) {
+                    break;
+                }
+                self.sample_more(draft.needs.into_iter().collect())?;
+                draft = self.draft(space, part, &tuning);
+            }
+            tuning = draft.decision.tuning;
         }
         Ok(())
     }
 
-    /// Measures what the part's decision needs, and decides again, until it needs nothing.
-    fn confirm_part(&mut self, space: Space, part: &Part, base: &TypeTuning) -> Result<TypeTuning> {
-        let mut tuning = base.clone();
-        for _ in 0..CONFIRM_ROUNDS {
-            let mut drafts = [Draft::starting_from(base.clone())];
-            decide_part(part, &[vec![Judge::new(Case { space, ..self.case() }, Mode::Exploring)]], &mut drafts);
-            let [Draft { needs, decision, .. }] = drafts;
-            tuning = decision.tuning;
-            if needs.is_empty() {
-                break;
-            }
-            self.sample_more(needs.into_iter().collect())?;
-        }
-        Ok(tuning)
+    /// `part` decided for this type alone.
+    fn draft(&self, space: Space, part: &Part, base: &TypeTuning) -> Draft {
+        let mut drafts = [Draft::starting_from(base.clone())];
+        decide_part(part, &[vec![Judge::new(Case { space, ..self.case() }, Mode::Exploring)]], &mut drafts);
+        let [draft] = drafts;
+        draft
     }
 }

@@ -57,7 +57,7 @@ fn of_set<'a>(case: &Case, part: &Part, rows: &RowSpace<'a>) -> Vec<Race<'a>> {
     let is_reached = |point: &&Point| {
         point.shape.fallback() == rows.set.fallback
             && !case.evidence.is_skipped(point)
-            && (part.reaches)(point, case.pick(point))
+            && part.reaches(case.space.target, point, case.pick(point))
     };
     let (mut all, mut typical) = (BTreeMap::<u32, Vec<Point>>::new(), BTreeMap::<u32, Vec<Point>>::new());
     for point in case.problem.fitted.iter().filter(is_reached) {

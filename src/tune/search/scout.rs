@@ -42,7 +42,10 @@ impl Search<'_> {
         self.run_on_scouts(&pilots)?;
         self.build(others.iter().flat_map(|race| self.geometries_from_pilots(race, &pilots)).collect())?;
         self.run_on_scouts(&others)?;
-        self.build(races.iter().flat_map(|race| self.higher_occupancies(race)).collect())?;
+        let last = races.iter().flat_map(|race| self.higher_occupancies(race)).collect_vec();
+        self.bench.scouting_is_over(&last);
+        self.search_while_rows_compile()?;
+        self.build(last)?;
         self.run_on_scouts(&races.iter().collect_vec())?;
         Ok(races.iter().map(|race| self.finalists(race, FINALISTS)).collect())
     }
@@ -51,16 +54,26 @@ impl Search<'_> {
         let mut needs = Vec::new();
         for race in races {
             for (point, setting) in race.scouts.iter().flatten().cartesian_product(self.entrants(race)) {
-                needs.push(Need { point: *point, candidate: self.candidate_at(race, setting, point) });
+                needs.extend(
+                    self.candidates_at(race, setting, point).map(|candidate| Need { point: *point, candidate }),
+                );
             }
         }
         needs.retain(|need| need.candidate != Candidate::Stock);
         self.once(Stage::Screen, needs)
     }
 
-    fn candidate_at(&self, race: &Race, setting: Setting, point: &Point) -> Candidate {
+    fn candidates_at(&self, race: &Race, setting: Setting, point: &Point) -> impl Iterator<Item = Candidate> {
         let stock = self.case().pick(point);
-        self.space.as_candidate(race.rows.launch(race.j, setting, point, stock), point, stock)
+        let launches = race.rows.launches(race.j, setting, point, stock);
+        launches.into_iter().map(move |launch| self.space.as_candidate(launch, point, stock))
+    }
+
+    /// The best of the ways in which a setting can be launched at `point`.
+    fn screened_at(&self, race: &Race, setting: Setting, point: &Point) -> Option<Screened> {
+        let each =
+            self.candidates_at(race, setting, point).filter_map(|candidate| self.evidence.screened(point, candidate));
+        each.max_by(|a, b| a.median.total_cmp(&b.median))
     }
 
     /// The settings that have been built for a race and are sound. Of those with the same machine code, one stands
@@ -83,8 +96,7 @@ impl Search<'_> {
     /// Those of `settings` that have been screened on all of `scouts`, the best first.
     fn standings(&self, race: &Race, scouts: &[Point], settings: &[Setting]) -> Vec<Standing> {
         let standing = |&setting: &Setting| {
-            let at_scouts =
-                scouts.iter().map(|point| self.evidence.screened(point, self.candidate_at(race, setting, point)));
+            let at_scouts = scouts.iter().map(|point| self.screened_at(race, setting, point));
             let gains: Vec<Screened> = at_scouts.collect::<Option<_>>()?;
             let worst = gains.iter().map(|screened| screened.best).reduce(f64::min)?;
             Some(Standing { setting, worst, mean: mean(gains.iter().map(|screened| screened.median)) })

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 
+use super::screen::Shortlist;
 use super::{CONFIRM_ROUNDS, Search, audit};
 use crate::domain::TypeTuning;
 use crate::levers::Part;
@@ -14,26 +15,59 @@ use crate::turns;
 /// Samples for a later part can overturn an earlier one, which is rare.
 const MOST_PASSES: usize = 4;
 
-/// Confirms what pooling the types' rules changes for each and what beats the standing rules, and audits the patches.
+/// A loss on fresh shapes narrows a rule, which then needs fresh shapes again. After so many draws the rules stand.
+const MOST_DRAWS: usize = 6;
+
+/// Fits and confirms the rules of all types, tries them on shapes that they have never seen, and audits the patches.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
-    let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
-    for _ in 0..MOST_PASSES {
-        let (mut tunings, mut has_measured) = (vec![TypeTuning::STOCK; searches.len()], false);
-        for part in &parts {
-            has_measured |= confirm_pooled(searches, part, &mut tunings)?;
-        }
-        let challenged =
-            turns::each(searches.iter_mut().zip(&tunings), |(search, fresh)| confirm_challenge(search, fresh));
-        has_measured |= challenged.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true);
-        if !has_measured {
+    let mut tunings = confirm_all(searches)?;
+    for _ in 0..MOST_DRAWS {
+        if !on_each(searches, &tunings, Search::try_unseen_shapes)? {
             break;
         }
+        tunings = confirm_all(searches)?;
     }
     audit::audit_all(searches)
 }
 
+/// Runs `step` for all types side by side. Says whether it says so for any.
+fn on_each<'a>(
+    searches: &mut [Search<'a>],
+    tunings: &[TypeTuning],
+    step: impl Fn(&mut Search<'a>, &TypeTuning) -> Result<bool> + Sync,
+) -> Result<bool> {
+    let answers = turns::each(searches.iter_mut().zip(tunings), |(search, tuning)| step(search, tuning));
+    Ok(answers.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true))
+}
+
+/// Measures until the decision needs nothing more, and returns each type's tuning.
+fn confirm_all(searches: &mut [Search]) -> Result<Vec<TypeTuning>> {
+    let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
+    let mut fresh = Vec::new();
+    for _ in 0..MOST_PASSES {
+        fresh = vec![TypeTuning::STOCK; searches.len()];
+        let mut has_measured = false;
+        for part in &parts {
+            has_measured |= confirm_part(searches, part, &mut fresh)?;
+        }
+        has_measured |= on_each(searches, &fresh, confirm_challenge)?;
+        if !has_measured {
+            break;
+        }
+    }
+    let against_standing = |(search, fresh): (&Search, &TypeTuning)| {
+        Challenge::new(&[Judge::new(search.case(), Mode::Final)], fresh).tuning
+    };
+    Ok(searches.iter().zip(&fresh).map(against_standing).collect())
+}
+
 /// Adds `part` to `tunings`. Says whether that took more samples.
-fn confirm_pooled(searches: &mut [Search], part: &Part, tunings: &mut Vec<TypeTuning>) -> Result<bool> {
+fn confirm_part(searches: &mut [Search], part: &Part, tunings: &mut Vec<TypeTuning>) -> Result<bool> {
+    // A threshold was screened against the kernels that each type had chosen by itself, and now faces those of all.
+    on_each(searches, tunings, |search, base| {
+        let is_revisited = part.rows.is_none() && part.types.contains(&search.problem.ty);
+        is_revisited.then(|| search.screen(search.space, part, base, &Shortlist::open(&[]))).transpose().map(|_| false)
+    })?;
     let (base, mut has_measured) = (tunings.clone(), false);
     for _ in 0..CONFIRM_ROUNDS {
         let judges = searches.iter().map(|search| vec![Judge::new(search.case(), Mode::Exploring)]).collect_vec();

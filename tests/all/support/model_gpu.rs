@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use clap::{Args, FromArgMatches};
 use mmq_tune::domain::{
-    Audit, Batch, Candidate, Check, Family, Fault, Kernel, Observation, Point, QuantType, Resources, Row, Stage,
-    TypeTuning,
+    Audit, Batch, Candidate, Check, Draw, Family, Fault, Kernel, Observation, Point, QuantType, Resources, Row, Rule,
+    Stage, TypeTuning, Value,
 };
 use mmq_tune::journal::Job;
 use mmq_tune::levers::{self, Space};
@@ -33,6 +33,19 @@ pub fn job_on(tree: &Tree, target: &Target, flags: &str) -> Job {
 
 pub fn job(target: &Target, flags: &str) -> Job {
     job_on(&TREE, target, flags)
+}
+
+pub fn rules<'a>(tuning: &'a TypeTuning, knob: &str) -> &'a [Rule] {
+    tuning.rules_of(levers::knob_named(knob).unwrap().name)
+}
+
+/// Of each of a knob's rules, in words.
+pub fn conditions(tuning: &TypeTuning, knob: &str) -> Vec<String> {
+    rules(tuning, knob).iter().map(Rule::describe_conditions).collect()
+}
+
+pub fn values(tuning: &TypeTuning, knob: &str) -> Vec<Value> {
+    rules(tuning, knob).iter().map(|rule| rule.value).collect()
 }
 
 /// The true time of what is launched, in microseconds; `None` for wrong output.
@@ -140,7 +153,7 @@ impl Bench for ModelBench<'_> {
         Ok(vec![self.logged(Observation::Built { ty: self.ty, rows, failed: Default::default() })])
     }
 
-    fn scouting_is_over(&mut self) {
+    fn scouting_is_over(&mut self, _: &[Candidate]) {
         self.scouted = self.log.len();
     }
 
@@ -148,10 +161,14 @@ impl Bench for ModelBench<'_> {
         Ok(requests.iter().map(|request| self.batch(request)).collect())
     }
 
+    fn draw(&mut self, draw: Draw) -> Result<Vec<Observation>> {
+        Ok(vec![self.logged(Observation::Draw(draw))])
+    }
+
     fn audit(&mut self, request: &AuditRequest) -> Result<Vec<Observation>> {
         let tuning = request.tuning_of(self.ty);
         let fault = self.gpu.audit_fault.filter(|_| *tuning != TypeTuning::STOCK).map(str::to_owned);
-        let audit = Audit { ty: self.ty, tuning: tune::audit_key(tuning), launches: 1, fault };
+        let audit = Audit { ty: self.ty, tuning: tune::tuning_key(tuning), launches: 1, fault };
         Ok(vec![self.logged(Observation::Audit(audit))])
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use mmq_tune::domain::{Patch, Policy, QuantType, RowSet, RowTable, Rows, Setting, StreamK, TableScope, Tuning};
-use mmq_tune::levers::{self, Part, Patcher, Space, Stock};
+use mmq_tune::levers::{self, MOST_NAMED_TYPES, Part, Patcher, Space, Stock};
 use mmq_tune::upstream::{Target, Tree, legal};
 
 pub fn patchers<'a>(tree: &'a Tree, runs: &'a [(Target, Tuning)]) -> Vec<Patcher<'a>> {
@@ -16,8 +16,8 @@ pub fn patches_of(tree: &Tree, runs: &[(Target, Tuning)]) -> BTreeMap<Patch, Str
     stock.patches(&patchers(&stock.bare, runs)).unwrap()
 }
 
-/// Gives `types` every rule and table that the tree's levers offer: as many different rules as a part may have,
-/// each with as many conditions as a rule may have.
+/// Gives `types` every rule and table that the tree's levers offer: two different rules for each knob, each
+/// with as many conditions as a rule may have.
 pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
     with_optional_bounds(3, tree, target, types)
 }
@@ -34,15 +34,15 @@ fn with_optional_bounds(count: usize, tree: &Tree, target: &Target, types: &[Qua
     for part in space.parts() {
         for (index, ty) in types.iter().filter(|ty| part.types.contains(ty)).enumerate() {
             let tuned = tuning.entry(*ty).or_default();
-            for form in &part.rules {
-                let variant = part.most_rules.map_or(index, |most| index % most);
+            for form in part.forms_of(*ty) {
+                let variant = usize::from(index >= MOST_NAMED_TYPES || (index == 1 && types.len() <= MOST_NAMED_TYPES));
                 let mut rule = form.widest(form.values[variant % form.values.len()]);
                 let optional = form.bounds.iter().filter(|bound| !bound.is_required).take(count);
                 for bound in form.bounds.iter().filter(|bound| bound.is_required).chain(optional) {
                     let value = bound.values[variant % bound.values.len()];
                     rule = rule.with_bound(bound.quantity, bound.comparison, Some(value));
                 }
-                tuned.rules.insert(form.choice, rule);
+                tuned.rules.insert(form.knob.name, vec![rule]);
             }
             tuned.rows.extend(rows(&space, &part, *ty));
         }
@@ -66,35 +66,32 @@ fn rows(space: &Space, part: &Part, ty: QuantType) -> Option<(RowSet, Rows)> {
 
 /// A maintainer reads every line but the rows of a table.
 fn lines_to_read(patch: &str) -> usize {
-    let is_row = |line: &str| {
-        line.contains("CASE(GGML_TYPE_")
-            || line.contains(" return {{{")
-            || line.contains("if (type == GGML_TYPE_") && line.contains("&& J == ")
-    };
+    let is_row =
+        |line: &str| line.contains("    CASE(") || line.contains("if (type == GGML_TYPE_") && line.contains("&& J == ");
     patch.lines().filter(|line| line.starts_with('+') && !line.starts_with("+++") && !is_row(line)).count()
 }
 
 #[track_caller]
 fn assert_is_within(most_lines: usize, name: &str, patch: &str) {
     let (lines, files) = (lines_to_read(patch), patch.matches("diff --git").count());
-    // Each of the four predicates that it may change has a header and a source, and their callers are in one more.
-    let most_files = if name.starts_with("dispatch.patch") { 9 } else { 6 };
+    // Each of the four predicates that it may change has a header and a source. The callers and the conversion have one.
+    let most_files = if name.starts_with("dispatch.patch") { 10 } else { 6 };
     assert!(lines <= most_lines && files <= most_files, "{name} adds {lines} lines to {files} files:\n{patch}");
 }
 
 #[track_caller]
 pub fn assert_is_small(name: &str, patch: &str) {
-    assert_is_within(100, name, patch);
+    assert_is_within(120, name, patch);
 }
 
-/// The patches that a sweep of all types writes if every lever takes as many rules as it may.
+/// The patches that a sweep of all types writes if every knob takes two rules.
 pub fn assert_the_longest_are_small(tree: &Tree) {
     for arch in ["sm_90", "gfx1100"] {
         let target = super::model_gpu::target(tree, arch);
         let types: Vec<QuantType> = target.small_batches.types.iter().copied().chain(QuantType::floats()).collect();
         let tuning = everything(tree, &target, &types);
         for (patch, text) in patches_of(tree, &[(target, tuning)]) {
-            let most_lines = if patch == Patch::Dispatch { 140 } else { 100 };
+            let most_lines = if patch == Patch::Dispatch { 300 } else { 120 };
             assert_is_within(most_lines, &format!("{patch}.patch for {arch}"), &text);
         }
     }

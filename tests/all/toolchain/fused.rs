@@ -1,10 +1,10 @@
 //! The fit of the fused kernel's rules and rows, on invented samples. The bundled sources lack that kernel.
 
-use mmq_tune::domain::{Candidate, Choice, Family, Point, RowSet, RowTable, Stage, Value, Width};
+use mmq_tune::domain::{Candidate, Family, Point, RowSet, RowTable, Stage, Value, Width};
 use mmq_tune::upstream::Tree;
 
 use super::support::*;
-use crate::support::model_gpu::{ModelGpu, job_on, target};
+use crate::support::model_gpu::{ModelGpu, job_on, rules, target, values};
 
 /// Tiles cost by their width. Small fused blocks gain, except on experts with wide tiles.
 fn time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
@@ -26,7 +26,7 @@ fn dense_matrices_get_wide_fused_rows_and_experts_stay_on_narrow_ones() {
     let models = "--model Llama-3-8B --model Qwen3-30B-A3B --no-grid";
     let job = job_on(&tree, &target, &format!("--types q4_K {models} --levers fused"));
     let tuning = ModelGpu::new(&target, &time).sweep(&job).tuning;
-    assert!(tuning.rules.contains_key(&Choice::FuseDense), "{tuning:?}");
-    assert!(matches!(tuning.rules[&Choice::FuseMoe].value, Value::CappedWidth(_, 48)), "{tuning:?}");
+    assert!(!rules(&tuning, "fuse-dense").is_empty(), "{tuning:?}");
+    assert!(matches!(values(&tuning, "fuse-moe")[..], [Value(_, 48)]), "{tuning:?}");
     assert!(tuning.rows[&RowSet { table: RowTable::Fused, fallback: false }].contains_key(&128), "{tuning:?}");
 }

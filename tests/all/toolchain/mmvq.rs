@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use itertools::Itertools;
-use mmq_tune::domain::{Candidate, Choice, Family, Kernel, Point, Stage, Value};
+use mmq_tune::domain::{Candidate, Family, Kernel, Point, Stage, Value};
 use mmq_tune::upstream::Tree;
 
 use super::cuda::on_test_cuda;
 use super::patches::patched;
 use super::support::*;
-use crate::support::model_gpu::{ModelGpu, job_on, target};
+use crate::support::model_gpu::{ModelGpu, conditions, job_on, rules, target, values};
 use crate::support::patches::assert_is_small;
 
 /// Leaves MMVQ the kernels of q4_K, which the test's patch tunes, and of q8_0, which it does not.
@@ -77,7 +77,10 @@ fn a_sweep_for_generation_times_every_block_and_reports_the_bandwidth() {
     // Two matrices of 3072 x 2048 weights, at 144 bytes per 256.
     let [us, gbps] = ["base_us", "base_gbps"].map(|column| at("MUL_MAT_GLU", "1")[column].parse::<f64>().unwrap());
     assert!((us * gbps * 1e3 / (2.0 * 3072.0 * 2048.0 * 144.0 / 256.0) - 1.0).abs() < 1e-3);
-    has(&read(out.join("report.md")), &["## Generation and small batches", "### MMVQ's blocks", "generation.svg"]);
+    has(
+        &read(out.join("report.md")),
+        &["## Generation and small batches", "MMVQ for n = 1, fused: 1 warp on 8 rows", "generation.svg"],
+    );
     assert_is_small("mmvq.patch", &read(out.join("mmvq.patch")));
     tool_in(&folder, "apply out --llama-cpp .").ok();
     has(&tool_in(&folder, "check --llama-cpp .").ok().out, &["the tree has its rules of mmvq.patch"]);
@@ -86,8 +89,8 @@ fn a_sweep_for_generation_times_every_block_and_reports_the_bandwidth() {
 /// MMVQ takes 2 µs per token, `mmq-few` takes `few_us` per group of eight, and MMQ 17 µs.
 fn few_time(few_us: f64) -> impl Fn(&Point, Candidate, Stage) -> Option<f64> + Sync {
     move |point, launch, _| match launch {
-        Candidate::Mmvq(_) | Candidate::Kernel(Kernel::Mmvq) => Some(2.0 * f64::from(point.n)),
-        Candidate::Kernel(_) => Some(few_us * f64::from(point.n.div_ceil(8))),
+        Candidate::Kernel(Kernel::Mmvq, _) => Some(2.0 * f64::from(point.n)),
+        Candidate::Kernel(..) => Some(few_us * f64::from(point.n.div_ceil(8))),
         _ => Some(if point.n <= 24 { 17.0 } else { 100.0 }),
     }
 }
@@ -98,14 +101,15 @@ fn mmq_few_starts_and_ends_where_it_beats_the_kernels_beside_it() {
     let target = target(&tree, "sm_90");
     let models = "--types q4_K --model Llama-3-8B --model Qwen3-30B-A3B --ubatch 1-32*2,24";
     let job = job_on(&tree, &target, &format!("{models} --levers few"));
-    let rules = |few_us: f64| ModelGpu::new(&target, &few_time(few_us)).sweep(&job).tuning.rules;
-    let (fast, slow) = (rules(3.0), rules(11.0));
-    assert_eq!(fast[&Choice::FewStart].value, Value::FromTokens(2));
-    assert_eq!(slow[&Choice::FewStart].value, Value::FromTokens(6));
-    assert!(!fast.contains_key(&Choice::FewToMmq));
-    for choice in [Choice::FewToMmq, Choice::MoeFewToMmq] {
-        assert_eq!(slow[&choice].describe_conditions(), "n ≥ 9", "{slow:?}");
+    let tuning = |few_us: f64| ModelGpu::new(&target, &few_time(few_us)).sweep(&job).tuning;
+    let (fast, slow) = (tuning(3.0), tuning(11.0));
+    assert_eq!([values(&fast, "few-start"), values(&slow, "few-start")], [[Value(2, 0)], [Value(6, 0)]]);
+    assert!(rules(&fast, "few-to-mmq").is_empty());
+    for knob in ["few-to-mmq", "moe-few-to-mmq"] {
+        assert_eq!(conditions(&slow, knob), ["n ≥ 9"], "{slow:?}");
     }
+    // MMQ takes 100 µs past n = 24.
+    assert_eq!([conditions(&fast, "few-channels"), conditions(&slow, "few-channels")], [["n ≤ 128"], ["n ≤ 64"]]);
 }
 
 #[test]

@@ -89,7 +89,7 @@ cudaError_t launch(const void * function, const dim3 grid, const dim3 block, voi
     } else if (is("mul_mat_vec_q")) {
         the_gpu().spend(2.0 + 1e-3 * grid.x * grid.y * block.y);
     } else {
-        the_gpu().spend(is("dequantize_block") ? 2.0 + 2e-4 * grid.x : 2.0);
+        the_gpu().spend(is("dequantize_") ? 2.0 + 2e-4 * grid.x : 2.0);
     }
     return cudaSuccess;
 }

@@ -1,12 +1,14 @@
-//! Reads the lines of a journal of format 1 as today's records.
+//! Reads the lines of a journal of an earlier format as today's records.
 //!
-//! Only its jobs differ: a model's shapes were points at n = 1, and a guard was a flag. The digests by which its
-//! `done` lines name a job therefore differ too.
+//! Only their jobs differ. In format 1, a model's shapes were points at n = 1, and a guard was a flag. In format 2,
+//! a carried rule had another form. The digests by which their `done` lines name a job therefore differ too.
 
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 
+use super::earlier_changes;
 use super::record::{FORMAT, Header};
 use super::{Job, Record};
 use crate::digest::digest;
@@ -37,17 +39,33 @@ struct OldWorkload {
     notes: Vec<String>,
 }
 
-#[derive(Default)]
+/// A digest is of the keys in the order in which they were written.
+#[derive(Deserialize)]
+struct AsWritten {
+    job: JobAsWritten,
+}
+
+#[derive(Deserialize)]
+struct JobAsWritten {
+    strategy: Box<RawValue>,
+}
+
 pub struct Reader {
-    /// Today's digest of each job and type, by the one that format 1 had.
+    format: u32,
+    /// Today's digest of each job and type, by the one that it had then.
     digests: HashMap<String, String>,
 }
 
 impl Reader {
+    pub fn new(format: u32) -> Reader {
+        Reader { format, digests: HashMap::new() }
+    }
+
     pub fn record(&mut self, line: &[u8]) -> serde_json::Result<Record> {
         let is_job = line.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\"job\""));
         if is_job {
-            return self.job(line).map(Record::Job);
+            return if self.format == 1 { self.job_of_format_1(line) } else { self.job_of_format_2(line) }
+                .map(Record::Job);
         }
         Ok(match Record::from_line(line)? {
             Record::Header(header) => Record::Header(Header { format: FORMAT, ..header }),
@@ -59,7 +77,19 @@ impl Reader {
         })
     }
 
-    fn job(&mut self, line: &[u8]) -> serde_json::Result<Job> {
+    fn job_of_format_2(&mut self, line: &[u8]) -> serde_json::Result<Job> {
+        let mut fields = serde_json::from_slice::<serde_json::Value>(line)?["job"].take();
+        let AsWritten { job: JobAsWritten { strategy: old_strategy } } = serde_json::from_slice(line)?;
+        fields.pointer_mut("/strategy/carried").into_iter().for_each(earlier_changes::upgrade);
+        let job: Job = serde_json::from_value(fields)?;
+        for &ty in &job.workload.types {
+            let old_digest = digest(serde_json::to_vec(&(&job.policy, &old_strategy, job.workload.of_type(ty))));
+            self.digests.insert(old_digest, job.digest(ty));
+        }
+        Ok(job)
+    }
+
+    fn job_of_format_1(&mut self, line: &[u8]) -> serde_json::Result<Job> {
         let mut fields = serde_json::from_slice::<serde_json::Value>(line)?["job"].take();
         let old: OldWorkload = serde_json::from_value(fields.get("workload").cloned().unwrap_or_default())?;
         fields["workload"] = serde_json::to_value(Workload::default())?;
