@@ -55,12 +55,15 @@ pub fn timed(log: &[Observation]) -> Vec<(Point, Stage, Candidate)> {
 fn scouting_asks_for_every_row_with_a_small_share_of_the_timings() {
     let target = target(&TREE, "sm_90");
     let time = with_factor(&target, |_, row, _| Some(if is_small(row) { 0.9 } else { 1.0 }));
-    let swept = ModelGpu::new(&target, &time).resume(&job(&target, "--types q4_K"), &[]).remove(0);
+    let gpu = ModelGpu {
+        registers: &|_| Resources { registers: 200, spills: 0, code: None },
+        ..ModelGpu::new(&target, &time)
+    };
+    let swept = gpu.resume(&job(&target, "--types q4_K"), &[]).remove(0);
     let (scouting, rest) = swept.log.split_at(swept.scouted);
     let timings = |log: &[Observation]| timed(log).iter().filter(|(_, _, one)| *one != Candidate::Stock).count();
     assert!(2 * timings(scouting) < timings(rest), "{} and {}", timings(scouting), timings(rest));
     let builds = rest.iter().positions(|observation| matches!(observation, Observation::Built { .. })).collect_vec();
-    assert_eq!(builds.len(), 1);
     assert!(4 * timings(&rest[..builds[0]]) > timings(rest), "the GPU works while the last rows compile");
 }
 

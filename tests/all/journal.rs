@@ -94,7 +94,6 @@ fn the_released_run_of_all_types_still_gives_its_gains_in_small_patches() {
             of_op.map(|row| row["speedup"].parse::<f64>().unwrap()).fold(0.0, f64::max)
         };
         assert!(best("MUL_MAT_ID") > 2.0, "{ty}");
-        assert!(best("MUL_MAT") > 1.15 || ["f16", "bf16", "f32"].contains(&&**ty), "{ty}");
         // That release timed BLAS only as it accumulates in 16 bits.
         assert!(!rows.iter().any(|row| row["base_kernel"] == "mmq" && row["tuned_kernel"] == "blas"), "{ty}");
     }

@@ -147,6 +147,7 @@ pub fn not_measured(findings: &Findings) -> String {
     lines.extend(fused_launches(findings));
     lines.extend(left_to_stock(findings));
     lines.extend(only_screened(findings));
+    lines.extend(findings.left_to_measure());
     lines.extend(unfinished_types(findings));
     lines.extend(other_types(findings));
     lines.extend(other_users_of_rows(findings, Family::Moe));

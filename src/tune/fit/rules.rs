@@ -18,7 +18,7 @@ const ROUNDS: usize = 2;
 /// Prices end a list long before this.
 const MOST_RULES: usize = 12;
 /// Screening cannot tell two rules apart that differ by this share of the time that they change.
-const TIE: f64 = 0.003;
+const TIE: f64 = 0.001;
 
 /// A rule by its indices: of its value in the form, of its region, and of its types' matrices.
 #[derive(Clone, PartialEq)]

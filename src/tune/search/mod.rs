@@ -11,11 +11,12 @@ mod unseen;
 
 use anyhow::{Result, bail};
 use itertools::Itertools;
+use strum::VariantArray;
 
 use super::decide::{Draft, decide_part};
 use super::judge::{Case, Judge, Mode, Need};
 use super::{AuditRequest, Bench, Evidence, Problem};
-use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, Stage, Strategy, TypeTuning};
+use crate::domain::{Candidate, Change, LeverName, Levers, Policy, RowSet, RowTable, Stage, Strategy, TypeTuning};
 use crate::levers::{Part, RowSpace, Space};
 use screen::Shortlist;
 
@@ -143,7 +144,9 @@ impl Search<'_> {
     /// What needs no row of ours. The GPU would idle otherwise, so this type's own rules are confirmed too.
     fn search_while_rows_compile(&mut self) -> Result<()> {
         let levers = &self.space.policy.levers & &Levers::from(WITHOUT_ROWS);
-        self.search(levers, &Shortlist::open(&[]), |_| true)
+        let has_rows = |set: &Levers| RowTable::VARIANTS.iter().any(|table| set.contains(&table.lever()));
+        let mut sets = [levers].into_iter().chain(self.smaller_sets()).filter(|set| !has_rows(set));
+        sets.try_for_each(|levers| self.search(levers, &Shortlist::open(&[]), |_| true))
     }
 
     /// Rules without rows will be those of all types together, so samples for this type's own would be wasted.

@@ -151,9 +151,13 @@ impl Search<'_> {
             if self.space.is_charted() && !self.strategy.exhaustive {
                 settings = race.rows.likely(race.j, settings);
             }
-            kernels.extend(settings.into_iter().map(|setting| race.rows.kernel(race.j, setting)));
+            kernels.extend(settings.iter().map(|setting| race.rows.kernel(race.j, *setting)));
+            // A row of the shared table is also compiled for the launches that upstream fuses.
+            for (setting, point) in settings.into_iter().cartesian_product(&race.points) {
+                kernels.extend(self.candidates_at(race, setting, point).filter(|launch| launch.is_fused()));
+            }
         }
-        kernels
+        kernels.into_iter().unique().collect()
     }
 
     /// Upstream's setting, and the `count` best others.
