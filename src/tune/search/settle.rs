@@ -12,22 +12,28 @@ use crate::tune::decide::{Draft, decide_part};
 use crate::tune::judge::{Judge, Mode};
 use crate::turns;
 
-/// Samples for a later part can overturn an earlier one, which is rare.
-const MOST_PASSES: usize = 4;
-
-/// A loss on fresh shapes narrows a rule, which then needs fresh shapes again. After so many draws the rules stand.
+/// A loss on unseen shapes narrows a rule, which then needs unseen shapes again. After so many draws the rules stand.
 const MOST_DRAWS: usize = 6;
+/// Samples for a later part can overturn an earlier one, which is rare.
+const MOST_PASSES: usize = MOST_DRAWS + 4;
 
 /// Fits and confirms the rules of all types, tries them on shapes that they have never seen, and audits the patches.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
-    let mut tunings = confirm_all(searches)?;
-    for _ in 0..MOST_DRAWS {
-        if !on_each(searches, &tunings, Search::try_unseen_shapes)? {
+    for pass in 0..MOST_PASSES {
+        let Pass { tunings, has_measured } = confirm_all(searches)?;
+        let has_drawn = pass < MOST_DRAWS && on_each(searches, &tunings, Search::try_unseen_shapes)?;
+        if !has_measured && !has_drawn {
             break;
         }
-        tunings = confirm_all(searches)?;
     }
     audit::audit_all(searches)
+}
+
+/// The end of one pass through the parts.
+struct Pass {
+    /// One for each type.
+    tunings: Vec<TypeTuning>,
+    has_measured: bool,
 }
 
 /// Runs `step` for all types side by side. Says whether it says so for any.
@@ -40,25 +46,18 @@ fn on_each<'a>(
     Ok(answers.into_iter().collect::<Result<Vec<bool>>>()?.contains(&true))
 }
 
-/// Measures until the decision needs nothing more, and returns each type's tuning.
-fn confirm_all(searches: &mut [Search]) -> Result<Vec<TypeTuning>> {
+/// Measures until each part in turn needs nothing more.
+fn confirm_all(searches: &mut [Search]) -> Result<Pass> {
     let parts = searches.first().map_or(Vec::new(), |search| search.space.parts());
-    let mut fresh = Vec::new();
-    for _ in 0..MOST_PASSES {
-        fresh = vec![TypeTuning::STOCK; searches.len()];
-        let mut has_measured = false;
-        for part in &parts {
-            has_measured |= confirm_part(searches, part, &mut fresh)?;
-        }
-        has_measured |= on_each(searches, &fresh, confirm_challenge)?;
-        if !has_measured {
-            break;
-        }
+    let (mut fresh, mut has_measured) = (vec![TypeTuning::STOCK; searches.len()], false);
+    for part in &parts {
+        has_measured |= confirm_part(searches, part, &mut fresh)?;
     }
+    has_measured |= on_each(searches, &fresh, confirm_challenge)?;
     let against_standing = |(search, fresh): (&Search, &TypeTuning)| {
         Challenge::new(&[Judge::new(search.case(), Mode::Final)], fresh).tuning
     };
-    Ok(searches.iter().zip(&fresh).map(against_standing).collect())
+    Ok(Pass { tunings: searches.iter().zip(&fresh).map(against_standing).collect(), has_measured })
 }
 
 /// Adds `part` to `tunings`. Says whether that took more samples.

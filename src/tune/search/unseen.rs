@@ -57,7 +57,7 @@ impl Search<'_> {
     /// Points at which `tuning` changes something, of the kinds that the workload has. A type's first draw is the same
     /// in every run, and so is its second.
     fn draw_points(&self, tuning: &TypeTuning) -> Vec<Point> {
-        let seed = blake3::hash(format!("{} {}", self.problem.ty, self.evidence.draws.len()).as_bytes());
+        let seed = blake3::hash(format!("draw {} of {}", self.evidence.draws.len(), self.problem.ty).as_bytes());
         let mut random = Pcg64Mcg::from_seed(std::array::from_fn(|index| seed.as_bytes()[index]));
         let (case, examples) = (self.case(), self.problem.fitted.iter().copied().collect_vec());
         let is_changed = |point: &Point| {
