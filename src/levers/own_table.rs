@@ -67,11 +67,13 @@ pub fn add(
         cpp::in_builds_of_vendor(own.arch, &format!("if constexpr ({is_built}{has_row}) {{\n    {launch}\n}}"))
     };
     let launches = indented(&tables.iter().map(launch_if_built).join("\n"), "        ");
+    // The audit of a type without rows has the other types' rules, and so a file with no table.
+    let has_table = tables.iter().map(|own| own.arch.generation_test()).pad_using(1, |_| "false".into()).join(" || ");
     let fields = [
         ("NAME", &*which.to_string()),
         ("PURPOSE", purpose),
         ("SWITCH", &switch),
-        ("HAS_TABLE", &tables.iter().map(|own| own.arch.generation_test()).join(" || ")),
+        ("HAS_TABLE", &has_table),
         ("LAUNCHES", launches.trim_end()),
         ("PRECISION", if dialect.has_precision { ", GGML_PREC_Q8" } else { "" }),
     ];

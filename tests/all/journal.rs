@@ -50,14 +50,17 @@ fn a_merged_and_verified_journal_of_format_1_opens_whole() {
 }
 
 #[test]
-fn a_journal_of_format_2_opens_whole() {
-    let (folder, path) = (scratch(), repository("tests/fixtures/journal-v2.jsonl.zst"));
-    let run = mmq_tune::journal::Run::open(&path).unwrap();
-    assert_eq!((run.by_type.len(), run.verifications.len()), (3, 4));
-    run.save(folder.path()).unwrap();
-    let stored = String::from_utf8(zstd::decode_all(std::fs::File::open(path).unwrap()).unwrap()).unwrap();
-    let saved = read(folder.path().join("run.jsonl"));
-    assert!(stored.replacen("\"format\":2", "\"format\":3", 1).lines().sorted().eq(saved.lines().sorted()));
+fn journals_of_formats_2_and_3_open_whole() {
+    for (format, types, verifications) in [(2, 3, 4), (3, 2, 0)] {
+        let (folder, path) = (scratch(), repository(&format!("tests/fixtures/journal-v{format}.jsonl.zst")));
+        let run = mmq_tune::journal::Run::open(&path).unwrap();
+        assert_eq!((run.by_type.len(), run.verifications.len()), (types, verifications));
+        run.save(folder.path()).unwrap();
+        let stored = String::from_utf8(zstd::decode_all(std::fs::File::open(path).unwrap()).unwrap()).unwrap();
+        let (stored, saved) =
+            (stored.replacen("\"format\":2", "\"format\":3", 1), read(folder.path().join("run.jsonl")));
+        assert!(stored.lines().sorted().eq(saved.lines().sorted()), "{format}");
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use mmq_tune::upstream::{Target, Tree};
 use crate::support::*;
 
 /// Compiles and runs `program` beside `table`.
-fn run_with(table: &str, program: &str) -> Ran {
+pub fn run_with(table: &str, program: &str) -> Ran {
     let folder = scratch();
     std::fs::write(folder.path().join("mmq_config.rs"), table).unwrap();
     std::fs::write(folder.path().join("main.rs"), program).unwrap();
@@ -24,13 +24,6 @@ fn stock_table(tree: &Tree, arch: &str) -> String {
     let target = Target::new(tree, arch, arch.nominal_limits()).unwrap();
     let patcher = Patcher { tree, target: &target, tuning: &Tuning::new(), scope: TableScope::default() };
     rust_table::render(&[(patcher, &Run::open(&REPLAYED).unwrap().header)])
-}
-
-#[test]
-fn the_manuals_example_compiles_and_prints_what_the_manual_says() {
-    let page = read(repository("docs/rust-table.md"));
-    let block = |language: &str| page.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0;
-    assert_eq!(run_with(&read(repository("generated/sm_90/mmq_config.rs")), block("rust")).out, block("text"));
 }
 
 #[test]

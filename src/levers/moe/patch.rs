@@ -26,6 +26,7 @@ const RULE_PLACE: Anchor = Anchor::end_of("mmq.cu", "ggml_cuda_mul_mat_q_switch_
 const LAUNCH: Anchor = Anchor::in_function("mmq.cu", HOST, "ggml_cuda_mul_mat_q_switch_type(…);").nth(2, 2);
 
 /// What follows this block in the launcher is for stream-k, and instantiates up to two more kernels for each row.
+/// ggml 0.19 has no such block.
 const LAUNCH_OF_TILES: Anchor = Anchor::in_function("mmq.cuh", dialect::LAUNCH, "if (…!config.stream_k) {");
 const END_OF_LAUNCHER: Anchor = Anchor::end_of("mmq.cuh", dialect::LAUNCH);
 const WITHOUT_STREAM_K: &str = "\
@@ -110,7 +111,7 @@ pub fn width_anchors(dialect: Dialect) -> Vec<Anchor<'static>> {
 }
 
 pub fn row_anchors() -> Vec<Anchor<'static>> {
-    PLACES.anchors().into_iter().chain([LAUNCH, LAUNCH_OF_TILES]).collect()
+    PLACES.anchors().into_iter().chain([LAUNCH]).collect()
 }
 
 pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
@@ -152,7 +153,8 @@ pub fn edit(generations: &[Patcher], source: &mut Edited) -> Result<()> {
 }
 
 fn leave_out_unused_kernels(generations: &[Patcher], source: &mut Edited) -> Result<()> {
-    if !has_only_tiles(generations.iter().flat_map(|patcher| patcher.rows(RowTable::Moe)).map(|(_, row)| row)) {
+    let rows = generations.iter().flat_map(|patcher| patcher.rows(RowTable::Moe)).map(|(_, row)| row);
+    if !has_only_tiles(rows) || !source.has(LAUNCH_OF_TILES) {
         return Ok(());
     }
     source.insert_after_statement(LAUNCH_OF_TILES, WITHOUT_STREAM_K)?;

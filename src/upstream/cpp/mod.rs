@@ -208,8 +208,9 @@ pub fn closing_bracket(code: &str) -> Option<usize> {
 }
 
 fn tokens(text: &str) -> Vec<String> {
-    static TOKEN: LazyLock<Regex> =
-        LazyLock::new(|| regex(r"[0-9][A-Za-z0-9_']*|[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+)*|&&|\|\||<<|>>|[=!<>]=|\S"));
+    static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+        regex(r"[0-9][A-Za-z0-9_']*|[A-Za-z0-9_]+(?:::[A-Za-z0-9_]+|->\w+(?:\[\d\])?)*|&&|\|\||<<|>>|[=!<>]=|\S")
+    });
     TOKEN.find_iter(text).map(|token| token.as_str().to_owned()).collect()
 }
 

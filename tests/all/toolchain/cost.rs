@@ -26,8 +26,8 @@ fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone(
     let [stock, patched] = last_cost(&read(folder.path().join("out/run.jsonl")));
     let patch = read(folder.path().join("out/moe.patch"));
     let rows = patch.lines().filter(|line| line.starts_with("+    CASE(GGML_TYPE_Q4_K")).count() as u64;
-    // On this tree, a launch also names the kernel of the other fallback, and the one that sums the parts of stream-k.
-    assert!(rows > 0 && patched.0 - stock.0 == 3 * rows && patched.1 > stock.1, "{patched:?}");
+    // On this tree, a launch also names the kernel of the other fallback.
+    assert!(rows > 0 && patched.0 - stock.0 == 2 * rows && patched.1 > stock.1, "{patched:?}");
     has(&report(), &["Compile time", &format!("| +{} |", patched.0 - stock.0)]);
 
     tool_in(&folder, "emit out --levers moe-width").ok();

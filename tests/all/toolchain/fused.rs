@@ -11,7 +11,7 @@ fn time(point: &Point, launch: Candidate, _: Stage) -> Option<f64> {
     let Some(row) = launch.row() else { return Some(if point.n <= 24 { 1.0 } else { 1e6 }) };
     let factor = match (launch.is_fused() && row.setting.nthreads == 128, point.family()) {
         (false, _) => 1.0,
-        (true, Family::Dense) => 0.9,
+        (true, Family::Dense) => 0.7,
         (true, Family::Moe) if row.j <= 48 => 0.5,
         (true, Family::Moe) => 1.2,
     };

@@ -115,7 +115,8 @@ fn every_lever_works_beside_any_of_todays_patches_or_of_the_released_ones() {
         assert!(after.unreadable.is_empty(), "{what}: {:?}", after.unreadable);
         assert_eq!(before.standing, after.standing, "{what}");
         assert!(before.types.keys().all(|ty| before.stock(*ty, false) == after.stock(*ty, false)), "{what}");
-        let is_all_stock = subset == [Patch::Table] || (is_released && subset == [Patch::Few]);
+        let is_all_stock =
+            subset == [Patch::Dequantize] || (is_released && matches!(subset[..], [Patch::Table | Patch::Few]));
         assert_eq!(before.standing.values().all(|tuned| *tuned == TypeTuning::STOCK), is_all_stock, "{what}");
     }
 }
@@ -127,8 +128,8 @@ fn code_that_a_lever_cannot_read_stops_that_lever_alone() {
         ("mmq.cu", "return of_mean(", "return 1 + of_mean(", &["moe-width", "moe-rows"]),
         ("mmq-fused.cu", "J += 8", "J += 16", &["fused"]),
         ("mmq.cu", "op && n_experts == 0", "op && n_experts < 2", &["dispatch", "blas-type"]),
-        ("convert.cu", "nb % count == 0", "nb % count == 0 && nb > 64", &["dequantize"]),
-        ("mmvq-config-hopper.cuh", "Q4_K, 1,", "Q4_K, ONE,", &["mmvq"]),
+        ("convert-blas.cuh", "8*i < k", "8*i <= k", &["dequantize"]),
+        ("mmvq-config-hopper.cuh", "CASE(1, false", "CASE(ONE, false", &["mmvq"]),
         ("mmq-few.cu", "min_ncols > 0", "min_ncols > 1", &["few"]),
     ] {
         let folder = checkout(NEWEST_TREE);
@@ -193,9 +194,9 @@ fn in_one_hip_build_each_device_launches_what_its_own_run_says_and_another_what_
 fn a_tree_for_five_generations_compiles_for_each_vendors_at_once_without_a_warning() {
     let folder = shared_tree("sm_100");
     keep_small_batch_kernels(folder.path(), &[]);
-    compile_in_tree(folder.path(), &NVIDIA, &["mmq.cu", "convert.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"]);
+    compile_in_tree(folder.path(), &NVIDIA, &["mmq.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"]);
     assert_eq!(kernels_in(folder.path()), [16, 32]);
-    for unit in ["mmq.cu", "convert.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"] {
+    for unit in ["mmq.cu", "mmvq.cu", "mmq-fused.cu", "mmq-moe.cu"] {
         let mut compiler = gpu_compiler(folder.path(), &AMD);
         // Some of these invented bounds contradict each other.
         compiler.args(["-Wall", "-Werror", "-Wno-unused-function", "-Wno-tautological-overlap-compare"]);

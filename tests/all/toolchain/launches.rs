@@ -132,9 +132,9 @@ fn agree_with_patches(version: &str, run_folder: &Path, kernels: &[&str]) {
 }
 
 #[test]
-fn the_committed_table_knows_every_launch_of_the_patched_newest_tree() {
-    let kernels = ["mmvq fused", "few", "mmq128 ", "mmq32 fused", "blas"];
-    agree_with_patches(NEWEST_TREE, &repository("generated/sm_90"), &kernels);
+fn the_table_of_a_real_run_knows_every_launch_of_the_patched_newest_tree() {
+    let kernels = ["mmvq fused", "few", "mmq128 ", "mmq48 fused", "blas"];
+    agree_with_patches(NEWEST_TREE, &MEASURED, &kernels);
 }
 
 #[test]

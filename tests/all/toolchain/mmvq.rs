@@ -140,11 +140,11 @@ fn a_block_that_loses_on_few_rows_keeps_off_them_where_mmq_few_takes_the_models_
     }
 }
 
-/// The journal is a real one, so this holds our reading of the tree's thresholds against what an H100 ran.
+/// The journal is a real one, so this holds our reading of the tree's thresholds against what an H200 ran.
 #[test]
 fn the_kernel_that_plan_names_is_the_one_that_ran() {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
-    let run = mmq_tune::journal::Run::open(&repository("generated/sm_90")).unwrap();
+    let run = mmq_tune::journal::Run::open(&MEASURED).unwrap();
     let target = mmq_tune::upstream::Target::new(&tree, run.header.card.arch, run.header.card.limits).unwrap();
     let space = mmq_tune::levers::Space { target: &target, policy: &Default::default() };
     let observations = run.by_type.keys().flat_map(|ty| run.observations(*ty));

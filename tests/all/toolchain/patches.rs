@@ -45,7 +45,7 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         let patches = patches_for(folder.path(), arch);
         let fuses = [NEWER_TREE, NEWEST_TREE].contains(&version) && ["sm_90", "sm_120"].contains(&arch);
         let has_few = version == NEWEST_TREE && fuses;
-        let further = [version != OLD_TREE, version != OLD_TREE, fuses, has_few].map(usize::from);
+        let further = [version != OLD_TREE, fuses, has_few].map(usize::from);
         assert_eq!(patches.len(), 4 + further.iter().sum::<usize>(), "{version} {arch}");
         // Patches get in each other's way two at a time.
         for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
@@ -88,7 +88,7 @@ fn patches_for_a_crlf_checkout_apply_and_keep_its_line_ends() {
 }
 
 /// The files that the patches change or add, but for the slow `mmvq.cu`.
-const PATCHED_UNITS: [&str; 6] = ["mmq.cu", "mmq-moe.cu", "ggml-cuda.cu", "convert.cu", "mmvf.cu", "mmf.cu"];
+const PATCHED_UNITS: [&str; 5] = ["mmq.cu", "mmq-moe.cu", "ggml-cuda.cu", "mmvf.cu", "mmf.cu"];
 
 /// The J of the MMQ kernels in the object that was compiled last.
 pub fn kernels_in(checkout: &Path) -> Vec<u32> {
@@ -102,13 +102,27 @@ fn the_patched_newest_tree_compiles_for_cuda_and_gives_other_gpus_no_new_kernels
     let folder = patched(NEWEST_TREE, "sm_90");
     // Without q6_K, a function of mmq-few.cu would be unused, which is a warning.
     keep_small_batch_kernels(folder.path(), &["q4_K", "q6_K"]);
-    compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "convert.cu", "mmq-few.cu"]);
+    compile_in_tree(folder.path(), &["sm_90"], &["mmq.cu", "ggml-cuda.cu", "mmq-few.cu"]);
     for unit in ["mmq-moe.cu", "mmq-fused.cu"] {
         compile_in_tree(folder.path(), &["sm_80", "sm_90"], &[unit]);
         assert_eq!(kernels_in(folder.path()), [16, 32], "{unit}");
         compile_in_tree(folder.path(), &["sm_89"], &[unit]);
         assert!(kernels_in(folder.path()).is_empty(), "{unit}");
     }
+}
+
+/// That is what the audit of a type that never fuses is built from.
+#[test]
+fn rules_without_any_row_compile() {
+    let folder = checkout(NEWEST_TREE);
+    let tree = Tree::open(Some(folder.path())).unwrap();
+    let mut tuning = tuning_for(&tree, "sm_90");
+    tuning.values_mut().for_each(|own| own.rows.clear());
+    patches_of(&tree, &[(target(&tree, "sm_90"), tuning)])
+        .values()
+        .for_each(|text| apply_text(folder.path(), text, &[]));
+    compile_in_tree(folder.path(), &["sm_90"], &["mmq-fused.cu"]);
+    assert!(kernels_in(folder.path()).is_empty());
 }
 
 #[test]
@@ -162,7 +176,7 @@ fn a_patch_that_no_longer_fits_is_left_out_by_name_and_the_others_are_written() 
     .unwrap();
     has(
         &tool_in(&folder, "emit run --llama-cpp .").ok().out,
-        &["Left out the lever dense-width", "`ne1, ne1};`", "moe.patch", "dispatch.patch"],
+        &["Left out the lever dense-width", "`ne1, ne1};`", "moe.patch"],
     );
     assert!(!folder.path().join("run/dense.patch").exists());
     git_apply(&folder, "run/moe.patch");

@@ -115,24 +115,24 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
 }
 
 #[test]
-fn the_committed_run_is_what_emit_writes_from_its_journal_and_its_patches_are_small() {
-    let (folder, committed) = (scratch(), repository("generated/sm_90"));
-    run(command("emit --out").arg(folder.path()).arg(&committed).arg("--llama-cpp").arg(tree(NEWEST_TREE))).ok();
-    let names = |folder: &std::path::Path| {
-        std::fs::read_dir(folder)
-            .unwrap()
-            .map(|entry| entry.unwrap().file_name())
-            .filter(|name| !name.to_string_lossy().starts_with("run.jsonl"))
-            .collect::<std::collections::BTreeSet<_>>()
-    };
-    assert_eq!(names(folder.path()), names(&committed));
-    for name in names(&committed) {
-        assert!(
-            read(folder.path().join(&name)) == read(committed.join(&name)),
-            "{name:?} is outdated: run `mmq-tune emit generated/sm_90 --llama-cpp DIR`"
-        );
-    }
-    for (patch, text) in mmq_tune::emit::read_patches(&committed).unwrap() {
+fn a_real_run_has_small_patches_and_reports_its_unseen_shapes_and_what_they_narrowed() {
+    for (patch, text) in mmq_tune::emit::read_patches(&MEASURED).unwrap() {
         crate::support::patches::assert_is_small(&patch.file_name(), &text);
     }
+    let report = read(MEASURED.join("report.md"));
+    has(&report, &["**Checks.**", "39 points that they change were drawn", "1 of 39 points of earlier draws lost"]);
+    assert!(!report.contains("The best rules for these types together lack"));
+}
+
+#[test]
+fn a_run_that_lacks_samples_for_its_best_rules_says_what_is_left_to_measure() {
+    let folder = scratch();
+    let is_kept = |line: &&str| !(line.contains("\"stage\":\"confirm\"") && line.contains("\"mmvq-w"));
+    let journal: String = read(MEASURED.join("run.jsonl")).split_inclusive('\n').filter(is_kept).collect();
+    std::fs::write(folder.path().join("shard.jsonl"), journal).unwrap();
+    let line = format!("merge shard.jsonl --out merged --llama-cpp {}", tree(NEWEST_TREE).display());
+    let left = ["The best rules for these types together lack about", "timings, of q4_K, q6_K"];
+    has(&tool_in(&folder, &line).ok().out, &left);
+    has(&read(folder.path().join("merged/report.md")), &left);
+    assert!(!folder.path().join("merged/mmvq.patch").exists());
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use mmq_tune::upstream::small_batches::{FEW_BY_TYPE, MMVQ_BY_TYPE};
 use tempfile::TempDir;
@@ -21,6 +22,14 @@ pub const OLD_TREE: &str = "0.1.155";
 /// For code that is compiled and whose speed no test sees. Optimizing it takes a third of the compilers' time.
 pub const UNOPTIMIZED: [(&str, &str); 2] =
     [("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0"), ("CCC_OVERRIDE_OPTIONS", "#O0")];
+
+/// The outputs of a real run on the newest tree: Qwen3-30B-A3B as Q4_K_M on an H200.
+pub static MEASURED: LazyLock<PathBuf> = LazyLock::new(|| {
+    let (folder, journal) = (kept("measured"), repository("tests/fixtures/journal-v3.jsonl.zst"));
+    _ = std::fs::remove_dir_all(&folder);
+    run(command("emit --out").arg(&folder).arg(journal).arg("--llama-cpp").arg(tree(NEWEST_TREE))).ok();
+    folder
+});
 
 pub fn toolchains() -> PathBuf {
     std::env::var_os("MMQ_TUNE_TOOLCHAINS")
