@@ -239,3 +239,18 @@ fn from_takes_a_journal_of_the_first_release_and_drops_a_rule_that_no_fit_could_
     edit(edited.join("policy.json"), "\"value\": [\n              ", "\"value\": [7");
     has(&from(&edited), &["Kept 0 of", "Nothing changes"]);
 }
+
+#[test]
+fn from_takes_the_rules_of_format_2_under_todays_names() {
+    let folder = scratch();
+    tool_in(&folder, "sweep --replay --types q4_K --levers mmvq --out run").ok();
+    let path = folder.path().join("run/policy.json");
+    let mut policy: serde_json::Value = serde_json::from_str(&read(&path)).unwrap();
+    policy["changes"] = serde_json::json!({ "q4_K": [{ "rule": {
+        "choice": { "mmvq-block": { "tokens": { "exactly": 1 }, "fused": true } },
+        "rule": { "value": { "block": "w2r2" }, "when": [{ "quantity": "rows", "comparison": "at-least", "bound": 4096 }] },
+    } }] });
+    std::fs::write(path, policy.to_string()).unwrap();
+    has(&tool_in(&folder, "sweep --replay --from run --out out").ok().out, &["Kept 1 of the other run's 1 changes"]);
+    has(&read(folder.path().join("out/report.md")), &["MMVQ for n = 1, fused: 2 warps on 2 rows (rows ≥ 4096)"]);
+}

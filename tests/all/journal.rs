@@ -51,7 +51,7 @@ fn a_merged_and_verified_journal_of_format_1_opens_whole() {
 
 #[test]
 fn journals_of_formats_2_and_3_open_whole() {
-    for (format, types, verifications) in [(2, 3, 4), (3, 2, 0)] {
+    for (format, types, verifications) in [("2", 3, 4), ("3", 2, 0), ("3-verified", 2, 1)] {
         let (folder, path) = (scratch(), repository(&format!("tests/fixtures/journal-v{format}.jsonl.zst")));
         let run = mmq_tune::journal::Run::open(&path).unwrap();
         assert_eq!((run.by_type.len(), run.verifications.len()), (types, verifications));

@@ -26,6 +26,8 @@ pub static WIDTH: Knob = Knob {
         Bound::at_least(Quantity::Experts, &[128, 64, 32, 16]),
         Bound::at_most(Quantity::Experts, &[64, 128, 256]),
         Bound::at_least(Quantity::K, &[2048, 1024, 768]),
+        // Without stream-k, small experts make too few tiles to fill the GPU.
+        Bound::at_least(Quantity::Rows, &[4096, 2048]),
         Bound::at_most(Quantity::Fallback, &[0]),
     ],
     extra_n: &[],

@@ -69,7 +69,7 @@ fn a_whole_sweep_ends_in_a_table_that_compiles_in_the_tree_and_passes_check() {
     for row in rows {
         assert!(row["verdict"] == "faster" && row["tuned_row"].starts_with("t64"), "{row:?}");
     }
-    assert!(csv_rows(out.join("probes.csv")).iter().any(|row| row["tuned_kernel"] == "blas"));
+    has(&read(out.join("run.jsonl")), &["\"blas-bf16-v8\":[", "\"blas-bf16-x16\":["]);
     has(&read(out.join("report.md")), &["Other gfx1100 cards and gfx1101"]);
 
     let (tree, table) = (checkout(NEW_TREE), "mmq-config-rdna3.cuh");

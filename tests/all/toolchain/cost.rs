@@ -32,7 +32,7 @@ fn each_new_row_is_counted_and_the_report_shows_the_cost_of_these_patches_alone(
 
     tool_in(&folder, "emit out --levers moe-width").ok();
     assert!(!report().contains("Compile time"));
-    tool_in(&folder, "emit out --min-gain 99").ok();
+    std::fs::remove_file(folder.path().join("out/moe.patch")).unwrap();
     cost(&folder).fails(1, &["has no patch"]);
 }
 

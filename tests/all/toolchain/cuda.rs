@@ -43,7 +43,7 @@ fn gate_and_up_are_one_point_and_every_lever_for_them_ends_in_a_small_patch() {
             "{row:?}"
         );
     }
-    assert_eq!(tuned("MUL_MAT_GLU", "512")["tuned_blas"], "blas-bf16-v8");
+    assert_eq!(tuned("MUL_MAT_GLU", "512")["tuned_blas"], "blas-bf16-x16");
     // The audit has built the patched MMQ, and held what it launches against the rules.
     has(&read(out.join("report.md")), &["launches with all patches applied matched"]);
     for name in ["fused.patch", "dispatch.patch"] {

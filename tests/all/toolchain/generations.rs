@@ -108,7 +108,12 @@ fn every_lever_works_beside_any_of_todays_patches_or_of_the_released_ones() {
         let (before, what) = (stock_in(&folder), format!("{subset:?}, released: {is_released}"));
         for arch in ["sm_90", "sm_89", "gfx1100"] {
             let works = |stock: &Stock| levers::usable(&stock.bare, &target(stock, arch), &Policy::default());
-            assert_eq!(works(&before), works(&stock_in(tree(NEWEST_TREE))), "{what} {arch}");
+            let mut expected = works(&stock_in(tree(NEWEST_TREE)));
+            // That patch has stream-k fill the occupancy for any work, which leaves its lever nothing to do.
+            if is_released && subset.contains(&Patch::Table) && arch == "sm_90" {
+                expected.0.levers.remove(&mmq_tune::domain::LeverName::StreamK);
+            }
+            assert_eq!(works(&before), expected, "{what} {arch}");
         }
         add(&folder, &["sm_89", "gfx1100"], Patch::VARIANTS);
         let [before, after] = [&before, &stock_in(&folder)].map(|stock| target(stock, "sm_90"));

@@ -45,8 +45,8 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         let patches = patches_for(folder.path(), arch);
         let fuses = [NEWER_TREE, NEWEST_TREE].contains(&version) && ["sm_90", "sm_120"].contains(&arch);
         let has_few = version == NEWEST_TREE && fuses;
-        let further = [version != OLD_TREE, fuses, has_few].map(usize::from);
-        assert_eq!(patches.len(), 4 + further.iter().sum::<usize>(), "{version} {arch}");
+        let further = [version != OLD_TREE, version != OLD_TREE, fuses, has_few].map(usize::from);
+        assert_eq!(patches.len(), 3 + further.iter().sum::<usize>(), "{version} {arch}");
         // Patches get in each other's way two at a time.
         for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
             subset.iter().for_each(|patch| apply_text(folder.path(), patch, &[]));

@@ -107,5 +107,8 @@ fn the_rust_table_of_a_real_run_picks_what_its_patches_pick_on_the_newest_tree()
 fn the_manuals_example_compiles_and_prints_what_the_manual_says() {
     let page = read(repository("docs/rust-table.md"));
     let block = |language: &str| page.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0;
-    assert_eq!(crate::rust_table::run_with(&read(MEASURED.join("mmq_config.rs")), block("rust")).out, block("text"));
+    assert_eq!(
+        crate::rust_table::run_with(&read(MEASURED_DENSE.join("mmq_config.rs")), block("rust")).out,
+        block("text")
+    );
 }

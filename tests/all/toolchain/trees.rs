@@ -115,12 +115,12 @@ fn a_run_on_the_newest_tree_names_its_fused_launches_and_short_rows_veto_a_row()
 }
 
 #[test]
-fn a_real_run_has_small_patches_and_reports_its_unseen_shapes_and_what_they_narrowed() {
+fn real_runs_have_small_patches_and_report_their_unseen_shapes_and_what_those_narrowed() {
     for (patch, text) in mmq_tune::emit::read_patches(&MEASURED).unwrap() {
         crate::support::patches::assert_is_small(&patch.file_name(), &text);
     }
-    let report = read(MEASURED.join("report.md"));
-    has(&report, &["**Checks.**", "39 points that they change were drawn", "1 of 39 points of earlier draws lost"]);
+    let report = read(MEASURED_DENSE.join("report.md"));
+    has(&report, &["**Checks.**", "39 points that they change were drawn", "4 of 40 points of earlier draws lost"]);
     assert!(!report.contains("The best rules for these types together lack"));
 }
 
@@ -128,7 +128,7 @@ fn a_real_run_has_small_patches_and_reports_its_unseen_shapes_and_what_they_narr
 fn a_run_that_lacks_samples_for_its_best_rules_says_what_is_left_to_measure() {
     let folder = scratch();
     let is_kept = |line: &&str| !(line.contains("\"stage\":\"confirm\"") && line.contains("\"mmvq-w"));
-    let journal: String = read(MEASURED.join("run.jsonl")).split_inclusive('\n').filter(is_kept).collect();
+    let journal: String = read(MEASURED_DENSE.join("run.jsonl")).split_inclusive('\n').filter(is_kept).collect();
     std::fs::write(folder.path().join("shard.jsonl"), journal).unwrap();
     let line = format!("merge shard.jsonl --out merged --llama-cpp {}", tree(NEWEST_TREE).display());
     let left = ["The best rules for these types together lack about", "timings, of q4_K, q6_K"];

@@ -23,13 +23,16 @@ pub const OLD_TREE: &str = "0.1.155";
 pub const UNOPTIMIZED: [(&str, &str); 2] =
     [("NVCC_APPEND_FLAGS", "--Ofast-compile=max -O0"), ("CCC_OVERRIDE_OPTIONS", "#O0")];
 
-/// The outputs of a real run on the newest tree: Qwen3-30B-A3B as Q4_K_M on an H200.
-pub static MEASURED: LazyLock<PathBuf> = LazyLock::new(|| {
-    let (folder, journal) = (kept("measured"), repository("tests/fixtures/journal-v3.jsonl.zst"));
+/// The outputs of two real runs on the newest tree and an H200, as Q4_K_M: of Qwen3-30B-A3B, and of Llama-3-8B.
+pub static MEASURED: LazyLock<PathBuf> = LazyLock::new(|| emitted("journal-v3"));
+pub static MEASURED_DENSE: LazyLock<PathBuf> = LazyLock::new(|| emitted("journal-v3-verified"));
+
+fn emitted(fixture: &str) -> PathBuf {
+    let (folder, journal) = (kept(fixture), repository(&format!("tests/fixtures/{fixture}.jsonl.zst")));
     _ = std::fs::remove_dir_all(&folder);
     run(command("emit --out").arg(&folder).arg(journal).arg("--llama-cpp").arg(tree(NEWEST_TREE))).ok();
     folder
-});
+}
 
 pub fn toolchains() -> PathBuf {
     std::env::var_os("MMQ_TUNE_TOOLCHAINS")
