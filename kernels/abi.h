@@ -56,7 +56,7 @@ struct mt_launch {
     int32_t kernel;
     int32_t synchronizes;
     int32_t fused; // by MMQ
-    int32_t J; // 0 if no MMQ kernel ran
+    int32_t J;     // 0 if no MMQ kernel ran
     int32_t fallback;
     int32_t nthreads;
     int32_t occupancy;

@@ -272,7 +272,9 @@ static void build_graph() {
         float * products = (float *)o.products.data;
         ggml_tensor * gate = multiply(o.gate, x, products);
         ggml_tensor * up = multiply(o.up, x, products + ggml_nelements(gate));
-        const auto finished = [](ggml_tensor * product) { return summed(scaled(product, product->data), product->data); };
+        const auto finished = [](ggml_tensor * product) {
+            return summed(scaled(product, product->data), product->data);
+        };
         result = ggml_swiglu_split(o.tensors, finished(gate), finished(up));
         result->data = o.result();
     } else if (o.has_sum) {
