@@ -33,7 +33,7 @@ pub const OUR_MOE_WIDTH: Trace = Trace::Statement("ncols_opt = ncols_moe >");
 /// Whether the tree has an earlier release's lever `stream-k` merged for `arch`.
 pub fn fills_stream_k(tree: &Tree, arch: Arch) -> bool {
     const FACTOR: Anchor = Anchor::in_function("mmq.cuh", LAUNCH, "(@ ? config.occupancy : 1)");
-    Edited::new(tree).has(FACTOR.about(&arch.generation_test()))
+    [arch.generation_test(), arch.compiled_test()].iter().any(|test| Edited::new(tree).has(FACTOR.about(test)))
 }
 
 /// Where J is picked, and for how many columns.

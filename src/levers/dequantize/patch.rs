@@ -21,8 +21,8 @@ const CONVERSION: Anchor =
     Anchor::in_function(BACK_END, "ggml_cuda_mul_mat_cublas_impl", "traits::convert(src0->type)");
 /// Upstream's own launch shows the threads that its device function takes.
 const THREADS: [Anchor; 2] = [
-    Anchor::in_file("convert.cu", "dequantize_block_@<<<nb, 32, 0,"),
-    Anchor::in_file("convert.cu", "dequantize_block_@<<<nb, 64, 0,"),
+    Anchor::in_file("convert.cu", "dequantize_block_@<<<nb…32,"),
+    Anchor::in_file("convert.cu", "dequantize_block_@<<<nb…64,"),
 ];
 const DEVICE_FUNCTION: Anchor =
     Anchor::in_file("dequantize.cuh", "void dequantize_@(const void * vx, const int64_t …, dst_t * yy, const int tid)");

@@ -7,9 +7,9 @@ use itertools::Itertools;
 use super::cpp::Names;
 use super::knob::TypesOf;
 use super::{Knob, Patcher};
-use crate::domain::{Condition, QuantType, SharedRule, Value};
-use crate::upstream::Target;
+use crate::domain::{Condition, Patch, QuantType, SharedRule, Value};
 use crate::upstream::edit::indented;
+use crate::upstream::{Arch, Target};
 
 pub use read::{take_all_rules, take_rules, types_in};
 
@@ -43,6 +43,11 @@ impl Knob {
         }
     }
 
+    /// The rules of `table.patch` go with its rows, which a later GPU takes too when it runs this one's code.
+    fn gpu_test(&self, arch: Arch) -> String {
+        if self.name.patch() == Patch::Table { arch.compiled_test() } else { arch.host_test() }
+    }
+
     /// The cases of all `generations`, with no newline at the end. `None` if none of them has a rule here.
     pub(super) fn cases_of_all(&self, generations: &[Patcher]) -> Option<String> {
         let cases = generations.iter().filter_map(|patcher| self.cases(patcher)).join("\n");
@@ -56,7 +61,7 @@ impl Knob {
             rules.reverse();
         }
         let is_common = |condition: &&Condition| rules.iter().all(|shared| shared.rule.when.contains(condition));
-        let mut guard = vec![[&*target.arch.host_test()].iter().chain(site.kind).join(" && ")];
+        let mut guard = vec![[&*self.gpu_test(target.arch)].iter().chain(site.kind).join(" && ")];
         guard.extend(rules.first()?.rule.when.iter().filter(is_common).map(|common| site.names.test(*common)));
         if rules.iter().map(|shared| &shared.types).all_equal() && rules.len() > 1 {
             guard.extend(site.type_tests(target, &rules[0].types));

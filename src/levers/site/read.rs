@@ -110,9 +110,11 @@ impl Knob {
 impl Site {
     /// `None` unless all of `case` is this site's.
     fn read(&self, knob: &'static Knob, case: &Case, tree: &Tree) -> Option<Vec<StandingRule>> {
-        let (arch, mut rules) = (Arch::of_generation_test(case.tests[0])?, Vec::new());
+        let names_generation =
+            |test: &&str| Arch::of_generation_test(&test.replace("ggml_cuda_highest_compiled_arch(cc)", "cc"));
+        let (arch, mut rules) = (case.tests.iter().take(2).find_map(names_generation)?, Vec::new());
         for (tests, statement) in case.branches()? {
-            let (types, rule) = self.read_branch(arch, &tests, statement, tree)?;
+            let (types, rule) = self.read_branch(&knob.gpu_test(arch), &tests, statement, tree)?;
             rules.push(StandingRule { arch, types, knob, rule });
         }
         if self.lets_the_last_decide() {
@@ -121,15 +123,14 @@ impl Site {
         Some(rules)
     }
 
-    fn read_branch(&self, arch: Arch, tests: &[&str], statement: &str, tree: &Tree) -> Option<(Types, Rule)> {
+    fn read_branch(&self, gpu_test: &str, tests: &[&str], statement: &str, tree: &Tree) -> Option<(Types, Rule)> {
         let is_among = |test: &str, others: &[&str]| others.iter().any(|other| is_same_code(test, other));
         let numbers = numbers_in(statement);
         let number = |index: usize| numbers.get(index).copied().unwrap_or(0);
         let mut guesses = [Value::YES, Value(number(0), number(1))].into_iter();
         let mut rule = Rule::always(guesses.find(|value| is_same_code(&(self.statement)(*value), statement))?);
 
-        let host_test = arch.host_test();
-        let is_implied = |test: &&str| is_among(test, self.kind) || is_among(test, &joined_by_and(&host_test));
+        let is_implied = |test: &&str| is_among(test, self.kind) || is_among(test, &joined_by_and(gpu_test));
         let own_tests = tests.iter().copied().filter(|test| !is_implied(test));
         let (of_types, others): (Vec<&str>, Vec<&str>) = own_tests.partition(|test| test.contains("GGML_TYPE_"));
         for test in others {

@@ -58,7 +58,7 @@ fn rows(space: &Space, part: &Part, ty: QuantType) -> Option<(RowSet, Rows)> {
     if table == RowTable::Shared {
         rows = target.stock(ty, false).range(..=32).map(|(j, setting)| (*j, *setting)).chain(small(16)).collect();
         if space.allows(mmq_tune::domain::LeverName::StreamK) && target.matrix_cores {
-            rows.insert(32, Setting { occupancy: 2, stream_k: StreamK::Filled, ..rows[&32] });
+            rows.insert(32, Setting { occupancy: 2, stream_k: StreamK::On, ..rows[&32] });
         }
     }
     Some((RowSet { table, fallback: false }, rows))

@@ -159,7 +159,7 @@ fn a_new_caller_upstream_stops_the_levers_that_would_reach_it_by_name() {
         ("ggml_cuda_mul_mat_vec_q", LeverName::Mmvq, LeverName::Table),
         ("ggml_cuda_mul_mat_q", LeverName::MoeWidth, LeverName::Mmvq),
         ("ggml_cuda_should_use_mmq_few", LeverName::Few, LeverName::Table),
-        ("ggml_get_to_bf16_cuda", LeverName::Dequantize, LeverName::Table),
+        ("ggml_cuda_mul_mat_cublas", LeverName::Dequantize, LeverName::Table),
     ] {
         let folder = checkout(NEWEST_TREE);
         let text = format!("// {function}() is named here.\nvoid novel() {{\n    {function}(something);\n}}\n");
