@@ -16,7 +16,7 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
     tool("merge s3 s1 generated/sm_90-shard-4-of-4 s2 --out merged").ok();
     // A whole run also confirms the rules that its types share, so a figure may come from other samples.
     let (whole, merged) = (folder.path().join("whole"), folder.path().join("merged"));
-    for name in ["policy.json", "mmq_config.rs", "mmq-config-hopper.cuh", "moe.patch", "dense.patch"] {
+    for name in ["policy.json", "mmq_config.rs", "mmq-config-hopper.cuh", "table.patch", "moe.patch"] {
         assert!(read(whole.join(name)) == read(merged.join(name)), "{name}");
     }
     let [whole, merged] = [whole, merged].map(|run| csv_rows(run.join("results.csv")));
