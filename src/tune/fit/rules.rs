@@ -113,8 +113,9 @@ impl ListFit<'_> {
 
     /// The rule that pays most at `place`. Among those that tie with it, the simplest.
     fn best_at(&self, list: &[Listed], place: usize) -> Option<Offer> {
-        let open_costs = (0..self.matrices.len()).map(|ty| self.open_costs(ty, list, place)).collect_vec();
-        let in_region = |region: usize| self.offers_in(region, &open_costs);
+        let at_lines: Vec<_> =
+            (0..self.matrices.len()).into_par_iter().map(|ty| self.at_lines(ty, list, place)).collect();
+        let in_region = |region: usize| self.offers_in(region, &at_lines);
         let mut offers: Vec<Offer> = (0..self.regions.len()).into_par_iter().flat_map_iter(in_region).collect();
         // Two equal rules would be written as one, with a longer list of types.
         offers.retain(|offer| {
@@ -143,9 +144,22 @@ impl ListFit<'_> {
         costs
     }
 
+    /// What a rule at `place` would do at each line of a type, for each value in turn. Most of a fit's time goes to
+    /// summing these, so they lie side by side.
+    fn at_lines(&self, ty: usize, list: &[Listed], place: usize) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        for (line, before) in self.matrices[ty].lines.iter().zip(self.open_costs(ty, list, place)) {
+            effects.extend(line.with_value.iter().map(|after| match before.zip(*after) {
+                Some((before, after)) if after != before => Effect { saving: before - after, changed_cost: before },
+                _ => Effect::default(),
+            }));
+        }
+        effects
+    }
+
     /// For each value that pays in `region`.
-    fn offers_in(&self, region: usize, open_costs: &[Vec<Option<f64>>]) -> Vec<Offer> {
-        let by_type = self.matrices.iter().zip(open_costs).map(|(matrix, costs)| self.effects(matrix, region, costs));
+    fn offers_in(&self, region: usize, at_lines: &[Vec<Effect>]) -> Vec<Offer> {
+        let by_type = self.matrices.iter().zip(at_lines).map(|(matrix, lines)| self.effects(matrix, region, lines));
         let by_type = by_type.collect_vec();
         let offer = |value: usize| {
             let effects = by_type.iter().map(|by_value| by_value[value]).collect_vec();
@@ -157,15 +171,14 @@ impl ListFit<'_> {
     }
 
     /// For each value. `None` if the type may not have such a rule, or would be slower on the whole.
-    fn effects(&self, matrix: &Matrix, region: usize, open_costs: &[Option<f64>]) -> Vec<Option<Effect>> {
-        let mut effects = vec![Effect::default(); self.form.values.len()];
-        let Some(within) = &matrix.within[region] else { return vec![None; effects.len()] };
-        for (line, before) in within.iter().filter_map(|&line| Some((&matrix.lines[line], open_costs[line]?))) {
-            for (effect, after) in effects.iter_mut().zip(&line.with_value) {
-                if let Some(after) = after.filter(|after| *after != before) {
-                    effect.saving += before - after;
-                    effect.changed_cost += before;
-                }
+    fn effects(&self, matrix: &Matrix, region: usize, at_lines: &[Effect]) -> Vec<Option<Effect>> {
+        let values = self.form.values.len();
+        let Some(within) = &matrix.within[region] else { return vec![None; values] };
+        let mut effects = vec![Effect::default(); values];
+        for line in within {
+            for (effect, at_line) in effects.iter_mut().zip(&at_lines[line * values..][..values]) {
+                effect.saving += at_line.saving;
+                effect.changed_cost += at_line.changed_cost;
             }
         }
         let if_usable = |(effect, value): (Effect, _)| {

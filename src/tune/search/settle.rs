@@ -19,9 +19,11 @@ const MOST_PASSES: usize = MOST_DRAWS + 4;
 
 /// Fits and confirms the rules of all types, tries them on shapes that they have never seen, and audits the patches.
 pub fn settle(searches: &mut [Search]) -> Result<()> {
+    let types = searches.len();
     for pass in 0..MOST_PASSES {
         let Pass { tunings, has_measured } = confirm_all(searches)?;
-        let has_drawn = pass < MOST_DRAWS && on_each(searches, &tunings, Search::try_unseen_shapes)?;
+        let has_drawn =
+            pass < MOST_DRAWS && on_each(searches, &tunings, |search, tuning| search.try_unseen_shapes(tuning, types))?;
         if !has_measured && !has_drawn {
             break;
         }

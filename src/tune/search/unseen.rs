@@ -13,7 +13,9 @@ use crate::domain::{Candidate, Draw, Experts, MAX_SMALL_N, Point, Role, Routing,
 use crate::tune::judge::Need;
 use crate::tune::tuning_key;
 
-const POINTS_PER_DRAW: usize = 20;
+/// The types share their rules, and so share a draw: each gets its part of it, within the bounds.
+const POINTS_PER_DRAW: usize = 130;
+const POINTS_PER_TYPE: [usize; 2] = [5, 20];
 /// Few points are changed by a tuning of one narrow rule.
 const MOST_TRIES: usize = 2000;
 
@@ -29,13 +31,16 @@ const MOST_EXPERT_WEIGHTS: u64 = 800 << 20;
 
 impl Search<'_> {
     /// Says whether it has measured anything. It has not if `tuning` changes nothing, or has had its draw.
-    pub(super) fn try_unseen_shapes(&mut self, tuning: &TypeTuning) -> Result<bool> {
+    /// So many `types` draw together.
+    pub(super) fn try_unseen_shapes(&mut self, tuning: &TypeTuning, types: usize) -> Result<bool> {
         let has_grid = self.problem.workload.with_role(Role::Check).next().is_some();
         if !has_grid || tuning == self.case().standing() {
             return Ok(false);
         }
         if self.evidence.unseen_by(tuning).is_none() {
-            let draw = Draw { ty: self.problem.ty, tuning: tuning_key(tuning), points: self.draw_points(tuning) };
+            let points =
+                self.draw_points(tuning, (POINTS_PER_DRAW / types).clamp(POINTS_PER_TYPE[0], POINTS_PER_TYPE[1]));
+            let draw = Draw { ty: self.problem.ty, tuning: tuning_key(tuning), points };
             self.evidence.add(&self.bench.draw(draw)?);
         }
         let points = self.evidence.unseen_by(tuning).map_or(Vec::new(), |draw| draw.points.clone());
@@ -56,7 +61,7 @@ impl Search<'_> {
 
     /// Points at which `tuning` changes something, of the kinds that the workload has. A type's first draw is the same
     /// in every run, and so is its second.
-    fn draw_points(&self, tuning: &TypeTuning) -> Vec<Point> {
+    fn draw_points(&self, tuning: &TypeTuning, count: usize) -> Vec<Point> {
         let seed = blake3::hash(format!("draw {} of {}", self.evidence.draws.len(), self.problem.ty).as_bytes());
         let mut random = Pcg64Mcg::from_seed(std::array::from_fn(|index| seed.as_bytes()[index]));
         let (case, examples) = (self.case(), self.problem.fitted.iter().copied().collect_vec());
@@ -66,7 +71,7 @@ impl Search<'_> {
         };
         let is_fresh = |point: &Point| !self.problem.shapes.contains(&point.shape) && !self.evidence.is_drawn(point);
         let tries = (0..MOST_TRIES).filter_map(|_| point_like(*examples.choose(&mut random)?, &mut random));
-        tries.filter(|point| is_fresh(point) && is_changed(point)).unique().take(POINTS_PER_DRAW).collect()
+        tries.filter(|point| is_fresh(point) && is_changed(point)).unique().take(count).collect()
     }
 }
 
