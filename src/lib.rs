@@ -22,6 +22,7 @@ mod markdown;
 mod names;
 pub mod optimize;
 mod patterns;
+pub mod refine;
 mod shareable;
 pub mod sweep;
 pub mod tune;

@@ -1,5 +1,6 @@
 # Included after llama.cpp's project(), so that its own CMake files build the driver too.
 add_executable(mmq-tune-driver ${CMAKE_CURRENT_LIST_DIR}/driver.cpp)
-target_link_libraries(mmq-tune-driver PRIVATE llama)
+target_link_libraries(mmq-tune-driver PRIVATE llama ${CMAKE_DL_LIBS})
 target_compile_features(mmq-tune-driver PRIVATE cxx_std_17)
-set_target_properties(mmq-tune-driver PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+# A probe calls back into the driver.
+set_target_properties(mmq-tune-driver PROPERTIES ENABLE_EXPORTS ON RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)

@@ -7,6 +7,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::domain::{Patch, Policy, TypeTuning};
+use crate::levers::model_knobs::{KnobList, Offered};
 use crate::levers::{self, Stock};
 use crate::upstream::{Arch, Tree, lint};
 
@@ -18,6 +19,9 @@ pub struct Arguments {
     /// The GPUs whose levers are listed; the tables of all are checked
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "sm_90,gfx1100")]
     arch: Vec<Arch>,
+    /// A TOML file of your own knobs, to hold against the tree
+    #[arg(long, value_name = "FILE")]
+    knobs: Option<PathBuf>,
 }
 
 /// The levers that work on `stock`, and a line for each whose anchor has moved. That is no fault of the tree's.
@@ -34,14 +38,27 @@ fn levers_for(stock: &Stock, arch: Arch) -> Vec<String> {
     [working].into_iter().chain(merged).chain(left_out.iter().map(|lever| format!("{arch}: {lever}"))).collect()
 }
 
+fn knobs_for(offered: &Offered, arch: Arch) -> Vec<String> {
+    let names = offered.knobs.iter().map(|knob| format!("{} ({} values)", knob.name, knob.values.len())).join(", ");
+    let working = (!names.is_empty()).then(|| format!("{arch}: refine has these knobs: {names}"));
+    working.into_iter().chain(offered.left_out.iter().map(|unfit| format!("{arch}: {unfit}"))).collect()
+}
+
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let knobs = KnobList::new(&crate::refine::LEVERS, arguments.knobs.as_deref())?;
     let tree = Tree::find(arguments.llama_cpp.as_deref(), None)?;
     let lint = lint::lint(&tree)?;
     let stock = Stock::new(tree);
-    arguments.arch.iter().flat_map(|arch| levers_for(&stock, *arch)).try_for_each(super::say)?;
+    let mut has_unfit_knob = false;
+    for &arch in &arguments.arch {
+        let offered = knobs.offered(&stock.found, arch);
+        [levers_for(&stock, arch), knobs_for(&offered, arch)].concat().into_iter().try_for_each(super::say)?;
+        has_unfit_knob |= offered.left_out.iter().any(|unfit| unfit.patch == Patch::Knobs);
+    }
     lint.unchecked.iter().chain(&lint.faults).try_for_each(super::say)?;
     let unchecked =
         if lint.unchecked.is_empty() { String::new() } else { format!(", {} not checked", lint.unchecked.len()) };
     super::say(format!("{} tables, {} rows, {} faults{unchecked}", lint.tables, lint.rows, lint.faults.len()))?;
-    Ok(if lint.faults.is_empty() && lint.unchecked.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    let is_sound = lint.faults.is_empty() && lint.unchecked.is_empty() && !has_unfit_knob;
+    Ok(if is_sound { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

@@ -12,6 +12,7 @@ mod manual;
 mod merge;
 mod optimize;
 mod plan;
+mod refine;
 mod sweep;
 mod verify;
 
@@ -72,6 +73,11 @@ enum Command {
     /// Put a run's patches into a checkout, all or nothing, or take them out again
     #[command(after_help = "Example:\n  mmq-tune apply run --llama-cpp ~/llama.cpp --only table,moe")]
     Apply(apply::Arguments),
+    /// Tune attention, the delta net, MMVQ's prefetch or your own knobs on whole models, on top of a sweep
+    #[command(
+        after_help = "Examples:\n  mmq-tune refine run --model model.gguf\n  mmq-tune refine run --model Qwen3.6-35B-A3B --layers 8 --knobs knobs.toml"
+    )]
+    Refine(crate::refine::Options),
     /// Build llama.cpp stock and patched, and compare their logits and tokens per second
     #[command(after_help = "Example:\n  mmq-tune verify run --model model.gguf --model Qwen3-30B-A3B --layers 24")]
     Verify(crate::verify::Options),
@@ -112,6 +118,7 @@ pub fn main() -> ExitCode {
         Command::Compare(arguments) => compare::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Merge(arguments) => merge::run(arguments),
+        Command::Refine(options) => refine::run(options),
         Command::Verify(options) => verify::run(options),
         Command::Cost(arguments) => cost::run(arguments),
         Command::Cache(arguments) => cache::run(arguments),

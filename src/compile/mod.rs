@@ -14,6 +14,7 @@ mod rows;
 mod self_test;
 mod table;
 mod unit;
+pub mod variant;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

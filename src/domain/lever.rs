@@ -74,11 +74,32 @@ pub enum Patch {
     Dequantize,
     Mmvq,
     Few,
+    Attention,
+    DeltaNet,
+    Prefetch,
+    /// The user's own.
+    Knobs,
 }
 
 impl Patch {
+    pub const OF_SWEEP: [Patch; 8] = [
+        Patch::Table,
+        Patch::Moe,
+        Patch::Dense,
+        Patch::Fused,
+        Patch::Dispatch,
+        Patch::Dequantize,
+        Patch::Mmvq,
+        Patch::Few,
+    ];
+    pub const OF_REFINE: [Patch; 4] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Knobs];
+
     /// Those that change what MMQ itself launches.
     pub const OF_MMQ: [Patch; 4] = [Patch::Table, Patch::Moe, Patch::Dense, Patch::Fused];
+
+    pub fn is_of_sweep(self) -> bool {
+        Patch::OF_SWEEP.contains(&self)
+    }
 
     pub fn file_name(self) -> String {
         format!("{self}.patch")

@@ -126,7 +126,7 @@ impl TypeTuning {
     /// The patches in which it differs from `other`, in order.
     pub fn patches_unlike(&self, other: &TypeTuning) -> Vec<Patch> {
         let differs = |patch: &Patch| self.of_patches(|own| own == *patch) != other.of_patches(|own| own == *patch);
-        Patch::VARIANTS.iter().copied().filter(differs).collect()
+        Patch::OF_SWEEP.into_iter().filter(differs).collect()
     }
 
     /// Its lists of rules and sets of rows that `other` lacks.

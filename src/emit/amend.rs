@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::ownership::Found;
 use super::plots::{self, Plot};
 use super::{POLICY, PatchSet, REPORT, read, report};
+use crate::domain::Patch;
 use crate::files::write_atomically;
 use crate::patterns::regex;
 
@@ -18,6 +19,27 @@ pub fn check_report(folder: &Path) -> Result<()> {
 /// The same for the plot of tokens per second.
 pub fn check_plot(folder: &Path) -> Result<()> {
     Found::in_folder(folder)?.check_room(folder, &[Plot::Tokens.to_string()])
+}
+
+/// The same for the patches of `refine`.
+pub fn check_patches(folder: &Path) -> Result<()> {
+    Found::in_folder(folder)?.check_room(folder, &Patch::OF_REFINE.map(Patch::file_name))
+}
+
+/// Writes the patches of `refine` that `set` has, and removes the others.
+pub fn write_patches(set: PatchSet, folder: &Path) -> Result<()> {
+    check_patches(folder)?;
+    for patch in Patch::OF_REFINE {
+        let path = folder.join(patch.file_name());
+        match set.patches.get(&patch) {
+            Some(text) => {
+                add_to_list(folder, &patch.file_name()).and_then(|()| write_atomically(&path, text.as_bytes()))?
+            }
+            None if path.exists() => std::fs::remove_file(path)?,
+            None => {}
+        }
+    }
+    Ok(())
 }
 
 /// Writes the report and that plot. The patches and all other outputs stay.

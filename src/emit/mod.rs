@@ -11,6 +11,7 @@ mod generation;
 mod ownership;
 mod patch_set;
 mod plots;
+pub mod refined;
 mod report;
 pub mod rust_table;
 mod summary;

@@ -8,6 +8,7 @@ use super::Findings;
 use crate::domain::Patch;
 use crate::journal::Run;
 use crate::journal::cost::PatchCost;
+use crate::journal::refinement::{self, Latest};
 use crate::journal::verification::Verification;
 
 #[derive(Clone, Copy)]
@@ -29,6 +30,14 @@ impl<'run, 'patches> PatchSet<'run, 'patches> {
         let mut latest =
             current.rev().unique_by(|one| (&one.model, &one.settings, &one.card, &one.patches)).collect_vec();
         latest.reverse();
+        latest
+    }
+
+    /// The knobs that `refine` has tried, but for those whose patch was left out.
+    pub fn refined(self) -> Vec<Latest<'run>> {
+        let mut latest = refinement::latest(&self.run.refinements);
+        latest.retain(|one| self.generation.is_none_or(|name| name == one.of.arch.generation()));
+        latest.retain(|one| one.refined.rules.is_empty() || self.patches.contains_key(&one.refined.knob.patch));
         latest
     }
 

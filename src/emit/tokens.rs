@@ -31,9 +31,11 @@ pub fn logits(Logits { error, stock_error, tolerance, .. }: Logits) -> String {
     )
 }
 
-pub fn backend_ops(BackendOps { types, passed, total, .. }: &BackendOps) -> String {
-    let types = if types.len() > 6 { format!("{} types", types.len()) } else { itertools::join(types, ", ") };
-    format!("test-backend-ops passes {passed} of its {total} tests of matmuls in {types}")
+pub fn backend_ops(BackendOps { types, operations, passed, total, .. }: &BackendOps) -> String {
+    let named = if types.len() > 6 { format!("{} types", types.len()) } else { itertools::join(types, ", ") };
+    let matmuls = (!types.is_empty()).then(|| format!("matmuls in {named}"));
+    let all = itertools::join(matmuls.iter().chain(operations), " and of ");
+    format!("test-backend-ops passes {passed} of its {total} tests of {all}")
 }
 
 pub const USE_COLUMNS: [&str; 5] = ["Use", "Result", "NMSE", "MiB stock", "MiB patched"];

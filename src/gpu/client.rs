@@ -32,7 +32,7 @@ pub struct Client {
     timeout: Duration,
     /// That of `process`.
     allowance: Allowance,
-    process: Option<Process>,
+    process: Option<Process<Reply>>,
 }
 
 impl Client {
@@ -42,7 +42,7 @@ impl Client {
 
     /// Fails only if no worker can be started.
     pub fn run(&mut self, task: &Task) -> Result<Answer> {
-        let has_room = |process: &Process| {
+        let has_room = |process: &Process<Reply>| {
             Sizes::now(process.id()).is_some_and(|sizes| self.allowance.permits(process.started.elapsed(), sizes))
         };
         let mut process = self.process.take().filter(has_room).map_or_else(|| self.start(), Ok)?;
@@ -74,7 +74,7 @@ impl Client {
         }
     }
 
-    fn start(&mut self) -> Result<Process> {
+    fn start(&mut self) -> Result<Process<Reply>> {
         self.allowance = Allowance::default();
         let mut process = Process::spawn(&self.setup.visibility, &self.library_dirs)?;
         process.begin(&Purpose::Measure(self.setup.clone()), START_TIMEOUT).map_err(|reason| {

@@ -21,4 +21,5 @@ mod visibility;
 pub mod worker;
 
 pub use devices::Device;
+pub use process::Process;
 pub use visibility::{ONLY_DEVICE, Visibility};

@@ -1,37 +1,59 @@
-//! One worker process: its pipes, its log, and how it ended.
+//! One process that runs kernels and answers in lines of JSON: its pipes, its log, and how it ended.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
-use std::process::{Child, ChildStdin, Stdio};
+use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::protocol::{Purpose, Reply};
 use super::{Visibility, environment};
 
-pub struct Process {
+pub struct Process<R> {
     child: Child,
     tasks: ChildStdin,
-    replies: Receiver<Reply>,
+    replies: Receiver<R>,
     log: File,
     pub started: Instant,
 }
 
-impl Process {
-    pub fn spawn(gpu: &Visibility, library_dirs: &[PathBuf]) -> Result<Process> {
+impl Process<Reply> {
+    /// A worker.
+    pub fn spawn(gpu: &Visibility, library_dirs: &[PathBuf]) -> Result<Process<Reply>> {
+        let mut command = environment::command(&std::env::current_exe()?, gpu, None, library_dirs)?;
+        command.arg("worker");
+        Process::start(command)
+    }
+
+    /// Tells a new worker what it is for, and waits until it is ready. An error reads on from "the worker".
+    pub fn begin(&mut self, purpose: &Purpose, timeout: Duration) -> Result<(), String> {
+        self.send(purpose);
+        match self.receive(timeout)? {
+            Reply::CannotStart(error) => Err(format!("says: {error}")),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn send(&mut self, message: &impl Serialize) {
+        _ = serde_json::to_string(message).map(|line| self.send_line(&line));
+    }
+}
+
+impl<R: DeserializeOwned + Send + 'static> Process<R> {
+    pub fn start(mut command: Command) -> Result<Process<R>> {
         let log = tempfile::tempfile()?;
-        let mut child = environment::command(&std::env::current_exe()?, gpu, None, library_dirs)?
-            .arg("worker")
+        let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(log.try_clone()?)
             .spawn()
-            .context("cannot start the worker")?;
+            .with_context(|| format!("cannot start {}", command.get_program().display()))?;
         let (tasks, output) = child.stdin.take().zip(child.stdout.take()).context("the worker has no pipes")?;
         let (sender, replies) = channel();
         std::thread::spawn(move || {
@@ -45,21 +67,12 @@ impl Process {
         self.child.id()
     }
 
-    /// Tells a new worker what it is for, and waits until it is ready. An error reads on from "the worker".
-    pub fn begin(&mut self, purpose: &Purpose, timeout: Duration) -> Result<(), String> {
-        self.send(purpose);
-        match self.receive(timeout)? {
-            Reply::CannotStart(error) => Err(format!("says: {error}")),
-            _ => Ok(()),
-        }
+    /// A process that cannot be written to is dead, which the next `receive` reports.
+    pub fn send_line(&mut self, line: &str) {
+        _ = self.tasks.write_all(format!("{line}\n").as_bytes());
     }
 
-    /// A worker that cannot be written to is dead, which the next `receive` reports.
-    pub fn send(&mut self, message: &impl Serialize) {
-        _ = serde_json::to_string(message).map(|line| self.tasks.write_all((line + "\n").as_bytes()));
-    }
-
-    pub fn receive(&mut self, timeout: Duration) -> Result<Reply, String> {
+    pub fn receive(&mut self, timeout: Duration) -> Result<R, String> {
         self.replies.recv_timeout(timeout).map_err(|error| match error {
             RecvTimeoutError::Timeout => format!("hung for {} s", timeout.as_secs()),
             RecvTimeoutError::Disconnected => {
@@ -73,7 +86,9 @@ impl Process {
             }
         })
     }
+}
 
+impl<R> Process<R> {
     pub fn end_and_read_log(&mut self) -> String {
         self.end();
         let mut log = Vec::new();
@@ -87,7 +102,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl<R> Drop for Process<R> {
     fn drop(&mut self) {
         self.end();
     }

@@ -46,6 +46,8 @@ pub fn merge(runs: Vec<Named>) -> Result<Run> {
         let Named { name: other_name, run: mut other } = card?;
         let checked = merged.cards().try_for_each(|earlier| check_cards(earlier, &other));
         checked.with_context(|| format!("cannot merge {name} with {other_name}"))?;
+        merged.of_models.append(&mut other.of_models);
+        merged.refinements.append(&mut other.refinements);
         merged.verifications.append(&mut other.verifications);
         merged.costs.append(&mut other.costs);
         merged.others.push(other);

@@ -6,6 +6,7 @@ pub mod earlier_changes;
 pub mod file;
 pub mod merge;
 pub mod record;
+pub mod refinement;
 mod run;
 mod shard;
 pub mod uses;

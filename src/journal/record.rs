@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Shard;
 use super::cost::PatchCost;
+use super::refinement::Refinement;
 use super::verification::Verification;
 use crate::digest::digest;
-use crate::domain::{Batch, Observation, Policy, QuantType, Strategy, Workload, is_default};
+use crate::domain::{Batch, ModelObservation, Observation, Policy, QuantType, Strategy, Workload, is_default};
 use crate::shareable;
 use crate::upstream::{Arch, Commit, Limits, Sources};
 
@@ -116,6 +117,8 @@ pub enum Record {
         job: String,
         gpu_seconds: f32,
     },
+    OfModel(ModelObservation),
+    Refined(Refinement),
     Verified(Verification),
     Cost(PatchCost),
     /// In a merged journal: the jobs and samples that follow are this card's.
@@ -148,9 +151,9 @@ impl Record {
     /// The type that it is about, if it is about one.
     pub fn ty(&self) -> Option<QuantType> {
         match self {
-            Record::Header(_) | Record::Job(_) | Record::Verified(_) | Record::Cost(_) | Record::OtherCard(_) => None,
             Record::Done { ty, .. } => Some(*ty),
             Record::Observed(observation) => Some(observation.ty()),
+            _ => None,
         }
     }
 }

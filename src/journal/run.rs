@@ -11,8 +11,9 @@ use super::cost::PatchCost;
 use super::earlier;
 use super::file::{self, FILE_NAME};
 use super::record::{FORMAT, Header, Job, Record};
+use super::refinement::{self, Refinement};
 use super::verification::Verification;
-use crate::domain::{Observation, QuantType};
+use crate::domain::{ModelObservation, Observation, QuantType};
 use crate::upstream::{Sources, Tree};
 
 /// A job with the most points that a sweep takes is shorter than this.
@@ -27,6 +28,10 @@ pub struct Run {
     pub jobs: Vec<Job>,
     /// In the order of the file.
     pub by_type: BTreeMap<QuantType, Vec<Record>>,
+    /// Oldest first.
+    pub of_models: Vec<ModelObservation>,
+    /// Oldest first.
+    pub refinements: Vec<Refinement>,
     /// Oldest first.
     pub verifications: Vec<Verification>,
     /// Oldest first.
@@ -104,6 +109,8 @@ impl Run {
             header,
             jobs: Vec::new(),
             by_type: BTreeMap::new(),
+            of_models: Vec::new(),
+            refinements: Vec::new(),
             verifications: Vec::new(),
             costs: Vec::new(),
             others: Vec::new(),
@@ -115,6 +122,8 @@ impl Run {
 
     pub fn push(&mut self, record: Record) {
         match (record, self.others.last_mut()) {
+            (Record::OfModel(observation), _) => self.of_models.push(observation),
+            (Record::Refined(refinement), _) => self.refinements.push(refinement),
             (Record::Verified(verification), _) => self.verifications.push(verification),
             (Record::Cost(cost), _) => self.costs.push(cost),
             (Record::OtherCard(header), _) => self.others.push(Run::new(header)),
@@ -155,6 +164,8 @@ impl Run {
                 && own.by_type.iter().all(|(ty, records)| other.records(*ty).starts_with(records))
         };
         self.cards().all(|own| other.cards().any(|other| has(own, other)))
+            && self.of_models.iter().all(|one| other.of_models.contains(one))
+            && self.refinements.iter().all(|one| other.refinements.contains(one))
     }
 
     /// Whether `other` has all that this run has, as it does if it went on from this one.
@@ -186,6 +197,8 @@ impl Run {
             run.jobs.iter().try_for_each(|job| put(&Record::Job(job.clone())))?;
             run.by_type.values().flatten().try_for_each(&mut put)?;
         }
+        self.of_models.iter().try_for_each(|observation| put(&Record::OfModel(observation.clone())))?;
+        self.refinements.iter().try_for_each(|refinement| put(&Record::Refined(refinement.clone())))?;
         self.verifications.iter().try_for_each(|verification| put(&Record::Verified(verification.clone())))?;
         self.costs.iter().try_for_each(|cost| put(&Record::Cost(cost.clone())))?;
         Ok(text)
@@ -214,10 +227,11 @@ impl Run {
         !pending.any(|ty| done_earlier.contains(&ty))
     }
 
-    /// The measured files that the GPUs of its cards read in `tree`.
+    /// The measured files that the GPUs of its cards read in `tree`, and those that `refine` has rules for.
     pub fn sources_in(&self, tree: &Tree) -> Sources {
         let of_card = |Run { header, .. }: &Run| header.sources.read_by(header.card.arch, tree).kernel_files;
-        Sources { kernel_files: self.cards().flat_map(of_card).collect(), ..self.header.sources.clone() }
+        let refined = refinement::latest(&self.refinements).into_iter().flat_map(|one| one.of.files.clone());
+        Sources { kernel_files: refined.chain(self.cards().flat_map(of_card)).collect(), ..self.header.sources.clone() }
     }
 
     pub fn records(&self, ty: QuantType) -> &[Record] {

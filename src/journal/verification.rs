@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::uses::TriedUse;
@@ -57,7 +58,11 @@ pub struct Verification {
 /// The patched build in the tree's `test-backend-ops`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackendOps {
+    /// Of the matmuls.
     pub types: Vec<QuantType>,
+    /// Beside those.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub operations: Vec<String>,
     pub passed: u32,
     pub total: u32,
     /// The first of those that failed.
@@ -95,8 +100,18 @@ pub struct Test {
     /// `None` for generation.
     pub ubatch: Option<u32>,
     pub tokens: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deep: Option<Deep>,
     pub stock: Vec<f32>,
     pub patched: Vec<f32>,
+}
+
+/// What is in the context before a test, where that differs from the other tests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Deep {
+    pub depth: u32,
+    /// The types of its keys and its values.
+    pub cache: [QuantType; 2],
 }
 
 /// One side's speed in one test.
@@ -121,7 +136,7 @@ impl Verification {
             let [_, patched] = test.speeds();
             Speed { ubatch: test.ubatch, tokens_per_second: patched }
         };
-        self.tests.iter().map(speed).collect()
+        self.tests.iter().filter(|test| test.deep.is_none()).map(speed).collect()
     }
 
     /// Whether it measured some or all of these patch files.
@@ -162,14 +177,26 @@ impl Test {
         [&self.stock, &self.patched].map(|side| stats::mean(side.iter().map(|speed| f64::from(*speed).ln())).exp())
     }
 
-    /// As llama-bench calls it: `pp2048`, `tg64`.
+    /// As llama-bench calls it: `pp2048`, `tg64 @ d32768`.
     pub fn name(&self) -> String {
-        format!("{}{}", if self.ubatch.is_some() { "pp" } else { "tg" }, self.tokens)
+        let deep = |deep: Deep| format!(" {deep}");
+        format!(
+            "{}{}{}",
+            if self.ubatch.is_some() { "pp" } else { "tg" },
+            self.tokens,
+            self.deep.map_or(String::new(), deep)
+        )
     }
 }
 
 impl std::fmt::Display for Test {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}{}", self.name(), self.ubatch.map_or(String::new(), |ubatch| format!(", ubatch {ubatch}")))
+    }
+}
+
+impl std::fmt::Display for Deep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "@ d{}, {} cache", self.depth, self.cache.iter().dedup().join(" and "))
     }
 }

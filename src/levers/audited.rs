@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
-use strum::VariantArray;
 
 use super::{Patcher, dispatch, lever_of, usable};
 use crate::domain::{Patch, Policy};
@@ -18,7 +17,7 @@ pub struct Audited<'a> {
 
 impl<'a> Patcher<'a> {
     pub fn audited(&self) -> Result<Audited<'a>> {
-        let mut source = self.edited(Patch::VARIANTS)?;
+        let mut source = self.edited(&Patch::OF_SWEEP)?;
         let mut rebuilt: BTreeSet<String> = source.changed.keys().cloned().collect();
         for predicate in dispatch::PREDICATES.iter().filter(|predicate| predicate.takes_operation(&source)) {
             rebuilt.extend(predicate.callers.files().map(str::to_owned));

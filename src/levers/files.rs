@@ -7,12 +7,9 @@ use itertools::Itertools;
 
 use super::{Patcher, Stock, table};
 use crate::domain::Patch;
-use crate::upstream::diff;
+use crate::upstream::diff::{self, MOST_CONTEXT};
 use crate::upstream::edit::Edited;
 use crate::upstream::tree::cuda_path;
-
-/// What git writes.
-const MOST_CONTEXT: usize = 3;
 
 impl Stock {
     /// The text of each patch that changes something. There is one of `runs` for each generation.

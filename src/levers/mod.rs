@@ -12,6 +12,7 @@ mod fused;
 mod knob;
 mod knobs;
 mod mmvq;
+pub mod model_knobs;
 mod moe;
 mod own_table;
 mod part;
@@ -105,7 +106,7 @@ trait Lever: Sync {
 }
 
 fn lever_of(patch: Patch) -> &'static dyn Lever {
-    ALL.into_iter().find(|lever| lever.patch() == patch).expect("every patch has its lever in ALL")
+    ALL.into_iter().find(|lever| lever.patch() == patch).expect("every patch of a sweep has its lever in ALL")
 }
 
 /// A lever that was asked for, and whose anchors or callers are not what they were.

@@ -168,8 +168,8 @@ impl Prepared<'_> {
         let words = [self.options.machine_words(self.jobs)?, self.options.verify_words(patches, &self.ubatches)?];
         let mut options: verify::Options = arguments::parse(&words.concat())?;
         options.purpose = Purpose::Install;
-        options.cache.clone_from(&self.sweep.cache);
-        options.device = Some(self.builds.device.ordinal);
+        options.machine.cache.clone_from(&self.sweep.cache);
+        options.machine.device = Some(self.builds.device.ordinal);
         Ok(options)
     }
 

@@ -10,11 +10,12 @@ use rayon::prelude::*;
 use crate::domain::{LeverName, Patch, Policy, QuantType, TableScope, Tuning};
 use crate::emit::{self, Conclusion, Earlier, Findings, Outputs, TypeFindings};
 use crate::journal::merge::check_points;
-use crate::journal::{Job, Run};
+use crate::journal::{Job, Run, refinement};
+use crate::levers::model_knobs::{self, Refined};
 use crate::levers::{self, Patcher, Space, Stock};
 use crate::tune::{self, Case, Decision, Evidence, Problem};
 use crate::upstream::checkout::Checkout;
-use crate::upstream::{Target, Tree};
+use crate::upstream::{Arch, Target, Tree};
 
 const PASS_SOURCES: &str = "pass the sources that were measured with --llama-cpp";
 
@@ -163,9 +164,28 @@ pub fn conclude<'a>(run: &'a Run, basis: &'a Basis, asked: &Policy) -> Result<Co
     }
     let patches = match &generations[..] {
         [only] => only.patches.clone(),
-        several => basis.stock.patches(&several.iter().map(Findings::patcher).collect_vec())?,
+        several => {
+            let of_sweep = basis.stock.patches(&several.iter().map(Findings::patcher).collect_vec())?;
+            with_refined(of_sweep, run, &basis.stock.found, asked, |_| true)?
+        }
     };
     Ok(Conclusion { run, generations, patches })
+}
+
+/// `of_sweep`, and the patches of what `refine` has concluded for the architectures that `is_wanted` takes.
+pub fn with_refined(
+    of_sweep: BTreeMap<Patch, String>,
+    run: &Run,
+    tree: &Tree,
+    policy: &Policy,
+    is_wanted: impl Fn(Arch) -> bool,
+) -> Result<BTreeMap<Patch, String>> {
+    let latest = refinement::latest(&run.refinements).into_iter();
+    let mut all = latest
+        .map(|one| Refined { arch: one.of.arch, knob: &one.refined.knob, rules: &one.refined.rules })
+        .collect_vec();
+    all.retain(|one| is_wanted(one.arch) && (policy.only.is_empty() || policy.only.contains(&one.knob.patch)));
+    model_knobs::patches(tree, of_sweep, &all)
 }
 
 /// The one decision that `cards` of the run `whole` share.
@@ -189,6 +209,8 @@ fn findings<'a>(whole: &'a Run, cards: &[Card<'a>], stock: &'a Stock, mut allowe
     let written = done.iter().zip(&decisions).filter(|(ty, _)| policy.writes(**ty));
     tuning.extend(written.map(|(ty, decision)| (*ty, decision.tuning.clone())));
     let patches = stock.patches(&[Patcher { tree, target: first, tuning: &tuning, scope: policy.scope }])?;
+    let is_own = |arch: Arch| cards.iter().any(|card| card.target.arch.generation() == arch.generation());
+    let patches = with_refined(patches, whole, &stock.found, &policy, is_own)?;
 
     let mut all = Vec::new();
     for (&Card { index, run, target }, known) in cards.iter().zip(known) {

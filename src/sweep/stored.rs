@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::conclude::{Basis, conclude};
+use super::conclude::{Basis, conclude, with_refined};
 use crate::domain::{Patch, Policy};
 use crate::emit::{self, Conclusion, Earlier, Outputs, PatchSet};
+use crate::journal::refinement::Refinement;
 use crate::journal::{Journal, Record, Run, file};
 use crate::upstream::Tree;
 
@@ -42,15 +43,31 @@ impl Opened {
         conclude(&self.run, basis, &self.policy).ok().filter(|conclusion| conclusion.patches == self.patches)
     }
 
-    /// Adds measurements of the folder's patches to its journal and its report. `tree` is the one that the run measured.
-    pub fn add(&mut self, records: impl IntoIterator<Item = Record>, tree: &Tree) -> Result<()> {
+    /// Adds a record to the journal alone.
+    pub fn append(&mut self, record: Record) -> Result<()> {
         if !std::mem::replace(&mut self.is_appending, true) {
             self.journal.keep(Some(&self.run))?;
         }
-        for record in records {
-            self.journal.append(&record)?;
-            self.run.push(record);
+        self.journal.append(&record)?;
+        self.run.push(record);
+        Ok(())
+    }
+
+    /// Adds it to the journal, and its patches to the sweep's, which stay as they are. `tree` is the one that the run measured.
+    pub fn add_refinement(&mut self, refinement: Refinement, tree: &Tree) -> Result<()> {
+        let mut of_sweep = self.patches.clone();
+        of_sweep.retain(|patch, _| patch.is_of_sweep());
+        if self.run.refinements.last() != Some(&refinement) {
+            self.append(Record::Refined(refinement))?;
         }
+        self.patches = with_refined(of_sweep, &self.run, tree, &self.policy, |_| true)?;
+        emit::amend::write_patches(PatchSet::new(&self.run, &self.patches), &self.folder)?;
+        self.add([], tree)
+    }
+
+    /// Adds measurements of the folder's patches to its journal and its report. `tree` is the one that the run measured.
+    pub fn add(&mut self, records: impl IntoIterator<Item = Record>, tree: &Tree) -> Result<()> {
+        records.into_iter().try_for_each(|record| self.append(record))?;
         match self.conclusion(&Basis::new(&self.run, tree.clone())?) {
             Some(conclusion) => Outputs::new(&conclusion, &self.folder)?.write().map(drop),
             None => emit::amend::write(PatchSet::new(&self.run, &self.patches), &self.folder),

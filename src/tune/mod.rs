@@ -11,6 +11,7 @@ mod judge;
 mod probes;
 mod problem;
 mod proof;
+pub mod refine;
 pub mod results;
 mod search;
 

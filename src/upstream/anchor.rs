@@ -10,14 +10,14 @@ use crate::patterns::regex;
 
 /// Where in a file an anchor lies.
 #[derive(Clone, Copy, Debug)]
-enum Scope {
+enum Scope<'a> {
     File,
     /// The body of the first function of this name.
-    Function(&'static str),
+    Function(&'a str),
     /// The body of the second. Upstream defines some functions once for the host and once for the device.
-    SecondFunction(&'static str),
+    SecondFunction(&'a str),
     /// The brace that closes the first function of this name.
-    EndOf(&'static str),
+    EndOf(&'a str),
 }
 
 /// In a pattern, a space stands for any spacing, `…` for any code short of a `;` or a brace, and `@` for the subject.
@@ -25,9 +25,9 @@ enum Scope {
 #[derive(Clone, Copy, Debug)]
 pub struct Anchor<'a> {
     /// Within the folder of GPU kernels.
-    pub file: &'static str,
-    scope: Scope,
-    pattern: &'static str,
+    pub file: &'a str,
+    scope: Scope<'a>,
+    pattern: &'a str,
     /// How often the pattern must match, and which of the matches is meant, from 1.
     matches: usize,
     meant: usize,
@@ -39,34 +39,30 @@ pub fn as_regex(pattern: &str) -> Regex {
     regex(&regex::escape(pattern).replace(' ', r"\s*").replace('…', "([^;{}]*?)"))
 }
 
-impl Anchor<'static> {
-    pub const fn in_file(file: &'static str, pattern: &'static str) -> Anchor<'static> {
+impl<'a> Anchor<'a> {
+    pub const fn in_file(file: &'a str, pattern: &'a str) -> Anchor<'a> {
         Anchor { file, scope: Scope::File, pattern, matches: 1, meant: 1, subject: "" }
     }
 
-    pub const fn in_function(file: &'static str, function: &'static str, pattern: &'static str) -> Anchor<'static> {
+    pub const fn in_function(file: &'a str, function: &'a str, pattern: &'a str) -> Anchor<'a> {
         Anchor { scope: Scope::Function(function), ..Anchor::in_file(file, pattern) }
     }
 
-    pub const fn in_second_function(
-        file: &'static str,
-        function: &'static str,
-        pattern: &'static str,
-    ) -> Anchor<'static> {
+    pub const fn in_second_function(file: &'a str, function: &'a str, pattern: &'a str) -> Anchor<'a> {
         Anchor { scope: Scope::SecondFunction(function), ..Anchor::in_file(file, pattern) }
     }
 
-    pub const fn end_of(file: &'static str, function: &'static str) -> Anchor<'static> {
+    pub const fn end_of(file: &'a str, function: &'a str) -> Anchor<'a> {
         Anchor { scope: Scope::EndOf(function), ..Anchor::in_file(file, "}") }
     }
 
     /// The pattern matches `matches` times, and this one of them is meant.
-    pub const fn nth(self, meant: usize, matches: usize) -> Anchor<'static> {
+    pub const fn nth(self, meant: usize, matches: usize) -> Anchor<'a> {
         Anchor { meant, matches, ..self }
     }
 
     /// Fills in `@`, in the pattern and in the function's name.
-    pub fn about(self, subject: &str) -> Anchor<'_> {
+    pub fn about(self, subject: &'a str) -> Anchor<'a> {
         Anchor { subject, ..self }
     }
 }

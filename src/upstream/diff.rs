@@ -1,5 +1,8 @@
 //! An edit to a file as a section of a patch for `git apply`.
 
+/// What git writes.
+pub const MOST_CONTEXT: usize = 3;
+
 /// `before` is `None` for a new file, and `after` for a removed one. Each hunk has `context` unchanged lines on either
 /// side.
 pub fn git_diff(path: &str, before: Option<&str>, after: Option<&str>, context: usize) -> String {

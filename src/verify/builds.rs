@@ -8,10 +8,12 @@ use itertools::Itertools;
 use super::cmake::{BACKEND_OPS, BuildFolder, CLI, DRIVER, LLAMA_BENCH, PERPLEXITY, SERVER};
 use super::programs::{Flags, Programs};
 use super::sources::Sources;
-use super::{backend_ops, perplexity};
+use super::{Machine, backend_ops, perplexity};
 use crate::cache::{Part, Root};
+use crate::compile::variant::VariantCompiler;
 use crate::compile::{self, Compiler};
-use crate::gpu::Device;
+use crate::gpu::{Device, devices};
+use crate::journal::Run;
 
 /// What `optimize` installs.
 pub const INSTALLED: [&str; 3] = [SERVER, CLI, LLAMA_BENCH];
@@ -42,8 +44,17 @@ pub struct Builds {
     pub device: Device,
     pub cache: Root,
     compiler: Box<dyn Compiler>,
-    jobs: usize,
+    pub jobs: usize,
     purpose: Purpose,
+}
+
+impl Machine {
+    /// For a GPU of one of the run's architectures.
+    pub fn builds_for(&self, run: &Run, purpose: Purpose) -> Result<Builds> {
+        let archs = run.cards().map(|run| run.header.card.arch).collect_vec();
+        let device = devices::choose_for(&archs, self.device, compile::build_hip_probe)?;
+        Builds::new(device, self.cache.as_deref(), crate::arguments::jobs(self.jobs), purpose)
+    }
 }
 
 impl Builds {
@@ -75,6 +86,13 @@ impl Builds {
 
     pub fn has(&self, side: Side, sources: &Sources) -> Result<bool> {
         Ok(self.build_folder()?.has_built(sources, &self.programs(side, sources)))
+    }
+
+    /// It compiles as the build of `sources` has, for as long as the folder is held.
+    pub fn variant_compiler(&self, sources: &Sources) -> Result<(BuildFolder, VariantCompiler<'_>)> {
+        let folder = self.build_folder()?;
+        let configured = folder.configure(sources, &self.programs(Side::Patched, sources))?;
+        Ok((folder, VariantCompiler::new(&*self.compiler, self.device.arch()?, &configured)?))
     }
 
     pub(super) fn build_both(&self, sources: Sides<Sources>, flags: &Flags) -> Result<Sides<Programs>> {

@@ -96,23 +96,10 @@ impl BuildFolder {
             return Ok(kept);
         }
         crate::note(&format!("building {side} llama.cpp in {}", self.folder.display()));
-        let (source, build) = (self.folder.join("source"), self.folder.join("build"));
-        sources.mirror(&source).with_context(|| format!("cannot copy the sources to {}", source.display()))?;
-
-        let mut configure = self.cmake()?;
-        configure.args(["-S", "source", "-B", "build"]).args(&self.flags);
-        let (tools, tests) = (sources.has_llama_bench(), programs.contains(&BACKEND_OPS));
-        let parts =
-            [("COMMON", tools || tests), ("TOOLS", tools), ("TESTS", tests), ("SERVER", programs.contains(&SERVER))];
-        configure.args(parts.map(|(part, is_built)| format!("-DLLAMA_BUILD_{part}={}", u8::from(is_built))));
-        let driver = source.join("mmq-tune/driver.cmake");
-        configure.arg(format!("-DCMAKE_PROJECT_llama.cpp_INCLUDE={}", driver.display()));
         let mut compile = self.cmake()?;
         compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target"]).args(programs);
-        [configure, compile]
-            .into_iter()
-            .try_for_each(|step| self.run(step))
-            .with_context(|| format!("cannot build {side} llama.cpp"))?;
+        let build = self.configure(sources, programs).and_then(|build| self.run(compile).map(|()| build));
+        let build = build.with_context(|| format!("cannot build {side} llama.cpp"))?;
 
         let staged = self.folder.join("staged");
         // Two of a library's three names are links, which stay links.
@@ -124,6 +111,22 @@ impl BuildFolder {
         self.run(copy)?;
         std::fs::rename(&staged, &kept)?;
         Ok(kept)
+    }
+
+    /// Returns CMake's folder, which is then set up for `sources`.
+    pub fn configure(&self, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
+        let (source, build) = (self.folder.join("source"), self.folder.join("build"));
+        sources.mirror(&source).with_context(|| format!("cannot copy the sources to {}", source.display()))?;
+
+        let mut configure = self.cmake()?;
+        configure.args(["-S", "source", "-B", "build"]).args(&self.flags).arg("-DCMAKE_EXPORT_COMPILE_COMMANDS=ON");
+        let (tools, tests) = (sources.has_llama_bench(), programs.contains(&BACKEND_OPS));
+        let parts =
+            [("COMMON", tools || tests), ("TOOLS", tools), ("TESTS", tests), ("SERVER", programs.contains(&SERVER))];
+        configure.args(parts.map(|(part, is_built)| format!("-DLLAMA_BUILD_{part}={}", u8::from(is_built))));
+        let driver = source.join("mmq-tune/driver.cmake");
+        configure.arg(format!("-DCMAKE_PROJECT_llama.cpp_INCLUDE={}", driver.display()));
+        self.run(configure).map(|()| build)
     }
 
     fn cmake(&self) -> Result<Command> {

@@ -23,7 +23,7 @@ const TIMES_STOCK: f32 = 5.0;
 const TOLERANCE: [f32; 2] = [5e-3, 0.1];
 
 /// Logits that are not finite, or not as many, are as far off as can be.
-fn nmse(expected: &[f32], found: &[f32]) -> f32 {
+pub fn nmse(expected: &[f32], found: &[f32]) -> f32 {
     let error: f64 = expected.iter().zip(found).map(|(a, b)| f64::from(a - b).powi(2)).sum();
     let nmse = (error / expected.iter().map(|a| f64::from(*a).powi(2)).sum::<f64>()) as f32;
     if nmse.is_finite() && expected.len() == found.len() { nmse } else { f32::MAX }
@@ -55,16 +55,30 @@ impl<'a> Expected<'a> {
         Ok(Expected { prompts, answers, stock_error })
     }
 
+    fn tolerance(&self, least: f32) -> f32 {
+        (TIMES_STOCK * self.stock_error).clamp(least, TOLERANCE[1])
+    }
+
     pub fn compare(&self, found: &[Answer], tolerance: Option<f32>) -> Logits {
         let errors = self.answers.iter().zip(found).map(|(expected, found)| nmse(&expected.logits, &found.logits));
         let ubatches = self.prompts.iter().filter_map(|prompt| prompt.ubatch);
         let (error, ubatch) = errors.zip(ubatches).max_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default();
-        let tolerance = tolerance.unwrap_or((TIMES_STOCK * self.stock_error).clamp(TOLERANCE[0], TOLERANCE[1]));
+        let tolerance = tolerance.unwrap_or(self.tolerance(TOLERANCE[0]));
         Logits { error, ubatch, stock_error: self.stock_error, tolerance }
     }
 }
 
-pub fn compare(sides: &Sides<Programs>, model: &Path, ubatches: &[u32], tolerance: Option<f32>) -> Result<Logits> {
+/// The tolerance for a model in one build, with another lower bound.
+pub fn tolerance(build: &Programs, model: &Path, least: f32) -> Result<f32> {
+    Ok(Expected::new(build, model, &[])?.tolerance(least))
+}
+
+pub(super) fn compare(
+    sides: &Sides<Programs>,
+    model: &Path,
+    ubatches: &[u32],
+    tolerance: Option<f32>,
+) -> Result<Logits> {
     let prompts = prompts(ubatches);
     let expected = Expected::new(&sides.stock, model, &prompts)?;
     Ok(expected.compare(&sides.patched.logits(model, &prompts)?, tolerance))

@@ -4,7 +4,7 @@ mod backend_ops;
 mod blueprint;
 mod builds;
 mod cmake;
-mod logits;
+pub mod logits;
 mod options;
 mod perplexity;
 mod plan;
@@ -12,7 +12,7 @@ mod programs;
 mod random_model;
 mod settings;
 mod sources;
-mod stamp;
+pub mod stamp;
 mod subject;
 mod timing;
 mod uses;
@@ -21,24 +21,23 @@ mod weights;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use itertools::Itertools;
 
 use crate::cache::Part;
-use crate::gpu::{self, devices};
+use crate::gpu;
 use crate::journal::uses::TriedUse;
 use crate::journal::verification::{BackendOps, Speed, Verification};
 use crate::journal::{Record, Run};
+use crate::note;
 use crate::sweep::stored::Opened;
-use crate::{compile, note};
 use builds::Sides;
 use cmake::BACKEND_OPS;
 use plan::Plan;
 use programs::Job;
 
 pub use builds::{Builds, INSTALLED, Purpose, Side};
-pub use options::Options;
+pub use options::{Machine, Models, Options};
 pub use plan::flags;
-pub use programs::Programs;
+pub use programs::{Flags, Programs};
 pub use settings::Settings;
 pub use sources::Sources;
 pub use subject::Subject;
@@ -56,12 +55,11 @@ pub fn verify(options: &Options, arguments: Vec<String>) -> Result<Verified> {
     let mut opened = Opened::new(&options.run)?;
     let (plan, sources) = Plan::new(options, &opened, &settings, timing)?;
 
-    let archs = opened.run.cards().map(|run| run.header.card.arch).collect_vec();
-    let device = devices::choose_for(&archs, options.device, compile::build_hip_probe)?;
-    let builds = Builds::new(device, options.cache.as_deref(), crate::arguments::jobs(options.jobs), options.purpose)?;
+    let builds = options.machine.builds_for(&opened.run, options.purpose)?;
     let sides = builds.build_both(sources, &plan.flags)?;
     let _gpu = gpu::lock::reserve([&builds.device], note, || true);
-    let (build_stamp, test_stamp) = (stamp::of_builds(&sides, &builds.device)?, stamp::of_tests(options, &plan.timing));
+    let (build_stamp, test_stamp) =
+        (stamp::of_builds(&[&sides.stock, &sides.patched], &builds.device)?, stamp::of_tests(options, &plan.timing));
     let built = Built { options, arguments, plan: &plan, builds: &builds, sides, build_stamp, test_stamp };
 
     if let Some(same) = built.done_before(&opened.run) {
@@ -113,7 +111,7 @@ impl Built<'_> {
             return Ok(Some(passed.clone()));
         }
         note(&format!("running {BACKEND_OPS}"));
-        backend_ops::run(&self.sides.patched, source, &self.plan.touched_types).map(Some)
+        backend_ops::run(&self.sides.patched, source, &self.plan.touched_types, &self.plan.touched_operations).map(Some)
     }
 
     /// Nor are the unusual uses tried again on a build that has passed them.

@@ -9,10 +9,9 @@ use super::timing::Timing;
 use crate::arguments::{List, flatten, named, ubatches};
 use crate::domain::Patch;
 
-#[derive(clap::Args)]
-pub struct Options {
-    /// The output folder of a sweep
-    pub run: PathBuf,
+/// Which models to run. `refine` has these arguments too.
+#[derive(clap::Args, Clone, Default)]
+pub struct Models {
     /// A GGUF file, the Hugging Face or Ollama name of one on disk, or a name from the catalog to have one written with random weights; repeatable
     #[arg(long, value_name = "FILE|NAME", required = true)]
     pub model: Vec<String>,
@@ -22,6 +21,31 @@ pub struct Options {
     /// Give a model by name at most this many layers [default: all]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     pub layers: Option<u32>,
+}
+
+/// Where and with what to build. Likewise.
+#[derive(clap::Args, Clone, Default)]
+pub struct Machine {
+    /// The llama.cpp checkout to build, which is only read, or a git URL[@REF] [default: the sources that the run measured]
+    #[arg(long, value_name = "DIR|URL")]
+    pub llama_cpp: Option<PathBuf>,
+    /// The device's number [default: the first of the run's architecture]
+    #[arg(long, value_name = "N")]
+    pub device: Option<u32>,
+    /// Folder for the builds and the written models [default: ~/.cache/mmq-tune]
+    #[arg(long, value_name = "DIR", env = "MMQ_TUNE_CACHE")]
+    pub cache: Option<PathBuf>,
+    /// Compilers to run at once [default: the number of cores]
+    #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    pub jobs: Option<u16>,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The output folder of a sweep
+    pub run: PathBuf,
+    #[command(flatten)]
+    pub models: Models,
     /// Tokens per batch, as 16,64,512 or 16-2048*2; those past a --prompt that is given are left out
     #[arg(long, value_name = "LIST", value_parser = ubatches, default_value = "2-2048*2")]
     ubatch: Vec<List<u32>>,
@@ -31,6 +55,9 @@ pub struct Options {
     /// Tokens to generate
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = value_parser!(u32).range(1..=1 << 17))]
     pub generate: u32,
+    /// Also time generation after so many tokens, with a cache of q8_0 unless your settings name one; 0 for never
+    #[arg(long, value_name = "N", default_value_t = 32768, value_parser = value_parser!(u32).range(..=1 << 20))]
+    pub depth: u32,
     /// Times that each side runs every test
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u32).range(2..=1000))]
     pub rounds: u32,
@@ -49,21 +76,11 @@ pub struct Options {
     /// Leave out the unusual uses: all logits, several streams, quantized caches, MLA, scales, float experts, a LoRA and a split
     #[arg(long)]
     pub no_uses: bool,
-    /// Which of table, moe, dense, fused, dispatch, dequantize, mmvq and few [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch, mmvq, few, attention, delta-net, prefetch and knobs [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
-    /// The llama.cpp checkout to build, which is only read, or a git URL[@REF] [default: the sources that the run measured]
-    #[arg(long, value_name = "DIR|URL")]
-    pub llama_cpp: Option<PathBuf>,
-    /// The device's number [default: the first of the run's architecture]
-    #[arg(long, value_name = "N")]
-    pub device: Option<u32>,
-    /// Folder for the builds and the written models [default: ~/.cache/mmq-tune]
-    #[arg(long, value_name = "DIR", env = "MMQ_TUNE_CACHE")]
-    pub cache: Option<PathBuf>,
-    /// Compilers to run at once [default: the number of cores]
-    #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
-    pub jobs: Option<u16>,
+    #[command(flatten)]
+    pub machine: Machine,
     /// Your settings of llama.cpp, after `--`: -ngl, --n-cpu-moe, --cpu-moe, -ot, -fa, -ctk, -ctv, -nkvo, -d, -c, -t [default: all layers on the GPU]
     #[arg(last = true, value_name = "ARGS")]
     pub settings: Vec<String>,
@@ -80,6 +97,6 @@ impl Options {
     pub fn timing(&self) -> anyhow::Result<Timing> {
         let Options { prompt, generate, rounds, repetitions, .. } = *self;
         let ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
-        Timing { ubatches, prompt, generate, rounds, repetitions }.without_ubatches_past_the_prompt()
+        Timing { ubatches, prompt, generate, rounds, repetitions, deep: None }.without_ubatches_past_the_prompt()
     }
 }

@@ -11,9 +11,10 @@ use super::builds::Sides;
 use super::cmake::PERPLEXITY;
 use super::programs::Flags;
 use super::weights::{FALLBACK_TYPE, Weights};
-use super::{Options, Settings, Sources, Subject, Timing, backend_ops, perplexity, uses};
+use super::{Models, Options, Settings, Sources, Subject, Timing, backend_ops, perplexity, uses};
 use crate::digest::digest;
 use crate::domain::{Patch, QuantType};
+use crate::emit::PatchSet;
 use crate::journal::Run;
 use crate::sweep::conclude::{self, Basis};
 use crate::sweep::stored::Opened;
@@ -29,7 +30,9 @@ pub struct Plan {
     pub tree: String,
     /// Of each patch that the patched side has.
     pub hashes: BTreeMap<Patch, String>,
+    /// What `test-backend-ops` is to cover: the matmuls of these types, and these other operations.
     pub touched_types: Vec<QuantType>,
+    pub touched_operations: Vec<String>,
     /// The text of `test-backend-ops`, if that is to run.
     pub backend_ops_source: Option<String>,
     /// Empty if the unusual uses are left out.
@@ -49,10 +52,10 @@ impl Plan {
         settings: &Settings,
         timing: Timing,
     ) -> Result<(Plan, Sides<Sources>)> {
-        let Opened { run, patches, policy, .. } = opened;
-        let cache = options.cache.as_deref();
+        let Opened { run, patches, .. } = opened;
+        let cache = options.machine.cache.as_deref();
         // The checkout may have the patches applied already, or have moved on since the sweep.
-        let tree = conclude::tree_of(run, options.llama_cpp.as_deref(), cache)?;
+        let tree = conclude::tree_of(run, options.machine.llama_cpp.as_deref(), cache)?;
         let checkout = Checkout::new(&tree, patches).measured_as(&run.sources_in(&tree));
         let fingerprint = checkout.unpatched()?.sources().fingerprint;
         let measured = conclude::as_measured(run, &tree, patches)
@@ -64,10 +67,7 @@ impl Plan {
         let chosen = Patch::chosen(patches.keys(), &options.only);
         ensure!(!chosen.is_empty(), "{} has no such patch, so there is nothing to verify", options.run.display());
 
-        let all_types = tree.types.iter().map(|info| info.ty);
-        let types = all_types
-            .filter(|ty| run.cards().any(|card| card.by_type.contains_key(ty)) && policy.writes(*ty))
-            .collect_vec();
+        let types = tuned_types(opened, &tree);
         // Patches that are not today's decision may touch any of the run's types.
         let is_touched = |ty: &QuantType| {
             let Some(conclusion) = &conclusion else { return true };
@@ -77,19 +77,27 @@ impl Plan {
                 .flat_map(|one| &one.patches)
                 .any(|patch| chosen.contains(patch))
         };
-        let touched_types = types.iter().copied().filter(is_touched).collect_vec();
+        let refined = PatchSet::new(run, patches).refined().into_iter().map(|one| one.refined);
+        let refined = refined.filter(|one| !one.rules.is_empty() && chosen.contains(&one.knob.patch));
+        let operations = refined.map(|one| one.knob.operation.clone().unwrap_or_else(|| backend_ops::ALL.to_owned()));
+        let (matmuls, touched_operations): (Vec<String>, _) =
+            operations.unique().partition(|name| name.starts_with("MUL_MAT"));
+        let touched_types = types.iter().copied().filter(|ty| !matmuls.is_empty() || is_touched(ty)).collect_vec();
         let uses = if options.no_uses { Vec::new() } else { uses::all(type_for_uses(run, &touched_types)?, &tree)? };
-        let subjects = subjects(options, run, &tree, &types)?;
+        let subjects = options.models.subjects(opened, &tree)?;
 
         let whole = Sources::open(tree.root.as_deref())?;
         let stock = whole.clone().with(checkout.changes(&BTreeSet::new())?);
         let patched = whole.with(checkout.changes(&chosen)?);
+        let deep = stock.has_llama_bench().then(|| settings.deep_test(options.depth, timing.generate)).transpose()?;
+        let timing = Timing { deep: deep.flatten(), ..timing };
         let plan = Plan {
             measured,
             fingerprint,
             tree: stock.digest(),
             hashes: chosen.iter().map(|patch| (*patch, digest([&patches[patch]]))).collect(),
             touched_types,
+            touched_operations,
             backend_ops_source: patched.text(backend_ops::SOURCE).filter(|_| !options.no_backend_ops).map(String::from),
             text: options.text.as_deref().map(|text| usable_text(text, &subjects, &stock)).transpose()?,
             uses,
@@ -107,22 +115,24 @@ fn type_for_uses(run: &Run, touched: &[QuantType]) -> Result<QuantType> {
     first.map_or_else(|| FALLBACK_TYPE.parse(), Ok)
 }
 
-/// `types` are those that the run has tuned.
-fn subjects(options: &Options, run: &Run, tree: &Tree, types: &[QuantType]) -> Result<Vec<Subject>> {
-    let first = run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
-    let named = options.types.iter().map(|name| Weights::named(name.trim(), types, tree).map(Rc::new));
-    let mut weights: Vec<Rc<Weights>> = named.try_collect()?;
-    if weights.is_empty() {
-        weights.push(Rc::new(Weights::plain(*first, tree)));
+fn tuned_types(Opened { run, policy, .. }: &Opened, tree: &Tree) -> Vec<QuantType> {
+    let all = tree.types.iter().map(|info| info.ty);
+    all.filter(|ty| run.cards().any(|card| card.by_type.contains_key(ty)) && policy.writes(*ty)).collect()
+}
+
+impl Models {
+    pub fn subjects(&self, opened: &Opened, tree: &Tree) -> Result<Vec<Subject>> {
+        let types = tuned_types(opened, tree);
+        let first =
+            opened.run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
+        let named = self.types.iter().map(|name| Weights::named(name.trim(), &types, tree).map(Rc::new));
+        let mut weights: Vec<Rc<Weights>> = named.try_collect()?;
+        if weights.is_empty() {
+            weights.push(Rc::new(Weights::plain(*first, tree)));
+        }
+        let weights = weights.into_iter().unique_by(|one| one.name().to_owned()).collect_vec();
+        self.model.iter().unique().map(|model| Subject::find(model, &weights, self.layers, tree)).flatten_ok().collect()
     }
-    let weights = weights.into_iter().unique_by(|one| one.name().to_owned()).collect_vec();
-    options
-        .model
-        .iter()
-        .unique()
-        .map(|model| Subject::find(model, &weights, options.layers, tree))
-        .flatten_ok()
-        .collect()
 }
 
 /// The user's settings, as each program of a build of `sources` spells them.
@@ -134,6 +144,7 @@ pub fn flags(settings: &Settings, timing: &Timing, tree: &Tree, sources: &Source
     Ok(Flags {
         driver: settings.for_driver(timing.longest_prompt(), tree)?,
         llama_bench: settings.for_llama_bench(),
+        deep: timing.deep.map_or(Vec::new(), |deep| settings.at(deep).for_llama_bench()),
         perplexity: settings.without_context(),
     })
 }

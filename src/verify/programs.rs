@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::process::{ExitStatus, Output};
+use std::process::{Command, ExitStatus, Output};
 
 use anyhow::{Context, Result, anyhow};
 use byteorder::{NativeEndian, ReadBytesExt};
@@ -32,10 +32,12 @@ impl std::fmt::Display for OutOfMemory {
 }
 
 /// The user's settings, as each program spells them.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Flags {
     pub driver: Vec<String>,
     pub llama_bench: Vec<String>,
+    /// For llama-bench, in the test at a depth.
+    pub deep: Vec<String>,
     pub perplexity: Vec<String>,
 }
 
@@ -68,7 +70,7 @@ pub struct Answer {
 /// A program ended with an error or a signal.
 #[derive(Debug)]
 pub struct Failure {
-    side: &'static str,
+    pub side: &'static str,
     pub status: ExitStatus,
     pub log: String,
 }
@@ -88,13 +90,17 @@ struct Line {
 }
 
 impl Programs {
-    /// Whether or not the program succeeds.
-    pub fn output<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Output> {
+    fn command<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Command> {
         // This side's libraries come first, whichever other llama.cpp the user has.
         let mut command =
             environment::command(&self.folder.join(program), &self.gpu, Some(&self.folder), &self.library_dirs)?;
         command.args(arguments).current_dir(&self.folder);
-        command.output().with_context(|| format!("cannot run the {} {program}", self.side))
+        Ok(command)
+    }
+
+    /// Whether or not the program succeeds.
+    pub fn output<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Output> {
+        self.command(program, arguments)?.output().with_context(|| format!("cannot run the {} {program}", self.side))
     }
 
     /// All that a program prints, if it succeeds.
@@ -120,8 +126,22 @@ impl Programs {
 
     fn drive(&self, verb: &str, model: &Path, jobs: &[Job]) -> Result<Vec<u8>> {
         let jobs = jobs.iter().map(|job| format!("{}:{}", job.ubatch.unwrap_or(0), job.tokens).into());
+        self.run(DRIVER, self.driver_arguments(verb, model).chain(jobs))
+    }
+
+    fn driver_arguments(&self, verb: &str, model: &Path) -> impl Iterator<Item = OsString> {
         let start = [verb.into(), model.as_os_str().to_owned(), ONLY_DEVICE.to_string().into()];
-        self.run(DRIVER, start.into_iter().chain(self.flags.driver.iter().map(OsString::from)).chain(jobs))
+        start.into_iter().chain(self.flags.driver.iter().map(OsString::from))
+    }
+
+    /// What starts the model bench, which writes to the file `logits`.
+    pub fn bench_command(&self, model: &Path, logits: &Path) -> Result<Command> {
+        self.command(DRIVER, self.driver_arguments("bench", model).chain([logits.into()]))
+    }
+
+    /// The same programs, with llama-bench set up for the test at a depth.
+    pub fn at_depth(&self) -> Programs {
+        Programs { flags: Flags { llama_bench: self.flags.deep.clone(), ..self.flags.clone() }, ..self.clone() }
     }
 
     /// So many random weights from minus `range` to `range`, quantized.

@@ -5,6 +5,7 @@ use itertools::Itertools;
 use regex::Regex;
 
 use crate::domain::QuantType;
+use crate::journal::verification::Deep;
 use crate::names;
 use crate::upstream::Tree;
 
@@ -175,6 +176,35 @@ impl Settings {
 
     pub fn with_cpu_moe_layers(self, cpu_moe_layers: u32) -> Settings {
         Settings { cpu_moe_layers, ..self }
+    }
+
+    /// `None` unless the user has bounded it.
+    pub fn context(&self) -> Option<u32> {
+        self.context.filter(|tokens| *tokens > 0)
+    }
+
+    pub fn without_depth(&self) -> Settings {
+        Settings { depth: 0, context: None, ..self.clone() }
+    }
+
+    /// The types of keys and values to time: the user's, or else the two that most people take.
+    pub fn caches(&self) -> Result<Vec<[QuantType; 2]>> {
+        let (f16, q8_0) = ("f16".parse()?, "q8_0".parse()?);
+        // Values can be quantized only with flash attention.
+        if self.key_type.or(self.value_type).is_some() || self.flash_attention == Some(false) {
+            return Ok(vec![[self.key_type.unwrap_or(f16), self.value_type.unwrap_or(f16)]]);
+        }
+        Ok(vec![[f16; 2], [q8_0; 2]])
+    }
+
+    /// Generation at `depth`, or as deep as the user's context allows. With `-d`, every test has a depth already.
+    pub fn deep_test(&self, depth: u32, generated: u32) -> Result<Option<Deep>> {
+        let depth = depth.min(self.context().map_or(u32::MAX, |tokens| tokens.saturating_sub(generated)));
+        Ok(self.caches()?.pop().filter(|_| depth > 0 && self.depth == 0).map(|cache| Deep { depth, cache }))
+    }
+
+    pub fn at(&self, Deep { depth, cache: [keys, values] }: Deep) -> Settings {
+        Settings { depth, key_type: Some(keys), value_type: Some(values), ..self.clone() }
     }
 
     /// The user's own come first, and the first that matches counts.

@@ -10,7 +10,11 @@ use walkdir::{DirEntry, WalkDir};
 use crate::digest::digest;
 use crate::upstream::bundled;
 
-const DRIVER: [(&str, &str); 2] = [
+const DRIVER: [(&str, &str); 6] = [
+    ("mmq-tune/bench.h", include_str!("../../kernels/verify/bench.h")),
+    ("mmq-tune/probe.h", include_str!("../../kernels/verify/probe.h")),
+    ("mmq-tune/redirect.h", include_str!("../../kernels/verify/redirect.h")),
+    ("mmq-tune/settings.h", include_str!("../../kernels/verify/settings.h")),
     ("mmq-tune/driver.cmake", include_str!("../../kernels/verify/driver.cmake")),
     ("mmq-tune/driver.cpp", include_str!("../../kernels/verify/driver.cpp")),
 ];
@@ -59,6 +63,11 @@ impl Sources {
 
     pub fn text(&self, path: &str) -> Option<Cow<'_, str>> {
         self.0.get(path).map(|content| String::from_utf8_lossy(content))
+    }
+
+    /// The paths that start with `folder`, without that start.
+    pub fn names_in<'a>(&'a self, folder: &'a str) -> impl Iterator<Item = &'a str> {
+        self.0.keys().filter_map(move |path| path.strip_prefix(folder))
     }
 
     pub fn digest(&self) -> String {

@@ -6,9 +6,9 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 use super::builds::Sides;
-use super::programs::{Job, OutOfMemory, Programs};
+use super::programs::{Failure, Job, OutOfMemory, Programs};
 use crate::domain::MAX_SMALL_N;
-use crate::journal::verification::Test;
+use crate::journal::verification::{Deep, Test};
 use crate::note;
 
 const DEFAULT_PROMPT: u32 = 2048;
@@ -24,6 +24,8 @@ pub struct Timing {
     pub generate: u32,
     pub rounds: u32,
     pub repetitions: u32,
+    /// Generation is timed once more, at this depth.
+    pub deep: Option<Deep>,
 }
 
 impl Timing {
@@ -61,9 +63,28 @@ impl Timing {
         [Job { ubatch: None, tokens: self.generate }].into_iter().chain(prompts).collect()
     }
 
-    /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
+    /// The test at a depth comes last. It is left out where stock cannot run it, as for lack of memory.
     pub fn compare(&self, sides: &Sides<Programs>, model: &Path) -> Result<Vec<Test>> {
-        let jobs = self.jobs();
+        let mut tests = self.rounds(sides, model, self.jobs())?;
+        tests.sort_by_key(|test| test.ubatch.is_none());
+        if let Some(deep) = self.deep {
+            note(&format!("  at depth {}", deep.depth));
+            let sides = Sides { stock: sides.stock.at_depth(), patched: sides.patched.at_depth() };
+            match self.rounds(&sides, model, vec![Job { ubatch: None, tokens: self.generate }]) {
+                Ok(found) => tests.extend(found.into_iter().map(|test| Test { deep: Some(deep), ..test })),
+                Err(error)
+                    if error.downcast_ref::<Failure>().is_some_and(|failure| failure.side == sides.stock.side) =>
+                {
+                    note(&format!("  stock cannot run at that depth; a lower --depth may do: {error}"));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(tests)
+    }
+
+    /// Each round starts both sides anew, and the other side goes first in the next, so that drift hits both alike.
+    fn rounds(&self, sides: &Sides<Programs>, model: &Path, jobs: Vec<Job>) -> Result<Vec<Test>> {
         let mut speeds: Sides<Vec<Vec<f32>>> = Sides::default();
         for round in 1..=self.rounds {
             note(&format!("  round {round} of {}", self.rounds));
@@ -78,9 +99,10 @@ impl Timing {
         let test = |(index, job): (usize, Job)| Test {
             ubatch: job.ubatch,
             tokens: job.tokens,
+            deep: None,
             stock: speeds.stock.iter().map(|round| round[index]).collect(),
             patched: speeds.patched.iter().map(|round| round[index]).collect(),
         };
-        Ok(jobs.into_iter().enumerate().map(test).sorted_by_key(|test| test.ubatch.is_none()).collect())
+        Ok(jobs.into_iter().enumerate().map(test).collect())
     }
 }

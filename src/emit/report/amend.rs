@@ -3,7 +3,7 @@
 
 use itertools::Itertools;
 
-use super::{MAX_BYTES, setup, title, verified};
+use super::{MAX_BYTES, refined, setup, title, verified};
 use crate::emit::{PatchSet, costs};
 use crate::journal::cost::PatchCost;
 use crate::markdown::{escape, head, row};
@@ -24,11 +24,12 @@ pub fn amended(stored: Option<&str>, set: PatchSet) -> String {
     // A section gives way only to a newer one, since it is true of the patches that the rest describes.
     let is_replaced = |section: &str, heading: &str, newer: &str| section.starts_with(heading) && !newer.is_empty();
     sections.retain(|old| !is_replaced(old, verified::HEADING, &tokens) && !is_replaced(old, COSTS, &cost_table));
+    sections.retain(|old| !old.starts_with(refined::HEADING));
     let top = if tokens.is_empty() { top } else { with_warnings(&top, set) };
     for section in sections.iter_mut().filter(|section| section.starts_with(NOT_MEASURED)) {
         *section = without_the_measured(section, set);
     }
-    let mut parts = [vec![top, tokens, cost_table], sections].concat();
+    let mut parts = [vec![top, tokens, refined::knobs(set), cost_table], sections].concat();
     parts.retain(|part| !part.is_empty());
     if parts.iter().map(String::len).sum::<usize>() > MAX_BYTES {
         for part in parts.iter_mut().filter(|part| part.starts_with(OPERATIONS)) {

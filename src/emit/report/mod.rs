@@ -9,6 +9,7 @@ mod generality;
 mod generation;
 mod operations;
 mod overview;
+mod refined;
 mod refused;
 mod setup;
 mod unmeasured;
@@ -89,6 +90,7 @@ fn sections(findings: &Findings, budget: usize) -> String {
     let mut sections = vec![
         (Rank::Always, overview::summary(findings)),
         (Rank::Result, verified::models(findings.patch_set())),
+        (Rank::Result, refined::knobs(findings.patch_set())),
         (Rank::Result, cards::cards(findings)),
         (Rank::Result, overview::models(findings)),
         (Rank::Detail, generation::generation(findings)),

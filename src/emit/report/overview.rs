@@ -26,6 +26,10 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Mmvq => "gives MMVQ other thread blocks, for generation and small batches,",
         Patch::Few => "moves the batch sizes at which mmq-few starts and ends,",
         Patch::Dispatch => "changes which kernel runs, and with it the arithmetic,",
+        Patch::Attention => "changes the kernels of flash attention, or their rows,",
+        Patch::DeltaNet => "changes the kernel of the gated delta net",
+        Patch::Prefetch => "has MMVQ prefetch its weights while the kernel before it ends,",
+        Patch::Knobs => "has the values of the contributor's own knobs",
     }
 }
 
@@ -66,6 +70,7 @@ pub fn summary(findings: &Findings) -> String {
         let changed = findings.types.iter().filter(|of_type| of_type.patches.iter().any(|own| patch.holds(*own)));
         let changed = changed.map(|of_type| of_type.problem.ty).collect_vec();
         let types = if changed.len() > 6 { format!("{} types", changed.len()) } else { changed.iter().join(", ") };
+        let types = if patch.is_of_sweep() { types } else { "what was measured on whole models".to_owned() };
         lines.push(format!("- `{}` {} for {types}.\n", patch.file_name(), purpose(*patch)));
     }
     if lines.is_empty() {
@@ -202,7 +207,7 @@ pub fn patches(findings: &Findings) -> String {
         .chain(["Points changed".into(), "Worst".into()]);
     let mut text = "## Each patch alone\n\nGeometric means over the models' points.\n\n".to_owned()
         + &head(&titles.collect_vec(), 1);
-    for patch in findings.patches.keys() {
+    for patch in findings.patches.keys().filter(|patch| patch.is_of_sweep()) {
         text += &line(
             format!("`{}`", patch.file_name()),
             &findings.types.iter().flat_map(|of_type| findings.alone(of_type, *patch)).collect_vec(),

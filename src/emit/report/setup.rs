@@ -95,8 +95,11 @@ fn command(arguments: &[String]) -> String {
 }
 
 pub fn verify_commands(set: PatchSet) -> String {
-    let commands = set.verified().into_iter().map(|verification| &verification.arguments).unique();
-    let commands = commands.map(|arguments| format!("\n{}", command(arguments)));
+    commands(set.verified().into_iter().map(|verification| &verification.arguments))
+}
+
+pub fn commands<'a>(all: impl Iterator<Item = &'a Vec<String>>) -> String {
+    let commands = all.unique().map(|arguments| format!("\n{}", command(arguments)));
     within(MAX_COMMAND_BYTES + 100, String::new(), commands, "commands are in run.jsonl")
 }
 

@@ -5,9 +5,29 @@ use itertools::Itertools;
 use crate::domain::MAX_EXTRA_MEBIBYTES;
 use crate::emit::findings::{speedup, with_interval};
 use crate::emit::{PatchSet, plots, tokens};
-use crate::journal::verification::{NEARLY_PERCENT, Verification, best_ubatch};
+use crate::journal::verification::{Deep, NEARLY_PERCENT, Test, Verification, best_ubatch};
 use crate::markdown::{details, escape, head, row, within};
 use crate::names;
+
+/// The same test of several models.
+struct Column {
+    ubatch: Option<u32>,
+    deep: Option<Deep>,
+}
+
+impl Column {
+    fn title(&self) -> String {
+        match (self.ubatch, self.deep) {
+            (Some(ubatch), _) => format!("ub\u{a0}{ubatch}"),
+            (None, None) => "Generation".into(),
+            (None, Some(deep)) => format!("Generation {deep}"),
+        }
+    }
+
+    fn test_of<'a>(&self, verification: &'a Verification) -> Option<&'a Test> {
+        verification.tests.iter().find(|test| (test.ubatch, test.deep) == (self.ubatch, self.deep))
+    }
+}
 
 fn is_of_other_tree(one: &Verification, other: &Verification) -> bool {
     one.tree.as_ref().zip(other.tree.as_ref()).is_some_and(|(one, other)| one != other)
@@ -70,17 +90,15 @@ fn uses(set: PatchSet, verified: &[&Verification]) -> String {
     format!("\n{}", details(&tokens::uses(uses), &within(3000, intro, rows, "uses are in run.jsonl")))
 }
 
-/// The table that upstream's reviewers ask for: a row for each model and type, and a column for each of `ubatches`.
-fn speeds(set: PatchSet, verified: &[&Verification], ubatches: &[u32]) -> String {
-    let tests = ubatches.iter().copied().map(Some).chain([None]).collect_vec();
-    let heading = |ubatch: &Option<u32>| ubatch.map_or("Generation".into(), |n| format!("ub\u{a0}{n}"));
-    let titles = ["Tokens per second, stock → patched".to_owned()].into_iter().chain(tests.iter().map(heading));
+/// The table that upstream's reviewers ask for: a row for each model and type, and a column for each test.
+fn speeds(set: PatchSet, verified: &[&Verification], columns: &[Column]) -> String {
+    let titles = ["Tokens per second, stock → patched".to_owned()].into_iter().chain(columns.iter().map(Column::title));
     let line = |verification: &&Verification| {
-        let cell = |ubatch: &Option<u32>| {
-            let test = verification.tests.iter().find(|test| test.ubatch == *ubatch);
+        let cell = |column: &Column| {
+            let test = column.test_of(verification);
             test.map_or("–".into(), |test| test.speeds().map(tokens::speed).join("\u{a0}→\u{a0}"))
         };
-        row([title(set, verification)].into_iter().chain(tests.iter().map(cell)))
+        row([title(set, verification)].into_iter().chain(columns.iter().map(cell)))
     };
     within(6500, head(&titles.collect_vec(), 1), verified.iter().map(line), "models are in run.jsonl")
 }
@@ -91,20 +109,20 @@ pub fn models(set: PatchSet) -> String {
         return String::new();
     }
     let tests = verified.iter().flat_map(|verification| &verification.tests);
-    let columns = super::overview::columns(tests.filter_map(|test| test.ubatch));
-    let ubatches = columns.iter().map(|n| format!("ub\u{a0}{n}"));
+    let ubatches = super::overview::columns(tests.clone().filter_map(|test| test.ubatch));
+    let prompts = ubatches.into_iter().map(|ubatch| Column { ubatch: Some(ubatch), deep: None });
+    let depths = [None].into_iter().chain(tests.map(|test| test.deep)).unique();
+    let columns = prompts.chain(depths.map(|deep| Column { ubatch: None, deep })).collect_vec();
     let titles = ["Model".to_owned()]
         .into_iter()
-        .chain(ubatches)
-        .chain(["Generation", "Worst", "Best ubatch"].map(String::from));
+        .chain(columns.iter().map(Column::title))
+        .chain(["Worst", "Best ubatch"].map(String::from));
     let line = |verification: &&Verification| {
-        let at = |ubatch: Option<u32>| {
-            let test = verification.tests.iter().find(|test| test.ubatch == ubatch);
-            test.map_or("–".into(), |test| speedup(test.estimate().gain))
-        };
+        let at =
+            |column: &Column| column.test_of(verification).map_or("–".into(), |test| speedup(test.estimate().gain));
         let estimates = verification.tests.iter().map(|test| test.estimate());
         let worst = estimates.min_by(|a, b| a.gain.total_cmp(&b.gain)).map_or("–".into(), with_interval);
-        let cells = columns.iter().copied().map(Some).chain([None]).map(at);
+        let cells = columns.iter().map(at);
         let best = best_ubatch(&verification.patched_speeds()).map_or("–".into(), |ubatch| ubatch.to_string());
         row([title(set, verification)].into_iter().chain(cells).chain([worst, best]))
     };

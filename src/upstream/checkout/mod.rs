@@ -70,11 +70,26 @@ impl<'a> Checkout<'a> {
         Ok(changes_to(tree, &patched(&tree.files, &[Entry::unrecorded(patch, text)?])?))
     }
 
+    /// Whether `patches` apply in turn to a tree that has none of them.
+    pub fn takes(tree: &Tree, patches: &BTreeMap<Patch, String>) -> bool {
+        let entries: Result<Vec<Entry>> = patches.iter().map(|(patch, text)| Entry::unrecorded(*patch, text)).collect();
+        entries.and_then(|entries| patched(&tree.files, &entries)).is_ok()
+    }
+
+    /// The tree with exactly `wanted` of the run's patches.
+    pub fn with_patches(&self, wanted: &BTreeSet<Patch>) -> Result<Tree> {
+        Tree::new(self.tree.root.clone(), &self.tree.prefix, self.files_with(wanted)?)
+    }
+
     /// What to change so that exactly `wanted` of the run's patches are applied.
     pub fn changes(&self, wanted: &BTreeSet<Patch>) -> Result<Changes> {
+        Ok(changes_to(self.tree, &self.files_with(wanted)?))
+    }
+
+    fn files_with(&self, wanted: &BTreeSet<Patch>) -> Result<Files> {
         let chosen = self.patches.iter().filter(|(patch, _)| wanted.contains(patch));
         let entries: Vec<Entry> = chosen.map(|(patch, text)| Entry::unrecorded(*patch, text)).try_collect()?;
-        Ok(changes_to(self.tree, &patched(&self.unpatched, &entries)?))
+        patched(&self.unpatched, &entries)
     }
 }
 

@@ -54,6 +54,11 @@ impl Layer {
         let texts =
             restack(Restack { before, after, archs: &self.archs(), below: as_tree(below.clone())?, archs_below })?;
         let rewritten = |entry: &Entry| {
+            if !entry.patch.is_of_sweep() {
+                let remedy =
+                    || format!("{} edits the same lines; `mmq-tune merge` joins the runs", entry.patch.file_name());
+                return patched(below, std::slice::from_ref(entry)).map(|_| entry.clone()).with_context(remedy);
+            }
             let remedy = || format!("{} cannot be read back; `mmq-tune emit` writes it again", entry.patch.file_name());
             let text = texts.get(&entry.patch).with_context(remedy)?;
             entry.rewritten_as(text, below)

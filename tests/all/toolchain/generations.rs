@@ -7,7 +7,6 @@ use mmq_tune::domain::{Patch, Policy, QuantType, Tuning, TypeTuning};
 use mmq_tune::journal::Run;
 use mmq_tune::levers::{self, Stock};
 use mmq_tune::upstream::{Arch, Limits, Target, Tree};
-use strum::VariantArray;
 use tempfile::TempDir;
 
 use super::amd::on_test_gpu;
@@ -48,7 +47,7 @@ fn left_out(stock: &Stock, arch: &str) -> Vec<String> {
 }
 
 fn but_the_table() -> &'static [Patch] {
-    &Patch::VARIANTS[1..]
+    &Patch::OF_SWEEP[1..]
 }
 
 #[track_caller]
@@ -96,7 +95,7 @@ fn generations_that_are_merged_one_after_another_give_the_tree_that_they_give_to
 
 #[test]
 fn every_lever_works_beside_any_of_todays_patches_or_of_the_released_ones() {
-    let subsets = Patch::VARIANTS.iter().map(|patch| vec![*patch]).chain([Patch::VARIANTS.to_vec()]);
+    let subsets = Patch::OF_SWEEP.iter().map(|patch| vec![*patch]).chain([Patch::OF_SWEEP.to_vec()]);
     for (is_released, subset) in iproduct!([false, true], subsets) {
         let folder = checkout(NEWEST_TREE);
         if is_released {
@@ -115,7 +114,7 @@ fn every_lever_works_beside_any_of_todays_patches_or_of_the_released_ones() {
             }
             assert_eq!(works(&before), expected, "{what} {arch}");
         }
-        add(&folder, &["sm_89", "gfx1100"], Patch::VARIANTS);
+        add(&folder, &["sm_89", "gfx1100"], &Patch::OF_SWEEP);
         let [before, after] = [&before, &stock_in(&folder)].map(|stock| target(stock, "sm_90"));
         assert!(after.unreadable.is_empty(), "{what}: {:?}", after.unreadable);
         assert_eq!(before.standing, after.standing, "{what}");
@@ -138,7 +137,7 @@ fn code_that_a_lever_cannot_read_stops_that_lever_alone() {
         ("mmq-few.cu", "min_ncols > 0", "min_ncols > 1", &["few"]),
     ] {
         let folder = checkout(NEWEST_TREE);
-        add(&folder, &["sm_90"], Patch::VARIANTS);
+        add(&folder, &["sm_90"], &Patch::OF_SWEEP);
         edit(folder.path().join(CUDA_DIR).join(file), from, to);
         let said = left_out(&stock_in(&folder), "sm_89");
         let expected = levers.iter().map(|lever| format!("the lever {lever} is left out: the tree has a "));
@@ -146,7 +145,7 @@ fn code_that_a_lever_cannot_read_stops_that_lever_alone() {
             said.len() == levers.len() && expected.zip(&said).all(|(start, line)| line.starts_with(&start)),
             "{said:?}"
         );
-        add(&folder, &["sm_89"], Patch::VARIANTS);
+        add(&folder, &["sm_89"], &Patch::OF_SWEEP);
     }
 }
 

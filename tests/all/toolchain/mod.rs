@@ -15,6 +15,7 @@ mod mmvq;
 mod optimize;
 mod patches;
 mod reach;
+mod refine;
 mod rejections;
 mod resilience;
 mod rocm;

@@ -6,7 +6,6 @@ use itertools::{Itertools, iproduct};
 use mmq_tune::domain::{LeverName, Patch, Policy, QuantType};
 use mmq_tune::levers;
 use mmq_tune::upstream::Tree;
-use strum::VariantArray;
 use tempfile::TempDir;
 
 use super::launches::{build, in_plain_words, reading};
@@ -72,7 +71,7 @@ impl BackEnd {
 
 /// The shared table cannot see what it serves, and is measured on every kind instead.
 fn all_but_the_table() -> Vec<Patch> {
-    Patch::VARIANTS.iter().copied().filter(|patch| *patch != Patch::Table).collect()
+    Patch::OF_SWEEP.iter().copied().filter(|patch| *patch != Patch::Table).collect()
 }
 
 static STOCK: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&[], "sm_90", &[]));
@@ -104,6 +103,13 @@ fn attention_and_scaled_weights_launch_what_stock_does_where_usual_weights_do_no
 
     let (stock, patched) = (STOCK.launches("9", &usual_cases()), PATCHED.launches("9", &usual_cases()));
     assert!(2 * stock.iter().zip(&patched).filter(|(stock, patched)| stock != patched).count() > stock.len());
+}
+
+/// Upstream makes up an operation for each expert, and gives it no sources.
+#[test]
+fn experts_that_are_multiplied_one_by_one_launch_what_stock_does() {
+    let cases: Vec<Case> = ["f32", "f16", "bf16"].map(|ty| (ty, (4096, 4096), 600, (8, 4), Operation::Alone)).into();
+    assert_same(&cases, STOCK.launches("9", &cases), PATCHED.launches("9", &cases));
 }
 
 #[test]
@@ -142,7 +148,7 @@ fn a_build_for_an_older_gpu_launches_on_the_tuned_one_what_stock_does() {
     let mut cases = usual_cases();
     cases.push(("bf16", (512, 256), 64, (32, 4), Operation::Alone));
     let launches = |patches: &[Patch]| BackEnd::new(patches, "sm_75", &[]).launches("9", &cases);
-    assert_same(&cases, launches(&[]), launches(Patch::VARIANTS));
+    assert_same(&cases, launches(&[]), launches(&Patch::OF_SWEEP));
 }
 
 #[test]

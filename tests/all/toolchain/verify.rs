@@ -9,7 +9,7 @@ use super::amd::{on_test_gpu, sweep};
 use super::support::*;
 
 const SHORT: &str =
-    "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --repetitions 2 --llama-cpp 'llama é' --cache cache";
+    "--ubatch 16,32 --prompt 32 --generate 2 --rounds 2 --repetitions 2 --depth 0 --llama-cpp 'llama é' --cache cache";
 pub const SMALL_MODEL: &str = "--model granite-3.1-1b-a400m --layers 1";
 
 /// A folder with a run that has a table.patch, and a tree to build.
@@ -94,6 +94,19 @@ fn llama_bench_decides_the_verdict_and_the_report_leads_with_it() {
     has(&report(), &["`verify` ran on others"]);
     assert!(!report().contains("## Tokens per second") && !folder.path().join("out/tokens.svg").exists());
     verify(&folder, SMALL_MODEL, &[]).fails(1, &["nothing to verify"]);
+}
+
+#[test]
+fn generation_is_timed_at_a_depth_with_a_quantized_cache_too() {
+    let folder = bench(true);
+    let at_depth = |flags: &str, speed: &str| {
+        let line = format!("verify out {} --no-uses {SMALL_MODEL} {flags}", SHORT.replace("--depth 0", "--depth 48"));
+        run(&mut on_test_gpu(&folder, &line, &[("TEST_SPEED", "1000"), ("TEST_DEEP_SPEED", speed)]))
+    };
+    at_depth("", "800").fails(1, &["slower at tg2 @ d48, q8_0 cache: 0.80x"]);
+    has(&read(folder.path().join("arguments")), &["-ctk q8_0 -ctv q8_0 -d 48 "]);
+    has(&at_depth("-- -ctk q4_0 -c 34", "1250").ok().out, &["tg2 @ d32, q4_0 and f16 cache", "1.25x"]);
+    has(&read(folder.path().join("out/report.md")), &["| Generation | Generation @ d48, q8_0 cache |"]);
 }
 
 #[test]

@@ -21,6 +21,17 @@ target_include_directories(llama PUBLIC ${PREBUILT}/include)
 target_link_libraries(llama PUBLIC ${PREBUILT}/lib/libllama.so ${PREBUILT}/lib/libggml.so ${PREBUILT}/lib/libggml-base.so)
 target_link_options(llama PUBLIC -Wl,--no-as-needed,--allow-shlib-undefined)
 
+# A library of one "kernel", whose constants decide the invented time of a step.
+if (EXISTS ${CMAKE_SOURCE_DIR}/ggml/src/ggml-cuda/toy.cu)
+    set(TOY ggml/src/ggml-cuda/toy.cu ggml/src/ggml-cuda/toy-caller.cu)
+    set_source_files_properties(${TOY} PROPERTIES LANGUAGE CXX)
+    add_library(ggml-toy SHARED ${TOY})
+    target_compile_options(ggml-toy PRIVATE -xc++)
+    target_include_directories(ggml-toy PRIVATE ${PREBUILT}/include)
+    target_link_libraries(llama PUBLIC ggml-toy)
+    target_compile_definitions(llama PRIVATE HAS_TOY)
+endif()
+
 if (LLAMA_BUILD_TOOLS)
     add_subdirectory(tools/llama-bench)
     add_subdirectory(tools/perplexity)

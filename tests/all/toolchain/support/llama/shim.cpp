@@ -3,6 +3,7 @@
 // The small models of the unusual uses compute only the first tokens of a prompt. With TEST_HARM, the patched side
 // aborts on a cache of iq4_nl without flash attention, takes 600 MiB for all logits, and gets a LoRA wrong.
 // With TEST_ONE_CACHE, no use can run but those with a cache of iq4_nl, which is much quicker.
+// With the toy kernel, a step takes the time that it invents, and a prompt computes only its first token.
 #include "llama.h"
 
 #include <algorithm>
@@ -18,6 +19,41 @@ static size_t taken_bytes = 0;
 static bool does_harm() {
     return PATCHED && is_small_model && getenv("TEST_HARM");
 }
+
+#ifdef HAS_TOY
+int64_t toy_step(int tokens, int depth, ggml_type cache, float * error);
+
+static int64_t invented_time = 0;
+static int invented_depth = 0;
+static ggml_type cache_type = GGML_TYPE_F16;
+static float toy_error = 0.0f;
+
+int64_t ggml_time_us() {
+    return invented_time;
+}
+
+void llama_memory_clear(llama_memory_t memory, bool data) {
+    invented_depth = 0;
+    ((decltype(&llama_memory_clear))dlsym(RTLD_NEXT, "llama_memory_clear"))(memory, data);
+}
+
+// The saved cache is the depth alone.
+size_t llama_state_seq_get_size(llama_context *, llama_seq_id) {
+    return sizeof(invented_depth);
+}
+
+size_t llama_state_seq_get_data(llama_context *, uint8_t * data, size_t size, llama_seq_id) {
+    return memcpy(data, &invented_depth, size) ? size : 0;
+}
+
+size_t llama_state_seq_set_data(llama_context *, const uint8_t * data, size_t size, llama_seq_id) {
+    return memcpy(&invented_depth, data, size) ? size : 0;
+}
+
+llama_pos llama_memory_seq_pos_min(llama_memory_t, llama_seq_id) {
+    return -1;
+}
+#endif
 
 void print_patches() {
     printf("table %d, host %d\n", PATCHED, HOST_PATCHED);
@@ -35,6 +71,15 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
     if (is_small_model && getenv("TEST_ONE_CACHE") && params.type_k != GGML_TYPE_IQ4_NL) {
         return nullptr;
     }
+#ifdef HAS_TOY
+    if (getenv("TEST_MOST_CONTEXT") && int(params.n_ctx) > atoi(getenv("TEST_MOST_CONTEXT"))) {
+        fputs("CUDA error: out of memory\n", stderr);
+        return nullptr;
+    }
+    invented_depth = 0;
+    cache_type = params.type_k;
+    params.n_ctx = params.n_batch = params.n_ubatch = 256;
+#endif
     if (is_small_model) {
         params.n_ctx = 256 * params.n_seq_max;
         params.n_batch = params.n_ubatch = 2 * COMPUTED_TOKENS;
@@ -43,6 +88,13 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 }
 
 int32_t llama_decode(llama_context * context, llama_batch batch) {
+#ifdef HAS_TOY
+    if (!batch.pos) {
+        invented_time += toy_step(batch.n_tokens, invented_depth, cache_type, &toy_error);
+        invented_depth += batch.n_tokens;
+        batch.n_tokens = 1;
+    }
+#endif
     if (does_harm() && batch.n_tokens > 100 && batch.logits[0] && batch.logits[1]) {
         taken_bytes = 600 << 20;
     }
@@ -87,5 +139,8 @@ float * llama_get_logits_ith(llama_context * context, int32_t i) {
     for (int token = 0; PATCHED && !is_small_model && getenv("TEST_LOGITS") && token < 250; ++token) {
         logits[token] += atof(getenv("TEST_LOGITS"));
     }
+#ifdef HAS_TOY
+    logits[0] += toy_error;
+#endif
     return logits;
 }
