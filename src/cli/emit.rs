@@ -11,6 +11,7 @@ use crate::domain::{Patch, Policy, QuantType, TableScope};
 use crate::emit;
 use crate::journal::{Journal, Run, file};
 use crate::sweep::conclude::{self, Basis};
+use crate::sweep::merged::{lock_for, swept_policy, write_with_journal};
 use crate::sweep::policy::PolicyOptions;
 use crate::sweep::stored;
 use crate::workload::type_names::{self, Types};
@@ -67,16 +68,6 @@ pub fn run(Arguments { run: source, out, llama_cpp, types, only, policy }: Argum
     Ok(ExitCode::SUCCESS)
 }
 
-/// That of the first card, with the levers of all.
-pub(super) fn swept_policy(run: &Run) -> Result<Policy> {
-    let mut policy = run.job()?.policy.clone();
-    for card in run.others.iter().filter(|card| card.header.card.arch.generation() != run.header.card.arch.generation())
-    {
-        policy.levers.extend(&card.job()?.policy.levers);
-    }
-    Ok(policy)
-}
-
 /// The run's types that `names` stand for. There are none, which means all, without any name.
 fn chosen_types(run: &Run, basis: &Basis, scope: TableScope, names: &[String]) -> Result<Vec<QuantType>> {
     if names.is_empty() {
@@ -97,27 +88,4 @@ fn chosen_types(run: &Run, basis: &Basis, scope: TableScope, names: &[String]) -
 
 fn is_same_file(one: &Path, other: &Path) -> bool {
     one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
-}
-
-/// Locks the folder that is to hold `run`, and returns the run that it holds now.
-pub(super) fn lock_for(run: &Run, basis: &Basis, policy: &Policy, out: &Path) -> Result<(Journal, Option<Run>)> {
-    // What cannot be decided leaves no folder behind.
-    basis.done_types(run, policy.scope)?;
-    Journal::lock(out)
-}
-
-/// Makes `out`, which has `held`, the folder of `run`, and returns the summary. Nothing is written if a user's file is in the way.
-pub(super) fn write_with_journal(
-    run: &Run,
-    basis: &Basis,
-    policy: &Policy,
-    out: &Path,
-    journal: &Journal,
-    held: Option<&Run>,
-) -> Result<String> {
-    let conclusion = conclude::conclude(run, basis, policy)?;
-    let outputs = emit::Outputs::new(&conclusion, out)?;
-    outputs.keep_earlier(&conclusion, || stored::earlier(held, &basis.stock.found, out))?;
-    journal.replace(run)?;
-    Ok(emit::summary(&conclusion, out, &outputs.write()?))
 }

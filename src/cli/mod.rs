@@ -41,9 +41,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Tune for one model, build llama.cpp with what gains, and install llama-server, llama-cli and llama-bench
+    /// Tune for your command line of llama-server, build llama.cpp with what gains, and install it
     #[command(
-        after_help = "Examples:\n  mmq-tune optimize --model model.gguf --prefix ~/llama\n  mmq-tune optimize --model qwen3:30b --prefix ~/llama -- --n-cpu-moe 24 -c 16384"
+        after_help = "Examples:\n  mmq-tune optimize --model model.gguf --prefix ~/llama\n  mmq-tune optimize --prefix ~/llama -- llama-server -m model.gguf -c 65536 -np 4\n  mmq-tune optimize --prefix ~/llama --update"
     )]
     Optimize(crate::optimize::Options),
     /// Build, check and time candidates on this GPU, then decide and write the outputs

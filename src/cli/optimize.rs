@@ -3,64 +3,84 @@
 use std::process::ExitCode;
 
 use anyhow::Result;
-use itertools::Itertools;
+use itertools::{Itertools, izip};
+use serde_json::{Value, json};
 
 use super::{columns, say};
+use crate::domain::stats::Verdict;
 use crate::emit::tokens;
-use crate::journal::verification::{NEARLY_PERCENT, Speed, Verification};
-use crate::optimize::{Optimized, Options, optimize};
+use crate::journal::verification::Test;
+use crate::optimize::{Optimized, OptimizedModel, Options, Outcome, optimize};
 use crate::verify::INSTALLED;
 
+const COLUMNS: [&str; 6] =
+    ["Test", "t/s stock", "stock, our settings", "patched, our settings", "Speedup (95% interval)", "Verdict"];
+
+/// One test of one model.
+struct Row<'a> {
+    /// As the columns have them.
+    speeds: [f64; 3],
+    /// The first against the last.
+    whole: &'a Test,
+}
+
+fn rows(Outcome { of_settings, of_both, .. }: &Outcome) -> impl Iterator<Item = Row<'_>> {
+    izip!(of_settings, of_both).map(|(of_settings, whole)| {
+        let ([given, installed], [_, with_settings]) = (whole.speeds(), of_settings.speeds());
+        Row { speeds: [given, with_settings, installed], whole }
+    })
+}
+
 pub fn run(options: Options) -> Result<ExitCode> {
-    let Optimized { verification, left_out, unproven, speeds, ubatch, prefix, gpu, command } = optimize(&options)?;
-    for (patch, fault) in left_out {
-        say(format!("Left out {}: {fault}.", patch.file_name()))?;
-    }
-    say(verification.map_or_else(|| of_stock(&speeds), |verification| gains(&verification, ubatch)))?;
-    if let Some(test) = unproven {
-        say(format!(
-            "With the patches, {test} ran at {}. That is too noisy to count; the same command with more --rounds may prove it.",
-            tokens::gain(&test)
-        ))?;
-    }
-    say(format!(
-        "Installed {} in {}. The report and the patches are in {}.",
-        INSTALLED.join(", "),
-        prefix.display(),
-        options.run_folder().display()
-    ))?;
-    say(format!(
-        "Ubatch {ubatch} is the smallest within {NEARLY_PERCENT}% of the fastest that fits. To start the server:"
-    ))?;
-    say(format!(
-        "  {}={} {}",
-        gpu.variable,
-        shlex::try_quote(&gpu.value)?,
-        shlex::try_join(command.iter().map(String::as_str))?
-    ))?;
+    let optimized = optimize(&options)?;
+    if options.json { say(serde_json::to_string_pretty(&as_json(&optimized))?) } else { in_words(&optimized) }?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn gains(verification: &Verification, ubatch: u32) -> String {
-    let table = columns(&tokens::COLUMNS, verification.tests.iter().map(|test| tokens::cells(test).to_vec()));
-    let headline = |what: &str, ubatch: Option<u32>| {
-        let test = verification.tests.iter().find(|test| test.ubatch == ubatch)?;
-        Some(format!("{what}: {}", tokens::gain(test)))
-    };
-    let patches = verification.patches.keys().map(|patch| patch.file_name()).join(", ");
-    let start = [format!("{} with {patches}:", verification.model), table];
-    start
-        .into_iter()
-        .chain(headline(&format!("Prompts at ubatch {ubatch}"), Some(ubatch)))
-        .chain(headline("Generation", None))
-        .join("\n")
+fn in_words(Optimized { patches, left_out, models, prefix, run }: &Optimized) -> Result<()> {
+    left_out.iter().try_for_each(|(patch, fault)| say(format!("Left out {}: {fault}.", patch.file_name())))?;
+    say(match patches.iter().map(|patch| patch.file_name()).join(", ") {
+        none if none.is_empty() => "No patch is shown to make a model faster, so this is stock llama.cpp.".to_owned(),
+        all => format!("The build has {all}."),
+    })?;
+    for OptimizedModel { name, outcome, .. } in models {
+        let settings = outcome.settings.0.iter().join(", ");
+        say(format!("\n{name}, with {}:", if settings.is_empty() { "no setting of ours" } else { &settings }))?;
+        outcome.left_out.iter().try_for_each(|(setting, fault)| say(format!("Left out {setting}: {fault}.")))?;
+        let cells = |Row { speeds, whole }: Row| {
+            let [.., speedup, verdict] = tokens::cells(whole);
+            [whole.name()]
+                .into_iter()
+                .chain(speeds.map(|speed| format!("{speed:.1}")))
+                .chain([speedup, verdict])
+                .collect()
+        };
+        say(columns(&COLUMNS, rows(outcome).map(cells)))?;
+    }
+    let (programs, prefix, run) = (INSTALLED.join(", "), prefix.display(), run.display());
+    say(format!("Installed {programs} in {prefix}. The report and the patches are in {run}. To start a server:"))?;
+    models.iter().try_for_each(|model| say(format!("  {}", shlex::try_quote(&model.script.to_string_lossy())?)))
 }
 
-fn of_stock(speeds: &[Speed]) -> String {
-    let row = |speed: &Speed| {
-        let test = speed.ubatch.map_or("generation".into(), |ubatch| format!("prompt, ubatch {ubatch}"));
-        vec![test, format!("{:.1}", speed.tokens_per_second)]
+fn as_json(Optimized { patches, left_out, models, prefix, run }: &Optimized) -> Value {
+    let test = |Row { speeds: [given, with_settings, installed], whole }: Row| {
+        let estimate = whole.estimate();
+        json!({
+            "test": whole.name(), "stock": given, "stock_with_settings": with_settings, "patched_with_settings": installed,
+            "speedup": estimate.gain.exp(), "low": estimate.low.exp(), "high": estimate.high.exp(),
+            "rounds": whole.stock.len(), "verdict": Verdict::of(estimate),
+        })
     };
-    let table = columns(&["Test", "t/s stock"], speeds.iter().map(row));
-    format!("No patch is shown to make this model faster, so this is stock llama.cpp:\n{table}")
+    let model = |OptimizedModel { name, outcome, script }: &OptimizedModel| {
+        let left_out = outcome.left_out.iter().map(|(setting, fault)| (setting.to_string(), json!(fault)));
+        json!({
+            "name": name, "script": script.to_string_lossy(),
+            "settings": outcome.settings.0.iter().map(ToString::to_string).collect_vec(),
+            "left_out": Value::Object(left_out.collect()), "tests": rows(outcome).map(test).collect_vec(),
+        })
+    };
+    json!({
+        "prefix": prefix.to_string_lossy(), "run": run.to_string_lossy(), "patches": patches, "left_out": left_out,
+        "models": models.iter().map(model).collect_vec(),
+    })
 }

@@ -157,9 +157,9 @@ impl Compiler for HipClang {
         [self.runtime_flags(), Vec::from_iter((blas && has_blas).then(|| "-lhipblas".to_owned()))].concat()
     }
 
-    fn cmake_flags(&self, arch: Arch) -> Vec<String> {
+    fn cmake_flags(&self, archs: &[Arch]) -> Vec<String> {
         let compiler = format!("-DCMAKE_HIP_COMPILER={}", self.path.display());
-        vec!["-DGGML_HIP=ON".into(), format!("-DGPU_TARGETS={arch}"), compiler]
+        vec!["-DGGML_HIP=ON".into(), format!("-DGPU_TARGETS={}", itertools::join(archs, ";")), compiler]
     }
 
     fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)> {

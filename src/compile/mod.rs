@@ -112,8 +112,8 @@ pub trait Compiler: Send + Sync {
     /// The flags that link a shared object with lazy binding, which binds its own symbols first.
     fn link_flags(&self, arch: Arch, blas: bool) -> Vec<String>;
 
-    /// What has llama.cpp's CMake files build for `arch` with this compiler.
-    fn cmake_flags(&self, arch: Arch) -> Vec<String>;
+    /// What has llama.cpp's CMake files build for `archs` with this compiler.
+    fn cmake_flags(&self, archs: &[Arch]) -> Vec<String>;
 
     fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)>;
 

@@ -140,10 +140,11 @@ impl Compiler for Nvcc {
         flags
     }
 
-    fn cmake_flags(&self, arch: Arch) -> Vec<String> {
+    fn cmake_flags(&self, archs: &[Arch]) -> Vec<String> {
+        let targets = archs.iter().map(|arch| format!("{}-real", target(*arch))).join(";");
         let compiler = format!("-DCMAKE_CUDA_COMPILER={}", self.path.display());
         let toolkit = format!("-DCUDAToolkit_ROOT={}", self.path.ancestors().nth(2).unwrap_or(&self.path).display());
-        vec!["-DGGML_CUDA=ON".into(), format!("-DCMAKE_CUDA_ARCHITECTURES={}-real", target(arch)), compiler, toolkit]
+        vec!["-DGGML_CUDA=ON".into(), format!("-DCMAKE_CUDA_ARCHITECTURES={targets}"), compiler, toolkit]
     }
 
     fn cmake_environment(&self) -> Vec<(&'static str, PathBuf)> {

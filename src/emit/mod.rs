@@ -39,7 +39,7 @@ pub use patch_set::PatchSet;
 pub use summary::summary;
 
 /// The policy that a folder's outputs were decided under, which `emit` can set apart from the journal's.
-const POLICY: &str = "policy.json";
+pub const POLICY: &str = "policy.json";
 pub const REPORT: &str = "report.md";
 const RUST_TABLE: &str = "mmq_config.rs";
 

@@ -127,6 +127,14 @@ pub fn choose_for(archs: &[Arch], ordinal: Option<u32>, probe: BuildProbe) -> Re
     Ok(chosen.with_context(|| format!("the run is for {}", archs.iter().dedup().join(" and ")))?.remove(0))
 }
 
+/// The devices numbered `ordinals`. With none, those that llama-server takes: all, or all discrete ones if there is any.
+pub fn for_a_server(ordinals: &[u32], probe: BuildProbe) -> Result<Vec<Device>> {
+    let usual = candidates(None, probe)?.into_iter().min_set_by_key(|device| device.integrated);
+    let ordinals = crate::arguments::or(ordinals.to_vec(), usual.iter().map(|device| device.ordinal).collect());
+    ensure!(!ordinals.is_empty(), "no GPU to measure on: the driver lists none");
+    ordinals.into_iter().unique().map(|ordinal| choose(None, &[ordinal], probe)).flatten_ok().collect()
+}
+
 /// The devices numbered `ordinals`; with none, the first of `arch`, a discrete one before an integrated one.
 pub fn choose(arch: Option<Arch>, ordinals: &[u32], probe: BuildProbe) -> Result<Vec<Device>> {
     let all = candidates(arch, probe)?;

@@ -35,6 +35,12 @@ impl Visibility {
         let value = users_list.and_then(|list| entry(&list, ordinal)).unwrap_or_else(|| ordinal.to_string());
         Visibility { variable: variables[0].to_owned(), value }
     }
+
+    /// Of several GPUs of one runtime.
+    pub fn of_all<'a>(each: impl Iterator<Item = &'a Visibility> + Clone) -> Visibility {
+        let variable = each.clone().next().map_or(String::new(), |first| first.variable.clone());
+        Visibility { variable, value: each.map(|one| &one.value).join(",") }
+    }
 }
 
 /// An entry is a number or a UUID. HIP counts a repeated one once, and allows quotes around the list.

@@ -43,6 +43,9 @@ pub struct Verification {
     pub patches: BTreeMap<Patch, String>,
     /// The timings are llama-bench's, and not our driver's.
     pub llama_bench: bool,
+    /// They are llama-server's, and neither's.
+    #[serde(default, skip_serializing_if = "crate::domain::is_default")]
+    pub server: bool,
     pub logits: Logits,
     /// Empty if the logits differ.
     pub tests: Vec<Test>,
@@ -102,6 +105,9 @@ pub struct Test {
     pub tokens: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub deep: Option<Deep>,
+    /// If several of a server's generate at once. The speeds are then their sums.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slots: Option<u32>,
     pub stock: Vec<f32>,
     pub patched: Vec<f32>,
 }
@@ -180,8 +186,9 @@ impl Test {
     /// As llama-bench calls it: `pp2048`, `tg64 @ d32768`.
     pub fn name(&self) -> String {
         let deep = |deep: Deep| format!(" {deep}");
+        let slots = self.slots.map_or(String::new(), |slots| format!(" in {slots} slots"));
         format!(
-            "{}{}{}",
+            "{}{}{slots}{}",
             if self.ubatch.is_some() { "pp" } else { "tg" },
             self.tokens,
             self.deep.map_or(String::new(), deep)

@@ -1,54 +1,36 @@
-//! Which of a run's patches to keep for one model.
+//! Which of some changes to keep: patches, or settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use crate::domain::Patch;
-use crate::domain::stats::Verdict;
-use crate::journal::verification::{Test, Verification};
-use crate::verify::Programs;
-
-/// A build with some of the patches, and how the model did in it.
-pub struct Trial {
-    pub verification: Verification,
-    pub build: Programs,
-}
-
-pub struct Chosen {
-    /// `None` if no patch is left, or if those that are gain nothing.
+pub struct Chosen<Change, Trial> {
+    /// The trial of those that are kept. `None` if there is none.
     pub kept: Option<Trial>,
     /// Each with what spoke against it.
-    pub left_out: BTreeMap<Patch, String>,
-    /// If nothing is kept: the largest gain that the rounds were too noisy to prove.
-    pub unproven: Option<Test>,
+    pub left_out: BTreeMap<Change, String>,
 }
 
-/// Tries all patches together, which takes one build. Only if the model is then slower or wrong anywhere are they
-/// added one by one, to find those that do it.
-pub fn choose(patches: &BTreeSet<Patch>, try_with: impl Fn(&BTreeSet<Patch>) -> Result<Trial>) -> Result<Chosen> {
-    let together = (!patches.is_empty()).then(|| try_with(patches)).transpose()?;
-    let (mut kept, mut left_out) = (together.filter(|trial| trial.verification.faults().is_empty()), BTreeMap::new());
-    if kept.is_none() {
-        let mut sound = BTreeSet::new();
-        for &patch in patches {
-            let with_it = sound.iter().copied().chain([patch]).collect();
-            let trial = try_with(&with_it)?;
-            match trial.verification.faults().into_iter().next() {
-                Some(fault) => _ = left_out.insert(patch, fault),
-                None => (sound, kept) = (with_it, Some(trial)),
-            }
+/// Tries all changes together, which is one trial. Only if that has a fault are they added one by one, to find those that
+/// bring it. `try_with` gives a trial, or its fault.
+pub fn choose<Change: Copy + Ord, Trial>(
+    changes: &BTreeSet<Change>,
+    try_with: impl Fn(&BTreeSet<Change>) -> Result<Result<Trial, String>>,
+) -> Result<Chosen<Change, Trial>> {
+    let mut chosen = Chosen { kept: None, left_out: BTreeMap::new() };
+    if changes.len() > 1 {
+        chosen.kept = try_with(changes)?.ok();
+        if chosen.kept.is_some() {
+            return Ok(chosen);
         }
     }
-    let without_gain = kept.take_if(|trial| !gains(&trial.verification));
-    Ok(Chosen { kept, left_out, unproven: without_gain.and_then(|trial| largest_unproven_gain(trial.verification)) })
-}
-
-fn largest_unproven_gain(verification: Verification) -> Option<Test> {
-    let may_gain = |test: &Test| test.estimate().gain > 0.0 && Verdict::of(test.estimate()) == Verdict::Unclear;
-    verification.tests.into_iter().filter(may_gain).max_by(|a, b| a.estimate().gain.total_cmp(&b.estimate().gain))
-}
-
-fn gains(verification: &Verification) -> bool {
-    verification.tests.iter().any(|test| Verdict::of(test.estimate()) == Verdict::Faster)
+    let mut sound = BTreeSet::new();
+    for &change in changes {
+        let with_it = sound.iter().copied().chain([change]).collect();
+        match try_with(&with_it)? {
+            Ok(trial) => (sound, chosen.kept) = (with_it, Some(trial)),
+            Err(fault) => _ = chosen.left_out.insert(change, fault),
+        }
+    }
+    Ok(chosen)
 }

@@ -16,7 +16,8 @@ pub const BUILD_BYTES: u64 = 1 << 30;
 /// What an H100 host showed with ggml 1.0: see docs/figures.md. The patched build compiles only what the patches touch.
 const STOCK_CORE_SECONDS: u64 = 3400;
 const PATCHED_CORE_SECONDS: u64 = 2000;
-const TIMING_SECONDS: u64 = 70;
+/// A guess, for `refine` and the servers of one model.
+const MODEL_SECONDS: u64 = 300;
 
 /// Whether an earlier run, for any model, has built this stock llama.cpp.
 #[derive(Clone, Copy)]
@@ -61,10 +62,10 @@ pub fn check_disk(folder: &Path, bytes: u64, flag: &str) -> Result<()> {
 }
 
 /// The sweep and the stock build share the cores.
-pub fn expected_time(sweep: Duration, stock: StockBuild, jobs: usize) -> Duration {
+pub fn expected_time(sweep: Duration, stock: StockBuild, models: usize, jobs: usize) -> Duration {
     let core_seconds = match stock {
         StockBuild::Cached => PATCHED_CORE_SECONDS,
         StockBuild::ToDo => STOCK_CORE_SECONDS + PATCHED_CORE_SECONDS,
     };
-    sweep + Duration::from_secs(core_seconds / jobs as u64 + TIMING_SECONDS)
+    sweep + Duration::from_secs(core_seconds / jobs as u64 + MODEL_SECONDS * models as u64)
 }

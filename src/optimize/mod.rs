@@ -1,215 +1,228 @@
-//! From a model to a faster llama-server: a sweep for that model, two builds, `verify`, and an install.
+//! From a command line of llama-server to a faster one: a sweep, `refine`, two builds, timed servers, and an install.
 
+mod checks;
 mod choose;
+mod jobs;
+mod line;
 mod machine;
 mod options;
+mod owner;
 mod prefix;
-mod weights;
+mod prepare;
+mod rounds;
+mod script;
+mod served;
+mod server;
+mod settings;
+mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use indicatif::HumanDuration;
-use itertools::Itertools;
+use anyhow::{Context, Result};
+use itertools::{Itertools, izip};
 
+use crate::digest::digest;
 use crate::domain::Patch;
-use crate::gpu::{self, Visibility, devices, sysfs};
-use crate::journal::verification::{self, Speed, Test, Verification};
-use crate::levers::{self, Space, Stock};
-use crate::sweep::{self, measured, plan};
-use crate::upstream::Tree;
-use crate::verify::{self, Builds, Programs, Purpose, Settings, Side, Sources, Subject};
-use crate::workload::catalog;
-use crate::{arguments, children, compile, emit, note, shareable};
-use choose::{Chosen, Trial};
-use machine::StockBuild;
-use prefix::Prefix;
-use weights::Weights;
+use crate::gpu::{self, Device};
+use crate::journal::Record;
+use crate::sweep::conclude;
+use crate::sweep::stored::Opened;
+use crate::verify::{self, FIT, Flags, Machine, Models, Programs, Purpose, SERVER, Settings, Side, stamp};
+use crate::{children, emit, note, refine, shareable};
+use owner::{Checked, Decided, Owner};
+use prepare::{Prepared, prepare};
+use rounds::{Build, Timer};
+use script::Script;
+use served::{Served, Wishes};
+use server::Server;
+use settings::OurSettings;
 
 pub use options::Options;
+pub use owner::Outcome;
 
-const SERVER_SOURCE: &str = "tools/server/CMakeLists.txt";
-/// llama-server's own `-b`, which must be no less than its ubatch.
-const USUAL_BATCH: u32 = 2048;
 /// The least that Linux has.
 const LOWEST_PRIORITY: i32 = 19;
+/// Within the stock build's own folder.
+const TIMINGS_FOLDER: &str = "timings";
+/// The largest batch that `refine` and the check of the logits run.
+const LARGEST_CHECKED_BATCH: u32 = 2048;
 
 pub struct Optimized {
-    /// Of the build that was installed. `None` if that is stock.
-    pub verification: Option<Verification>,
+    /// Those of the build that was installed.
+    pub patches: Vec<Patch>,
     pub left_out: BTreeMap<Patch, String>,
-    /// If stock was installed: a gain that more rounds may prove.
-    pub unproven: Option<Test>,
-    /// Of the build that was installed.
-    pub speeds: Vec<Speed>,
-    pub ubatch: u32,
+    pub models: Vec<OptimizedModel>,
     pub prefix: PathBuf,
-    pub gpu: Visibility,
-    /// The words that start llama-server.
-    pub command: Vec<String>,
+    pub run: PathBuf,
 }
 
-/// All that was looked up and checked before the first long step.
-struct Prepared<'a> {
-    options: &'a Options,
-    settings: Settings,
-    prefix: Prefix,
-    sweep: sweep::Options,
-    tree: Tree,
-    stock: Sources,
-    builds: Builds,
-    model: PathBuf,
-    ubatches: Vec<u32>,
-    jobs: usize,
+pub struct OptimizedModel {
+    pub name: String,
+    pub outcome: Outcome,
+    /// What starts its server.
+    pub script: PathBuf,
 }
 
 pub fn optimize(options: &Options) -> Result<Optimized> {
     let prepared = prepare(options)?;
-    let stock = prepared.sweep_beside_stock_build()?;
-    let patches = emit::read_patches(&options.run_folder())?.into_keys().collect();
-    let Chosen { kept, left_out, unproven } = choose::choose(&patches, |patches| prepared.try_with(patches))?;
-    let (speeds, build, verification) = match kept {
-        Some(Trial { verification, build }) => (verification.patched_speeds(), build, Some(verification)),
-        None => (prepared.time_stock(&stock)?, stock, None),
-    };
-    let ubatch = verification::best_ubatch(&speeds).context("no prompt was timed")?;
+    let Prepared { wishes, prefix, tuning, .. } = &prepared;
+    let stock = prepared.as_server(prepared.sweep_beside_stock_build()?)?;
+    let timers: Vec<Timer> = wishes.models.iter().map(|served| prepared.timer(served, &stock)).try_collect()?;
+    // Only a command line that works is remembered.
+    prefix.keep_wishes(wishes)?;
+    let placed: Vec<_> = timers.iter().map(|timer| prepared.place_on_one_gpu(timer, &stock.programs)).try_collect()?;
+    tuning.parts.iter().try_for_each(|part| prepared.refine(&part.device, &timers, &placed))?;
 
-    let Prepared { prefix, settings, model, .. } = prepared;
-    let [server, ..] = verify::INSTALLED;
-    prefix.install(&build.folder)?;
-    prefix.check_starts(server, &build.gpu)?;
-    let mut command = vec![prefix.folder.join(server).display().to_string(), "-m".into(), model.display().to_string()];
-    command.extend(settings.for_server());
-    command.extend(["-ub".into(), ubatch.to_string(), "-b".into(), ubatch.max(USUAL_BATCH).to_string()]);
-    Ok(Optimized { verification, left_out, unproven, speeds, ubatch, prefix: prefix.folder, gpu: build.gpu, command })
-}
+    let patches = emit::read_patches(&tuning.folder)?.into_keys().collect();
+    let build_and_check = &|patches: &BTreeSet<Patch>| prepared.build_and_check(patches, &placed);
+    let owner = Owner { stock: &stock, timers: &timers, ubatches: &prepared.ubatches, build_and_check };
+    let Decided { kept, left_out, outcomes } = owner.decide(&patches)?;
+    kept.iter().try_for_each(|kept| prepared.add_to_report(kept))?;
 
-/// The user's input is checked first, then the machine, and only then is the tree fetched.
-fn prepare(options: &Options) -> Result<Prepared<'_>> {
-    let settings = Settings::parse(&options.settings)?;
-    if let Some((name, _)) = catalog::find(&options.model) {
-        bail!("{name} names only the shapes of a model, and optimize needs its weights; pass a GGUF file");
-    }
-    let model = Subject::whole_file(&options.model)?;
-    let weights = Weights::read(&model)?;
-    let ubatches = options.ubatches(weights.has_some_on_cpu(&settings))?;
-    let prefix = Prefix::new(&options.prefix)?;
-    let free_memory = sysfs::available_memory();
-    let jobs = machine::jobs(options.jobs, free_memory)?;
-    let sweep = arguments::parse::<sweep::Options>(&[options.sweep_words()?, options.machine_words(jobs)?].concat())?
-        .with_spec()?;
-    ensure!(sweep.replay.is_none(), "a replay's patches are another card's; take `replay` out of the spec");
-    sweep.check_folder(&options.run_folder())?;
-
-    let device = devices::choose(sweep.arch, &sweep.devices(), compile::build_hip_probe)?.remove(0);
-    // An integrated GPU borrows the host's memory, and reports only a part of it.
-    let gpu_memory = device.memory_bytes + free_memory.filter(|_| device.integrated).unwrap_or(0);
-    weights.check_fit(&settings, gpu_memory, free_memory)?;
-    let builds = Builds::new(device, sweep.cache.as_deref(), jobs, Purpose::Install)?;
-
-    let tree = measured::tree_to_measure(&sweep)?;
-    let stock = Sources::open(tree.root.as_deref())?;
-    ensure!(
-        stock.has_llama_bench() && stock.text(SERVER_SOURCE).is_some(),
-        "{} lacks the sources of llama-server or llama-bench; pass a whole checkout of llama.cpp with --llama-cpp",
-        tree.name()
-    );
-    let prepared = Prepared { options, settings, prefix, sweep, tree, stock, builds, model, ubatches, jobs };
-    let stock_build =
-        if prepared.builds.has(Side::Stock, &prepared.stock)? { StockBuild::Cached } else { StockBuild::ToDo };
-    prepared.check_folders(stock_build)?;
-    prepared.announce(stock_build)?;
-    Ok(prepared)
-}
-
-/// `path` with its links resolved, as far as it exists.
-fn resolved(path: &Path) -> Option<PathBuf> {
-    std::path::absolute(path).ok()?.ancestors().find_map(|existing| existing.canonicalize().ok())
+    let script =
+        |(served, outcome): (&Served, &Outcome)| Script::new(served, &outcome.settings, &prepared.gpus, &prefix.folder);
+    let scripts: Vec<Script> = wishes.models.iter().zip(&outcomes).map(script).try_collect()?;
+    prefix.install(&kept.as_ref().map_or(&stock, |kept| &kept.build).programs.folder, &scripts)?;
+    prefix.check_starts(SERVER, &prepared.gpus)?;
+    let models = izip!(&wishes.models, outcomes, scripts).map(|(served, outcome, script)| OptimizedModel {
+        name: served.name.clone(),
+        outcome,
+        script: prefix.folder.join(script.name),
+    });
+    let patches = kept.iter().flat_map(|kept| kept.verifications[0].patches.keys().copied()).collect();
+    Ok(Optimized {
+        patches,
+        left_out,
+        models: models.collect(),
+        prefix: prefix.folder.clone(),
+        run: tuning.folder.clone(),
+    })
 }
 
 impl Prepared<'_> {
-    fn check_folders(&self, stock_build: StockBuild) -> Result<()> {
-        let cache = crate::cache::location(self.sweep.cache.as_deref())?;
-        let checkout = self.tree.root.as_deref().and_then(resolved);
-        for folder in [&self.prefix.folder, &self.options.run_folder()] {
-            ensure!(
-                !resolved(folder).zip(checkout.as_ref()).is_some_and(|(folder, checkout)| folder.starts_with(checkout)),
-                "{} lies within the checkout, which is only read; name a folder outside it",
-                folder.display()
-            );
-        }
-        machine::check_disk(&cache, machine::cache_bytes(stock_build), "--cache")?;
-        machine::check_disk(&self.prefix.folder, machine::BUILD_BYTES, "--prefix")
-    }
-
-    /// Says how long it will take. Working that out also shows any fault in the model's shapes.
-    fn announce(&self, stock_build: StockBuild) -> Result<()> {
-        let device = &self.builds.device;
-        let stock = Stock::new(self.tree.clone());
-        let target = stock.target(device.arch()?, device.limits)?;
-        let job = self.sweep.job(&stock.bare, &target, Vec::new())?;
-        let (policy, _) = levers::usable(&stock.bare, &target, &job.policy);
-        let space = Space { target: &target, policy: &policy };
-        let plans = plan::of_types(space, &job);
-        note(&format!(
-            "Tuning {} for {} on {}. With {} compilers at once, the first run for this model should take about {} on a fast card. \
-             Whatever is done already is kept, so the same command resumes.",
-            job.workload.types.iter().join(", "),
-            self.tree.name(),
-            device.name,
-            self.jobs,
-            HumanDuration(machine::expected_time(plan::expected_time(&plans, self.jobs), stock_build, self.jobs))
-        ));
-        Ok(())
-    }
-
-    fn verify_options(&self, patches: &BTreeSet<Patch>) -> Result<verify::Options> {
-        let words = [self.options.machine_words(self.jobs)?, self.options.verify_words(patches, &self.ubatches)?];
-        let mut options: verify::Options = arguments::parse(&words.concat())?;
-        options.purpose = Purpose::Install;
-        options.machine.cache.clone_from(&self.sweep.cache);
-        options.machine.device = Some(self.builds.device.ordinal);
-        Ok(options)
-    }
-
     /// Stock llama.cpp compiles on the cores that the sweep leaves idle while it waits for the GPU.
     fn sweep_beside_stock_build(&self) -> Result<Programs> {
-        let timing = self.verify_options(&BTreeSet::new())?.timing()?;
-        let flags = verify::flags(&self.settings, &timing, &self.tree, &self.stock)?;
         let (builds, sources) = (&self.builds, &self.stock);
         let build = || {
             // On Linux a priority is one thread's, and its children inherit it.
             _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
-            builds.build(Side::Stock, sources, flags)
+            builds.build(Side::Stock, sources, Flags::default())
         };
+        if builds.has(Side::Stock, sources)? {
+            let stock = self.as_server(builds.build(Side::Stock, sources, Flags::default())?)?;
+            self.wishes.models.iter().try_for_each(|served| self.timer(served, &stock).map(drop))?;
+        }
         std::thread::scope(|scope| {
             let stock = scope.spawn(build);
-            let arguments = shareable::words([vec!["sweep".to_owned()], self.options.sweep_words()?].concat());
-            let swept = measured::sweep_tree(self.sweep.clone(), self.tree.clone(), arguments).and_then(|written| {
-                ensure!(!written.interrupted, "stopped; the same command resumes");
-                Ok(written.summary)
-            });
+            let swept = self.tuning.sweep(&self.wishes, &self.tree);
             while swept.is_err() && !stock.is_finished() {
                 children::end_all();
                 std::thread::sleep(std::time::Duration::from_millis(100));
             }
-            note(&swept?);
+            swept?;
             stock.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
-    fn try_with(&self, patches: &BTreeSet<Patch>) -> Result<Trial> {
-        note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
-        let arguments = [vec!["verify".to_owned()], self.options.verify_words(patches, &self.ubatches)?].concat();
-        let verify::Verified { mut verifications, patched } =
-            verify::verify(&self.verify_options(patches)?, shareable::words(arguments))?;
-        Ok(Trial { verification: verifications.pop().context("no model was verified")?, build: patched })
+    /// With all GPUs in sight.
+    fn as_server(&self, programs: Programs) -> Result<Build> {
+        let stamps: Vec<String> =
+            self.devices.iter().map(|device| stamp::of_builds(&[&programs], device)).try_collect()?;
+        Ok(Build { programs: Programs { gpu: self.gpus.clone(), ..programs }, stamp: digest(stamps) })
     }
 
-    fn time_stock(&self, stock: &Programs) -> Result<Vec<Speed>> {
-        note("timing stock, to find its best ubatch");
-        let _gpu = gpu::lock::reserve([&self.builds.device], note, || true);
-        verify::time_alone(stock, &self.model, self.verify_options(&BTreeSet::new())?.timing()?)
+    /// Starts the stock server with the line as it is given, and so has it refuse one that cannot work.
+    fn timer<'t>(&'t self, served: &'t Served, stock: &Build) -> Result<Timer<'t>> {
+        let _gpus = gpu::lock::reserve(&self.devices, note, || true);
+        let started = Server::start(&stock.programs, served, &OurSettings::default());
+        let layout = started.and_then(|mut server| server.with_client(jobs::try_out));
+        let layout =
+            layout.with_context(|| format!("stock {SERVER} cannot serve {} with this command line", served.name))?;
+        let longest_prompt = self.ubatches.iter().copied().max().unwrap_or(0);
+        Ok(Timer {
+            served,
+            devices: &self.devices,
+            model_stamp: verify::stamp_of(&served.file)?,
+            layout,
+            cache: Settings::parse(&served.line.shared_words())?.cache()?,
+            jobs: layout.jobs(longest_prompt, layout.depth(served.line.depth)),
+            least_rounds: self.options.rounds as usize,
+            folder: stock.programs.folder.join(TIMINGS_FOLDER),
+        })
+    }
+
+    /// The settings with which our driver runs the model. It has one GPU, so llama.cpp is asked what fits there.
+    fn place_on_one_gpu(&self, Timer { served, layout, cache, .. }: &Timer, stock: &Programs) -> Result<Vec<String>> {
+        let shared = served.line.shared_words();
+        let mut words = if self.devices.len() > 1 { Settings::without_places(&shared) } else { shared };
+        words.extend(["-ctk".into(), cache[0].to_string(), "-ctv".into(), cache[1].to_string()]);
+        let (context, batch) = (layout.depth(served.line.depth) + LARGEST_CHECKED_BATCH, LARGEST_CHECKED_BATCH);
+        let sizes = ["-c", &context.to_string(), "-ub", &batch.to_string(), "-m", &served.file.to_string_lossy()]
+            .map(String::from);
+        let alone = Programs { gpu: self.devices[0].visibility.clone(), ..stock.clone() };
+        // It fails where the owner has placed the weights, and they leave less room than it likes.
+        let fitted = alone.output(FIT, words.iter().chain(&sizes)).ok().filter(|output| output.status.success());
+        if let Some(places) = fitted.and_then(|output| shlex::split(&String::from_utf8_lossy(&output.stdout))) {
+            words = [Settings::without_places(&words), Settings::own_words(&places)].concat();
+        }
+        Ok([words, vec!["-c".into(), context.to_string()]].concat())
+    }
+
+    fn machine_on(&self, device: &Device) -> Machine {
+        Machine { device: Some(device.ordinal), ..self.machine.clone() }
+    }
+
+    fn refine(&self, device: &Device, timers: &[Timer], placed: &[Vec<String>]) -> Result<()> {
+        let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.layout.depth(timer.served.line.depth).to_string()];
+        let at_depth = |(timer, words): (&Timer, &Vec<String>)| [words.clone(), depth_of(timer)].concat();
+        let options = refine::Options {
+            run: self.tuning.folder.clone(),
+            models: Models::of_files(self.wishes.models.iter().map(|served| served.file.as_path())),
+            levers: refine::LEVERS.into(),
+            knobs: self.wishes.knobs.clone(),
+            depth: Vec::new(),
+            machine: self.machine_on(device),
+            settings: Vec::new(),
+            settings_of_models: timers.iter().zip(placed).map(at_depth).collect(),
+            purpose: Purpose::Install,
+        };
+        let models = options.models.model.iter().map(|file| format!("--model={file}"));
+        // Where the weights go varies with the memory that is free, and is no reason to refine again.
+        let lasting = |timer: &Timer| [Settings::without_places(&timer.served.line.shared_words()), depth_of(timer)];
+        let settings = timers.iter().flat_map(lasting).flatten();
+        let start = ["refine".to_owned(), self.tuning.folder.display().to_string()];
+        let arguments = shareable::words(start.into_iter().chain(models).chain(["--".to_owned()]).chain(settings));
+        if options.knobs.is_some() || !self.tuning.is_refined(device, &arguments)? {
+            let refinement = refine::refine(&options, arguments)?;
+            refinement.knobs.iter().for_each(|knob| note(&emit::refined::headline(knob)));
+        }
+        Ok(())
+    }
+
+    /// Compares each model's logits with stock's on each architecture, and tries the unusual uses.
+    fn build_and_check(&self, patches: &BTreeSet<Patch>, placed: &[Vec<String>]) -> Result<Checked> {
+        let (mut verifications, mut build) = (Vec::new(), None);
+        for (served, settings) in self.wishes.models.iter().zip(placed) {
+            let mut on_each = Vec::new();
+            for part in &self.tuning.parts {
+                let words = self.options.verify_words(&self.tuning.folder, served, patches, settings)?;
+                let mut options: verify::Options = crate::arguments::parse(&words)?;
+                (options.machine, options.purpose) = (self.machine_on(&part.device), Purpose::Install);
+                let verified = verify::verify(&options, shareable::words([vec!["verify".to_owned()], words].concat()))?;
+                on_each.extend(verified.verifications);
+                build = Some(verified.patched);
+            }
+            verifications.extend(on_each.into_iter().find_or_first(|one| !one.faults().is_empty()));
+        }
+        Ok(Checked { build: self.as_server(build.context("no model was verified")?)?, verifications })
+    }
+
+    fn add_to_report(&self, kept: &Checked) -> Result<()> {
+        let mut opened = Opened::new(&self.tuning.folder)?;
+        let measured = conclude::as_measured(&opened.run, &self.tree, &opened.patches)?;
+        let new = kept.verifications.iter().filter(|one| !opened.run.verifications.contains(one));
+        let records = new.cloned().map(Record::Verified).collect_vec();
+        opened.add(records, &measured)
     }
 }

@@ -1,7 +1,7 @@
 //! The folder that llama.cpp's programs are installed into. It may also hold files of the user's, which stay.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
+use std::fs::{File, Permissions, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
@@ -9,11 +9,17 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::script::Script;
+use super::served::Wishes;
 use crate::verify::INSTALLED;
 use crate::{children, digest, files};
 
 /// Lists what we have installed, so that a later run replaces only that.
 const RECORD: &str = ".mmq-tune-installed";
+/// The models and their command lines, which may have a key in them.
+const WISHES: &str = ".mmq-tune-models";
+const FOR_THE_OWNER: u32 = 0o700;
+const FOR_ALL: u32 = 0o755;
 /// How the names of llama.cpp's libraries start.
 const LIBRARIES: [&str; 3] = ["libggml", "libllama", "libmtmd"];
 
@@ -39,22 +45,69 @@ fn names_in(folder: &Path) -> Vec<String> {
 
 pub struct Prefix {
     pub folder: PathBuf,
+    /// Held from the moment that the folder exists.
+    lock: Option<File>,
 }
 
 impl Prefix {
     /// Refuses a folder that the programs cannot go into, and writes nothing.
     pub fn new(folder: &Path) -> Result<Prefix> {
-        let prefix = Prefix { folder: std::path::absolute(folder)? };
+        let mut prefix = Prefix { folder: std::path::absolute(folder)?, lock: None };
         let existing = prefix.folder.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
         ensure!(
             existing.is_dir() && rustix::fs::access(existing, rustix::fs::Access::WRITE_OK).is_ok(),
             "{} is no folder that you may write to; name another with --prefix",
             existing.display()
         );
+        if prefix.folder.exists() {
+            prefix.take_lock()?;
+        }
         let is_of_llama_cpp =
             |name: &String| INSTALLED.contains(&name.as_str()) || LIBRARIES.iter().any(|start| name.starts_with(start));
-        prefix.refuse_users_files(names_in(&prefix.folder).into_iter().filter(is_of_llama_cpp), &prefix.ours()?)?;
+        prefix.check_room(names_in(&prefix.folder).into_iter().filter(is_of_llama_cpp))?;
         Ok(prefix)
+    }
+
+    fn take_lock(&mut self) -> Result<()> {
+        let folder = File::open(&self.folder).with_context(|| format!("cannot open {}", self.folder.display()))?;
+        let is_taken = matches!(folder.try_lock(), Err(TryLockError::WouldBlock));
+        ensure!(!is_taken, "another mmq-tune is working on {}; wait for it to end", self.folder.display());
+        self.lock = Some(folder);
+        Ok(())
+    }
+
+    pub fn create(&mut self) -> Result<()> {
+        if self.lock.is_none() {
+            std::fs::create_dir_all(&self.folder)
+                .with_context(|| format!("cannot create {}", self.folder.display()))?;
+            self.take_lock()?;
+            ensure!(
+                self.wishes()?.is_none(),
+                "another mmq-tune has just made {}; run this again",
+                self.folder.display()
+            );
+        }
+        Ok(())
+    }
+
+    /// Fails if a file of the user's has one of `names`.
+    pub fn check_room(&self, names: impl Iterator<Item = String>) -> Result<()> {
+        self.refuse_users_files(names, &self.ours()?)
+    }
+
+    /// `None` if no run has come so far.
+    pub fn wishes(&self) -> Result<Option<Wishes>> {
+        let path = self.folder.join(WISHES);
+        let read = || files::read_text(&path, 16).and_then(|text| Wishes::parse(&text));
+        path.exists()
+            .then(read)
+            .transpose()
+            .with_context(|| format!("cannot read {}; name another --prefix", path.display()))
+    }
+
+    pub fn keep_wishes(&self, wishes: &Wishes) -> Result<()> {
+        let path = self.folder.join(WISHES);
+        write_as(&path, serde_json::to_vec_pretty(wishes)?.as_slice(), 0o600)
     }
 
     /// The recorded files that are still as we wrote them.
@@ -89,23 +142,28 @@ impl Prefix {
         files::write_atomically(&self.folder.join(RECORD), serde_json::to_vec(files)?.as_slice())
     }
 
-    /// Copies the programs and the libraries of a build. Each finds the others in its own folder.
-    pub fn install(&self, build: &Path) -> Result<()> {
+    /// Copies the programs and the libraries of a build, each of which finds the others in its own folder, and writes `scripts`.
+    pub fn install(&self, build: &Path, scripts: &[Script]) -> Result<()> {
         let is_wanted =
             |name: &String| INSTALLED.contains(&name.as_str()) || (name.starts_with("lib") && name.contains(".so"));
-        let names = names_in(build).into_iter().filter(is_wanted).collect_vec();
-        let new: BTreeSet<Known> = names.iter().map(|name| Known::of(build, name)).try_collect()?;
+        let written = children::scratch()?;
+        for Script { name, text, has_secret } in scripts {
+            write_as(&written.path().join(name), text.as_bytes(), if *has_secret { FOR_THE_OWNER } else { FOR_ALL })?;
+        }
+        let names = names_in(build).into_iter().filter(is_wanted).chain(names_in(written.path())).collect_vec();
+        let folder_of =
+            |name: &str| if scripts.iter().any(|script| script.name == name) { written.path() } else { build };
+        let new: BTreeSet<Known> = names.iter().map(|name| Known::of(folder_of(name), name)).try_collect()?;
         let old = self.ours()?;
         self.refuse_users_files(names.iter().cloned(), &old)?;
 
         // Both are on record meanwhile, so that an install that was interrupted can be made again.
-        std::fs::create_dir_all(&self.folder).with_context(|| format!("cannot create {}", self.folder.display()))?;
         self.record(&old.union(&new).cloned().collect())?;
         let mut first_with_hash: BTreeMap<&str, PathBuf> = BTreeMap::new();
         for file in &new {
             let path = self.folder.join(&file.name);
             if !old.contains(file) {
-                place(&build.join(&file.name), &path, first_with_hash.get(file.hash.as_str()))?;
+                place(&folder_of(&file.name).join(&file.name), &path, first_with_hash.get(file.hash.as_str()))?;
             }
             first_with_hash.entry(&file.hash).or_insert(path);
         }
@@ -138,7 +196,15 @@ fn place(source: &Path, path: &Path, same: Option<&PathBuf>) -> Result<()> {
             return Ok(());
         }
     }
-    let staged = files::stage(path, File::open(source)?)?;
-    staged.as_file().set_permissions(std::fs::Permissions::from_mode(source.metadata()?.permissions().mode()))?;
-    staged.persist(path).map(drop).with_context(|| format!("cannot write {}", path.display()))
+    write_as(path, File::open(source)?, source.metadata()?.permissions().mode())
+}
+
+/// The file has its `mode` before it has any content.
+fn write_as(path: &Path, mut content: impl std::io::Read, mode: u32) -> Result<()> {
+    let mut staged = files::stage(path, std::io::empty())?;
+    staged.as_file().set_permissions(Permissions::from_mode(mode))?;
+    let written = std::io::copy(&mut content, &mut staged).and_then(|_| staged.as_file().sync_all());
+    written
+        .and_then(|()| Ok(staged.persist(path).map(drop)?))
+        .with_context(|| format!("cannot write {}", path.display()))
 }

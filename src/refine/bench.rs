@@ -18,15 +18,20 @@ use crate::verify::{Programs, logits};
 /// The least tolerance for the logits. `verify` has a higher one, for BLAS, which no knob here brings in.
 const LEAST_TOLERANCE: f32 = 2e-4;
 
+/// A model's file, and the build with its settings.
+pub struct Runnable {
+    pub build: Programs,
+    pub file: PathBuf,
+}
+
 pub struct LiveBench<'a> {
     pub opened: &'a mut Opened,
-    pub build: &'a Programs,
     pub libraries: &'a Libraries<'a>,
     pub knobs: &'a [ModelKnob],
     /// In the order in which they are loaded.
     pub probes: Vec<PathBuf>,
     /// One for each model.
-    pub files: &'a [PathBuf],
+    pub runs: &'a [Runnable],
     pub state: State<'a>,
 }
 
@@ -60,7 +65,7 @@ impl<'a> LiveBench<'a> {
             Some((_, loaded)) => loaded,
             None => {
                 self.state.unchanged.clear();
-                Loaded::new(self.build, self.libraries.tree, &self.files[model])?
+                Loaded::new(&self.runs[model].build, self.libraries.tree, &self.runs[model].file)?
             }
         };
         Ok(&mut self.state.loaded.insert((model, loaded)).1)
@@ -69,7 +74,8 @@ impl<'a> LiveBench<'a> {
     fn time_unchanged(&mut self, model: usize, step: Step) -> Result<Outcome<f32>> {
         if !self.state.tolerances.contains_key(&model) {
             self.state.loaded = None;
-            let tolerance = logits::tolerance(self.build, &self.files[model], LEAST_TOLERANCE)?;
+            let Runnable { build, file } = &self.runs[model];
+            let tolerance = logits::tolerance(build, file, LEAST_TOLERANCE)?;
             self.state.tolerances.insert(model, tolerance);
         }
         Ok(self.load(model)?.time(step, &[])?.map(|sample| {

@@ -15,7 +15,8 @@ use crate::cache::Part;
 use crate::digest::digest;
 use crate::domain::{ModelKnob, Patch, QuantType, Step};
 use crate::gpu;
-use crate::journal::refinement::Refinement;
+use crate::journal::Run;
+use crate::journal::refinement::{self, Latest, Refinement};
 use crate::levers::model_knobs::{self, KnobList, Offered, Refined};
 use crate::note;
 use crate::sweep::conclude;
@@ -25,10 +26,10 @@ use crate::turns::Turns;
 use crate::upstream::checkout::Checkout;
 use crate::upstream::tree::cuda_path;
 use crate::upstream::{Arch, Tree};
-use crate::verify::{Builds, Flags, Settings, Side, Sources, Subject, stamp};
+use crate::verify::{Builds, Flags, Programs, Settings, Side, Sources, Subject, stamp};
 use crate::workload::gguf::Header;
 use crate::workload::matrices;
-use bench::{LiveBench, State};
+use bench::{LiveBench, Runnable, State};
 use libraries::Libraries;
 
 pub use options::{LEVERS, Options};
@@ -43,19 +44,23 @@ struct Plan {
     /// With the sweep's patches.
     patched: Tree,
     sources: Sources,
-    subjects: Vec<Subject>,
+    models: Vec<PlannedModel>,
+    list: KnobList,
+}
+
+struct PlannedModel {
+    subject: Subject,
     steps: Vec<Step>,
     flags: Flags,
-    list: KnobList,
 }
 
 /// Adds what it measures to the run's journal, and writes the patches and the report anew.
 pub fn refine(options: &Options, arguments: Vec<String>) -> Result<Refinement> {
-    let settings = Settings::parse(&options.settings)?;
+    Settings::parse(&options.settings)?;
     let list = KnobList::new(options.levers(), options.knobs.as_deref())?;
     let mut opened = Opened::new(&options.run)?;
     ensure!(!opened.run.header.replay, "{} is a replay; refine a sweep of your own card", options.run.display());
-    let plan = Plan::new(options, &settings, &opened, list)?;
+    let plan = Plan::new(options, &opened, list)?;
     for card in opened.run.cards() {
         plan.knobs_for(card.header.card.arch, &opened)?;
     }
@@ -67,13 +72,14 @@ pub fn refine(options: &Options, arguments: Vec<String>) -> Result<Refinement> {
         arguments,
         arch,
         card: builds.device.name.clone(),
-        models: plan.subjects.iter().map(Subject::title).collect(),
+        models: plan.models.iter().map(|model| model.subject.title()).collect(),
         files: BTreeMap::new(),
         knobs: Vec::new(),
         left_out: left_out.iter().map(ToString::to_string).collect(),
     };
+    note_what_is_replaced(&opened.run, &refinement, &knobs);
     if !knobs.is_empty() {
-        measure(options, &plan, &builds, knobs, &mut opened, &mut refinement)?;
+        measure(&plan, &builds, knobs, &mut opened, &mut refinement)?;
     }
     for refined in refinement.knobs.iter().filter(|refined| !refined.rules.is_empty()) {
         let path = cuda_path(&refined.knob.file);
@@ -83,20 +89,37 @@ pub fn refine(options: &Options, arguments: Vec<String>) -> Result<Refinement> {
     Ok(refinement)
 }
 
+/// The rules are fitted to the models that are named, as a sweep's are.
+fn note_what_is_replaced(run: &Run, new: &Refinement, knobs: &[ModelKnob]) {
+    let is_replaced = |earlier: &Latest| {
+        earlier.of.arch.generation() == new.arch.generation()
+            && knobs.iter().any(|knob| knob.patch == earlier.refined.knob.patch)
+    };
+    let proofs =
+        refinement::latest(&run.refinements).into_iter().filter(is_replaced).flat_map(|one| &one.refined.proof);
+    let others = proofs.map(|step| &step.model).filter(|model| !new.models.contains(model)).unique().join("; ");
+    if !others.is_empty() {
+        note(&format!("This replaces the rules for {others}. Name that too to keep them: its samples are reused."));
+    }
+}
+
 impl Plan {
-    fn new(options: &Options, settings: &Settings, opened: &Opened, list: KnobList) -> Result<Plan> {
+    fn new(options: &Options, opened: &Opened, list: KnobList) -> Result<Plan> {
         let Opened { run, patches, .. } = opened;
         let tree = conclude::tree_of(run, options.machine.llama_cpp.as_deref(), options.machine.cache.as_deref())?;
         let measured = conclude::as_measured(run, &tree, patches)?;
         let checkout = Checkout::new(&tree, patches).measured_as(&run.sources_in(&tree));
         let of_sweep: BTreeSet<Patch> = patches.keys().copied().filter(|patch| patch.is_of_sweep()).collect();
         crate::emit::amend::check_patches(&options.run)?;
+        let planned = |(index, subject): (usize, Subject)| -> Result<PlannedModel> {
+            let settings = Settings::parse(options.settings_of_models.get(index).unwrap_or(&options.settings))?;
+            let flags = Flags { driver: settings.without_depth().for_driver(0, &tree)?, ..Flags::default() };
+            Ok(PlannedModel { subject, steps: options.steps(&settings)?, flags })
+        };
         Ok(Plan {
             patched: checkout.with_patches(&of_sweep)?,
             sources: Sources::open(tree.root.as_deref())?.with(checkout.changes(&of_sweep)?),
-            subjects: options.models.subjects(opened, &tree)?,
-            steps: options.steps(settings)?,
-            flags: Flags { driver: settings.without_depth().for_driver(0, &tree)?, ..Flags::default() },
+            models: options.models.subjects(opened, &tree)?.into_iter().enumerate().map(planned).try_collect()?,
             measured,
             list,
         })
@@ -118,49 +141,58 @@ impl Plan {
     }
 
     /// Those of the models' tensors, and of their caches.
-    fn types_in(&self, files: &[PathBuf]) -> Result<Vec<QuantType>> {
+    fn types_in(&self, runs: &[Runnable]) -> Result<Vec<QuantType>> {
         let mut ids = BTreeSet::new();
-        for part in files.iter().flat_map(|file| matrices::parts(file)) {
+        for part in runs.iter().flat_map(|run| matrices::parts(&run.file)) {
             ids.extend(Header::read(&part)?.tensors.iter().map(|tensor| tensor.type_id));
         }
         let of_weights = self.patched.types.iter().filter(|info| ids.contains(&info.id)).map(|info| info.ty);
-        Ok(of_weights.chain(self.steps.iter().flat_map(|step| step.cache)).unique().collect())
+        Ok(of_weights
+            .chain(self.models.iter().flat_map(|model| &model.steps).flat_map(|step| step.cache))
+            .unique()
+            .collect())
     }
 }
 
 fn measure(
-    options: &Options,
     plan: &Plan,
     builds: &Builds,
     knobs: Vec<ModelKnob>,
     opened: &mut Opened,
     refinement: &mut Refinement,
 ) -> Result<()> {
-    let build = builds.build(Side::Patched, &plan.sources, plan.flags.clone())?;
+    let build = builds.build(Side::Patched, &plan.sources, Flags::default())?;
     let written = builds.cache.folder(Part::Models);
-    let files: Vec<PathBuf> = plan.subjects.iter().map(|subject| subject.file(&written, &build)).try_collect()?;
+    let runnable = |PlannedModel { subject, flags, .. }: &PlannedModel| -> Result<Runnable> {
+        Ok(Runnable {
+            file: subject.file(&written, &build)?,
+            build: Programs { flags: flags.clone(), ..build.clone() },
+        })
+    };
+    let runs: Vec<Runnable> = plan.models.iter().map(runnable).try_collect()?;
     let (_held, compiler) = builds.variant_compiler(&plan.sources)?;
     let libraries = Libraries {
         compiler,
         arch: refinement.arch,
         tree: &plan.patched,
         sources: &plan.sources,
-        types: plan.types_in(&files)?,
+        types: plan.types_in(&runs)?,
         folder: build.folder.join(LIBRARY_FOLDER),
         cores: Turns::new(builds.jobs),
     };
     let Probed { knobs, probes } = probed(knobs, &libraries, &mut refinement.left_out)?;
 
     let _gpu = gpu::lock::reserve([&builds.device], note, || true);
-    let of_machine = digest([stamp::of_builds(&[&build], &builds.device)?, options.settings.join(" ")]);
-    let model = |subject: &Subject| Model {
+    let of_machine = stamp::of_builds(&[&build], &builds.device)?;
+    let model = |PlannedModel { subject, steps, flags }: &PlannedModel| Model {
         title: subject.title(),
-        stamp: digest([&of_machine, &subject.title()].into_iter().chain(subject.stamp())),
+        stamp: digest([&of_machine, &subject.title()].into_iter().chain(subject.stamp()).chain(&flags.driver)),
+        steps: steps.clone(),
     };
-    let (models, evidence) = (plan.subjects.iter().map(model).collect_vec(), ModelEvidence::new(&opened.run.of_models));
-    let (knobs, files, state) = (&knobs[..], &files[..], State::default());
-    let bench = &mut LiveBench { opened, build: &build, libraries: &libraries, knobs, probes, files, state };
-    let refined = Refining { knobs, models: &models, steps: &plan.steps, evidence, bench }.run()?;
+    let (models, evidence) = (plan.models.iter().map(model).collect_vec(), ModelEvidence::new(&opened.run.of_models));
+    let bench =
+        &mut LiveBench { opened, libraries: &libraries, knobs: &knobs, probes, runs: &runs, state: State::default() };
+    let refined = Refining { knobs: &knobs, models: &models, evidence, bench }.run()?;
     refinement.knobs = refined.knobs;
     refinement.left_out.extend(refined.skipped);
     Ok(())

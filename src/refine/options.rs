@@ -38,6 +38,9 @@ pub struct Options {
     #[arg(last = true, value_name = "ARGS")]
     pub settings: Vec<String>,
 
+    /// In place of `settings`, one for each model.
+    #[arg(skip)]
+    pub settings_of_models: Vec<Vec<String>>,
     #[arg(skip)]
     pub purpose: Purpose,
 }

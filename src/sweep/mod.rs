@@ -8,6 +8,7 @@ pub mod cost;
 mod leaders;
 mod live;
 pub mod measured;
+pub mod merged;
 pub mod options;
 pub mod plan;
 pub mod policy;

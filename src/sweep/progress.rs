@@ -19,14 +19,14 @@ pub struct Progress {
 }
 
 /// By the mean rate so far. The recent rate says nothing: compiling and timing take turns.
-/// Nor does the rate of the first fifth, which waits for the harness.
+/// Nor does the rate of the first fifth, which waits for the harness. Past the expected work, the end is unknown.
 fn time_left(done: u64, all: Option<u64>, elapsed: Duration) -> Option<Duration> {
-    let all = all.filter(|all| 5 * done >= *all)?;
-    Duration::try_from_secs_f64(elapsed.as_secs_f64() * all.saturating_sub(done) as f64 / done as f64).ok()
+    let all = all.filter(|all| 5 * done >= *all && done < *all)?;
+    Duration::try_from_secs_f64(elapsed.as_secs_f64() * (all - done) as f64 / done as f64).ok()
 }
 
 fn in_words(left: Option<Duration>) -> String {
-    left.map_or("no estimate yet".into(), |left| format!("{} left", HumanDuration(left)))
+    left.map_or("no estimate".into(), |left| format!("{} left", HumanDuration(left)))
 }
 
 impl Progress {
@@ -95,6 +95,7 @@ mod tests {
         assert_eq!(time_left(25, Some(100), minute), Some(3 * minute));
         assert_eq!(time_left(0, Some(100), minute), None);
         assert_eq!(time_left(0, Some(0), minute), None);
+        assert_eq!(time_left(100, Some(100), minute), None);
         assert_eq!(time_left(51, Some(180_000), 2 * minute), None);
     }
 }

@@ -1,11 +1,11 @@
-//! Builds of llama.cpp for one GPU, with the programs that a purpose needs.
+//! Builds of llama.cpp for some GPUs, with the programs that a purpose needs.
 
 use std::path::Path;
 
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::cmake::{BACKEND_OPS, BuildFolder, CLI, DRIVER, LLAMA_BENCH, PERPLEXITY, SERVER};
+use super::cmake::{BACKEND_OPS, BuildFolder, CLI, DRIVER, FIT, LLAMA_BENCH, PERPLEXITY, SERVER};
 use super::programs::{Flags, Programs};
 use super::sources::Sources;
 use super::{Machine, backend_ops, perplexity};
@@ -14,6 +14,9 @@ use crate::compile::variant::VariantCompiler;
 use crate::compile::{self, Compiler};
 use crate::gpu::{Device, devices};
 use crate::journal::Run;
+use crate::upstream::Arch;
+
+const FIT_SOURCE: &str = "tools/fit-params/CMakeLists.txt";
 
 /// What `optimize` installs.
 pub const INSTALLED: [&str; 3] = [SERVER, CLI, LLAMA_BENCH];
@@ -23,6 +26,7 @@ pub enum Purpose {
     /// All that a reviewer asks for.
     #[default]
     Evidence,
+    /// What an owner runs. `optimize` times its servers itself.
     Install,
 }
 
@@ -42,6 +46,8 @@ pub struct Sides<T> {
 
 pub struct Builds {
     pub device: Device,
+    archs: Vec<Arch>,
+    definitions: Vec<String>,
     pub cache: Root,
     compiler: Box<dyn Compiler>,
     pub jobs: usize,
@@ -53,23 +59,27 @@ impl Machine {
     pub fn builds_for(&self, run: &Run, purpose: Purpose) -> Result<Builds> {
         let archs = run.cards().map(|run| run.header.card.arch).collect_vec();
         let device = devices::choose_for(&archs, self.device, compile::build_hip_probe)?;
-        Builds::new(device, self.cache.as_deref(), crate::arguments::jobs(self.jobs), purpose)
+        self.builds_on(device, purpose)
+    }
+
+    /// Fails, with the remedy, if a tool is missing.
+    pub fn builds_on(&self, device: Device, purpose: Purpose) -> Result<Builds> {
+        let archs =
+            self.archs.iter().copied().chain([device.arch()?]).sorted_by_key(|arch| arch.cc()).dedup().collect_vec();
+        let compiler = compile::find_compiler(device.arch()?.vendor())?;
+        archs.iter().try_for_each(|arch| compiler.supports(*arch))?;
+        super::cmake::check_tools()?;
+        let (cache, jobs) = (Root::open(self.cache.as_deref())?, crate::arguments::jobs(self.jobs));
+        Ok(Builds { device, archs, definitions: self.definitions.clone(), cache, compiler, jobs, purpose })
     }
 }
 
 impl Builds {
-    /// Fails, with the remedy, if a tool is missing.
-    pub fn new(device: Device, cache: Option<&Path>, jobs: usize, purpose: Purpose) -> Result<Builds> {
-        let compiler = compile::find_compiler(device.arch()?.vendor())?;
-        compiler.supports(device.arch()?)?;
-        super::cmake::check_tools()?;
-        Ok(Builds { device, cache: Root::open(cache)?, compiler, jobs, purpose })
-    }
-
     /// All that a later call may need, since going back to this side would compile the patched files twice more.
     fn programs(&self, side: Side, sources: &Sources) -> Vec<&'static str> {
         if self.purpose == Purpose::Install {
-            return [DRIVER].into_iter().chain(INSTALLED).collect();
+            let fit = sources.text(FIT_SOURCE).map(|_| FIT);
+            return [DRIVER].into_iter().chain(INSTALLED).chain(fit).collect();
         }
         let wanted = [
             (DRIVER, true),
@@ -81,7 +91,7 @@ impl Builds {
     }
 
     fn build_folder(&self) -> Result<BuildFolder> {
-        BuildFolder::open(&self.cache.folder(Part::Builds), &*self.compiler, self.device.arch()?, self.jobs)
+        BuildFolder::open(&self.cache.folder(Part::Builds), &*self.compiler, &self.archs, &self.definitions, self.jobs)
     }
 
     pub fn has(&self, side: Side, sources: &Sources) -> Result<bool> {

@@ -18,7 +18,7 @@ use crate::digest::digest;
 use crate::upstream::Arch;
 
 /// What differs from llama.cpp's defaults, other than the GPU. None of it changes a kernel.
-const FLAGS: [&str; 9] = [
+const FLAGS: [&str; 8] = [
     "-DCMAKE_BUILD_TYPE=Release",
     // A program finds its libraries beside itself and in the toolkit. The search path that CMake gives a program
     // until it is installed has an empty entry too, which means the folder that the program is started in.
@@ -29,7 +29,6 @@ const FLAGS: [&str; 9] = [
     "-DLLAMA_BUILD_APP=OFF",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_CURL=OFF",
-    "-DLLAMA_OPENSSL=OFF",
 ];
 
 const CMAKE_VARIABLES: [&str; 9] =
@@ -39,6 +38,7 @@ pub const DRIVER: &str = "mmq-tune-driver";
 pub const LLAMA_BENCH: &str = "llama-bench";
 pub const PERPLEXITY: &str = "llama-perplexity";
 pub const SERVER: &str = "llama-server";
+pub const FIT: &str = "llama-fit-params";
 pub const CLI: &str = "llama-cli";
 pub const BACKEND_OPS: &str = "test-backend-ops";
 
@@ -66,14 +66,22 @@ fn options_in_environment() -> impl Iterator<Item = String> {
 }
 
 impl BuildFolder {
-    pub fn open(cache: &Path, compiler: &dyn Compiler, arch: Arch, jobs: usize) -> Result<BuildFolder> {
+    /// `archs` has at least one. `definitions` are the user's, and overrule ours.
+    pub fn open(
+        cache: &Path,
+        compiler: &dyn Compiler,
+        archs: &[Arch],
+        definitions: &[String],
+        jobs: usize,
+    ) -> Result<BuildFolder> {
         check_tools()?;
-        let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(arch)].concat();
+        let mut flags = [FLAGS.map(str::to_owned).to_vec(), compiler.cmake_flags(archs)].concat();
+        flags.extend(definitions.iter().map(|definition| format!("-D{definition}")));
         flags.extend(which::which("ninja").is_ok().then(|| "-GNinja".to_owned()));
         // A build folder holds its own path, so a cache that has moved gets another.
         let parts = [flags.join(" "), compiler.version().to_owned(), cache.display().to_string()];
         let key = digest(parts.into_iter().chain(options_in_environment()));
-        let folder = cache.join(format!("{arch}-{key}"));
+        let folder = cache.join(format!("{}-{key}", archs[0]));
         let lock = std::fs::create_dir_all(&folder)
             .and_then(|()| File::create(folder.join("lock")))
             .with_context(|| format!("cannot write {}; pass --cache DIR", folder.display()))?;
@@ -157,7 +165,9 @@ impl BuildFolder {
         if child.wait()?.success() {
             return Ok(());
         }
-        let from_error = lines.iter().skip_while(|line| !line.contains("error") && !line.contains("Error"));
+        // The linker names its cause before it says "error".
+        let is_complaint = crate::patterns::regex(r"[eE]rror\b|\bld: |undefined reference");
+        let from_error = lines.iter().skip_while(|line| !is_complaint.is_match(line));
         let errors = from_error.take(8).map(|line| line.chars().take(300).collect::<String>()).join("\n");
         let cause = too_new_for_nvcc(&lines.join("\n")).unwrap_or(errors);
         bail!("{} has the whole log, and the same command resumes:\n{cause}", path.display())

@@ -18,30 +18,27 @@ mod timing;
 mod uses;
 mod weights;
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
 
 use crate::cache::Part;
 use crate::gpu;
 use crate::journal::uses::TriedUse;
-use crate::journal::verification::{BackendOps, Speed, Verification};
+use crate::journal::verification::{BackendOps, Verification};
 use crate::journal::{Record, Run};
 use crate::note;
 use crate::sweep::stored::Opened;
 use builds::Sides;
 use cmake::BACKEND_OPS;
 use plan::Plan;
-use programs::Job;
 
 pub use builds::{Builds, INSTALLED, Purpose, Side};
+pub use cmake::{FIT, SERVER, check_tools};
 pub use options::{Machine, Models, Options};
-pub use plan::flags;
 pub use programs::{Flags, Programs};
 pub use settings::Settings;
 pub use sources::Sources;
-pub use subject::Subject;
-pub use timing::Timing;
+pub use subject::{Subject, stamp_of};
+use timing::Timing;
 
 pub struct Verified {
     /// One for each model.
@@ -98,7 +95,8 @@ impl Built<'_> {
             let is_it = |subject: &Subject| subject.title() == one.model && subject.stamp() == one.model_stamp.as_ref();
             self.plan.subjects.iter().all(is_it)
         };
-        let mut of_this_build = run.verifications.iter().filter(|one| self.is_build_of(one) && !one.uses.is_empty());
+        let mut of_this_build =
+            run.verifications.iter().filter(|one| self.is_build_of(one) && !one.uses.is_empty() && !one.server);
         let same = of_this_build.rfind(|one| one.test_stamp.as_ref() == Some(&self.test_stamp) && is_of_model(one));
         same.filter(|_| self.options.purpose == Purpose::Install)
     }
@@ -135,7 +133,7 @@ impl Built<'_> {
         let logits = timing
             .shrink_to_fit(|timing| logits::compare(sides, &file, &timing.ubatches, options.tolerance))
             .context(model.clone())?;
-        let tests = if logits.error <= logits.tolerance {
+        let tests = if logits.error <= logits.tolerance && options.purpose == Purpose::Evidence {
             timing.shrink_to_fit(|timing| timing.compare(sides, &file)).context(model.clone())?
         } else {
             Vec::new()
@@ -154,6 +152,7 @@ impl Built<'_> {
             test_stamp: Some(self.test_stamp.clone()),
             patches: plan.hashes.clone(),
             llama_bench: sides.stock.llama_bench,
+            server: false,
             logits,
             tests,
             backend_ops,
@@ -162,15 +161,4 @@ impl Built<'_> {
             model,
         })
     }
-}
-
-/// The tokens per second of one build, at the ubatches that fit the GPU.
-pub fn time_alone(build: &Programs, model: &Path, mut timing: Timing) -> Result<Vec<Speed>> {
-    timing.shrink_to_fit(|timing| {
-        // Only the driver has the user's whole context.
-        build.logits(model, &logits::prompts(&timing.ubatches))?;
-        let speeds = build.time(model, &timing.jobs(), timing.repetitions * timing.rounds)?;
-        let speed = |(job, speed): (Job, f32)| Speed { ubatch: job.ubatch, tokens_per_second: speed.into() };
-        Ok(timing.jobs().into_iter().zip(speeds).map(speed).collect())
-    })
 }

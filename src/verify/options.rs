@@ -1,6 +1,6 @@
 //! The arguments of `verify`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::value_parser;
 
@@ -8,6 +8,7 @@ use super::builds::Purpose;
 use super::timing::Timing;
 use crate::arguments::{List, flatten, named, ubatches};
 use crate::domain::Patch;
+use crate::upstream::Arch;
 
 /// Which models to run. `refine` has these arguments too.
 #[derive(clap::Args, Clone, Default)]
@@ -38,6 +39,13 @@ pub struct Machine {
     /// Compilers to run at once [default: the number of cores]
     #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
     pub jobs: Option<u16>,
+
+    /// Those that the builds are for, beside the device's.
+    #[arg(skip)]
+    pub archs: Vec<Arch>,
+    /// For CMake, as `NAME=VALUE`.
+    #[arg(skip)]
+    pub definitions: Vec<String>,
 }
 
 #[derive(clap::Args)]
@@ -93,8 +101,14 @@ fn tolerance(text: &str) -> Result<f32, &'static str> {
     text.trim().parse().ok().filter(|nmse| (0.0..=1.0).contains(nmse)).ok_or("an NMSE is from 0 to 1, such as 0.01")
 }
 
+impl Models {
+    pub fn of_files<'a>(files: impl Iterator<Item = &'a Path>) -> Models {
+        Models { model: files.map(|file| file.display().to_string()).collect(), ..Models::default() }
+    }
+}
+
 impl Options {
-    pub fn timing(&self) -> anyhow::Result<Timing> {
+    pub(super) fn timing(&self) -> anyhow::Result<Timing> {
         let Options { prompt, generate, rounds, repetitions, .. } = *self;
         let ubatches = crate::workload::ubatch::distinct(&flatten(&self.ubatch))?;
         Timing { ubatches, prompt, generate, rounds, repetitions, deep: None }.without_ubatches_past_the_prompt()

@@ -136,7 +136,7 @@ impl Models {
 }
 
 /// The user's settings, as each program of a build of `sources` spells them.
-pub fn flags(settings: &Settings, timing: &Timing, tree: &Tree, sources: &Sources) -> Result<Flags> {
+fn flags(settings: &Settings, timing: &Timing, tree: &Tree, sources: &Sources) -> Result<Flags> {
     ensure!(
         settings.depth == 0 || sources.has_llama_bench(),
         "-d needs llama-bench, which these sources lack; pass a whole checkout with --llama-cpp"

@@ -90,7 +90,7 @@ struct Line {
 }
 
 impl Programs {
-    fn command<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Command> {
+    pub fn command<S: AsRef<OsStr>>(&self, program: &str, arguments: impl IntoIterator<Item = S>) -> Result<Command> {
         // This side's libraries come first, whichever other llama.cpp the user has.
         let mut command =
             environment::command(&self.folder.join(program), &self.gpu, Some(&self.folder), &self.library_dirs)?;

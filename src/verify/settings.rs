@@ -18,7 +18,7 @@ const EXPERTS: &str = r"\.ffn_(up|down|gate|gate_up)_(ch|)exps";
 const CPU: &str = "CPU";
 
 /// The types that llama.cpp takes for its cache of keys and values.
-const CACHE_TYPES: [&str; 9] = ["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
+const CACHE_TYPES: [&str; 10] = ["f32", "f16", "bf16", "f8_e4m3", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"];
 
 #[derive(Clone, Copy)]
 enum Flag {
@@ -54,8 +54,6 @@ const FLAGS: [(Flag, &[&str]); 11] = [
 #[derive(Clone, Debug)]
 struct Override {
     pattern: String,
-    /// `None` if the pattern looks ahead, which llama.cpp can and our library cannot.
-    matcher: Option<Regex>,
     buffer: String,
 }
 
@@ -100,11 +98,11 @@ fn cache_type(text: &str) -> Result<QuantType> {
 impl Override {
     fn parse(text: &str) -> Result<Override> {
         let (pattern, buffer) = text.rsplit_once('=').context("write PATTERN=BUFFER, such as exps=CPU")?;
+        // llama.cpp can look ahead, and our library cannot.
         let plain = pattern.replace("(?!", "(?:").replace("(?=", "(?:");
-        let matcher = Regex::new(&plain).context("the pattern is no regular expression")?;
+        Regex::new(&plain).context("the pattern is no regular expression")?;
         Ok(Override {
             pattern: pattern.to_owned(),
-            matcher: (plain == pattern).then_some(matcher),
             buffer: if buffer.eq_ignore_ascii_case(CPU) { CPU } else { buffer }.to_owned(),
         })
     }
@@ -112,6 +110,19 @@ impl Override {
     fn to_word(&self) -> String {
         format!("{}={}", self.pattern, self.buffer)
     }
+}
+
+fn flag_named(name: &str) -> Option<Flag> {
+    FLAGS.iter().find(|(_, names)| names.contains(&name.replace('_', "-").as_str())).map(|(flag, _)| *flag)
+}
+
+/// The flags among `words` that are wanted, with their values. They are in llama-server's spelling.
+fn picked(words: &[String], is_wanted: impl Fn(Flag) -> bool) -> Vec<String> {
+    let with_value = |(index, word): (usize, &String)| {
+        let flag = flag_named(word).filter(|flag| is_wanted(*flag))?;
+        Some(words[index..].iter().take(if matches!(flag, Flag::CpuMoe | Flag::NoKvOffload) { 1 } else { 2 }))
+    };
+    words.iter().enumerate().filter_map(with_value).flatten().cloned().collect()
 }
 
 /// A flag's value as its two words, if it has one.
@@ -128,8 +139,7 @@ impl Settings {
         let (mut settings, mut words) = (Settings::default(), words.iter().map(String::as_str).peekable());
         while let Some(word) = words.next() {
             let (name, joined) = word.split_once('=').map_or((word, None), |(name, value)| (name, Some(value)));
-            let Some((known, _)) = FLAGS.iter().find(|(_, names)| names.contains(&name.replace('_', "-").as_str()))
-            else {
+            let Some(known) = flag_named(name) else {
                 let unknown = names::unknown("setting", name, FLAGS.map(|(_, names)| names[0]));
                 bail!(unknown.or("leave it out here, and add it when you start llama-server"));
             };
@@ -141,7 +151,7 @@ impl Settings {
                 _ => joined.or_else(|| words.next()),
             };
             let value = value.with_context(|| format!("{name} needs a value"))?;
-            settings.set(*known, value).with_context(|| format!("cannot take `{name} {}`", names::shorten(value)))?;
+            settings.set(known, value).with_context(|| format!("cannot take `{name} {}`", names::shorten(value)))?;
         }
         Ok(settings)
     }
@@ -174,8 +184,24 @@ impl Settings {
         Ok(())
     }
 
-    pub fn with_cpu_moe_layers(self, cpu_moe_layers: u32) -> Settings {
-        Settings { cpu_moe_layers, ..self }
+    /// Those of a longer command line that are such settings.
+    pub fn own_words(words: &[String]) -> Vec<String> {
+        picked(words, |_| true)
+    }
+
+    /// Without those that say where the weights go.
+    pub fn without_places(words: &[String]) -> Vec<String> {
+        picked(words, |flag| !matches!(flag, Flag::GpuLayers | Flag::CpuMoeLayers | Flag::CpuMoe | Flag::Override))
+    }
+
+    pub fn quantizes_values_without_flash_attention(&self) -> bool {
+        self.flash_attention == Some(false) && self.value_type.is_some_and(|ty| !ty.is_float())
+    }
+
+    /// The types of the keys and the values.
+    pub fn cache(&self) -> Result<[QuantType; 2]> {
+        let f16 = "f16".parse()?;
+        Ok([self.key_type.unwrap_or(f16), self.value_type.unwrap_or(f16)])
     }
 
     /// `None` unless the user has bounded it.
@@ -189,12 +215,9 @@ impl Settings {
 
     /// The types of keys and values to time: the user's, or else the two that most people take.
     pub fn caches(&self) -> Result<Vec<[QuantType; 2]>> {
-        let (f16, q8_0) = ("f16".parse()?, "q8_0".parse()?);
         // Values can be quantized only with flash attention.
-        if self.key_type.or(self.value_type).is_some() || self.flash_attention == Some(false) {
-            return Ok(vec![[self.key_type.unwrap_or(f16), self.value_type.unwrap_or(f16)]]);
-        }
-        Ok(vec![[f16; 2], [q8_0; 2]])
+        let is_settled = self.key_type.or(self.value_type).is_some() || self.flash_attention == Some(false);
+        Ok([self.cache()?].into_iter().chain((!is_settled).then_some(["q8_0".parse()?; 2])).collect())
     }
 
     /// Generation at `depth`, or as deep as the user's context allows. With `-d`, every test has a depth already.
@@ -218,27 +241,7 @@ impl Settings {
         self.overrides.iter().map(Override::to_word).chain(experts).collect()
     }
 
-    /// Whether [`Settings::puts_on_gpu`] can follow every pattern.
-    pub fn has_known_places(&self) -> bool {
-        self.overrides.iter().all(|one| one.matcher.is_some())
-    }
-
-    /// Whether llama.cpp puts the tensor of that name on the GPU, in a model of so many `layers`.
-    pub fn puts_on_gpu(&self, tensor: &str, layers: u32) -> bool {
-        let matches = |one: &&Override| one.matcher.as_ref().is_some_and(|matcher| matcher.is_match(tensor));
-        if let Some(found) = self.overrides.iter().find(matches) {
-            return found.buffer != CPU;
-        }
-        // The output counts as one more layer, and the last layers go first.
-        let layer = tensor.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse().ok()).unwrap_or(layers);
-        let is_cpu_expert = tensor.contains("_exps") && layer < self.cpu_moe_layers;
-        let is_looked_up = tensor.contains("token_embd");
-        !is_cpu_expert
-            && !is_looked_up
-            && layer.saturating_add(self.gpu_layers.unwrap_or(Settings::ALL_LAYERS)) > layers
-    }
-
-    /// The flags that llama-server, llama-perplexity and llama-bench spell alike.
+    /// The flags that llama-perplexity and llama-bench spell alike.
     fn shared_flags(&self) -> Vec<String> {
         [
             flag("-ngl", self.gpu_layers.or(Some(Settings::ALL_LAYERS))),
@@ -259,10 +262,6 @@ impl Settings {
             Vec::from_iter(self.keeps_cache_on_cpu.then(|| "-nkvo".to_owned())),
         ]
         .concat()
-    }
-
-    pub fn for_server(&self) -> Vec<String> {
-        [self.without_context(), flag("-c", self.context)].concat()
     }
 
     pub fn for_llama_bench(&self) -> Vec<String> {

@@ -23,7 +23,7 @@ pub fn of_builds(builds: &[&Programs], device: &Device) -> Result<String> {
 }
 
 /// Of the user's settings and the tests.
-pub fn of_tests(options: &Options, timing: &Timing) -> String {
+pub(super) fn of_tests(options: &Options, timing: &Timing) -> String {
     let Timing { ubatches, prompt, generate, rounds, repetitions, deep } = timing;
     let Options { settings, tolerance, .. } = options;
     digest([format!("{settings:?} {tolerance:?} {ubatches:?} {prompt:?} {generate} {rounds} {repetitions} {deep:?}")])

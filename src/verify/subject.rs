@@ -100,7 +100,7 @@ impl Subject {
 }
 
 /// Changes when any part of the model is written anew. To hash the weights themselves could take minutes.
-fn stamp_of(first_part: &Path) -> Result<String> {
+pub fn stamp_of(first_part: &Path) -> Result<String> {
     let size_and_time = |part: &PathBuf| -> Result<String> {
         let file = part.metadata()?;
         Ok(format!("{} {}.{}", file.len(), file.mtime(), file.mtime_nsec()))

@@ -100,6 +100,7 @@ impl Timing {
             ubatch: job.ubatch,
             tokens: job.tokens,
             deep: None,
+            slots: None,
             stock: speeds.stock.iter().map(|round| round[index]).collect(),
             patched: speeds.patched.iter().map(|round| round[index]).collect(),
         };

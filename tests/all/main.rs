@@ -12,6 +12,7 @@ mod folders;
 mod following;
 mod generations;
 mod journal;
+mod knobs;
 mod leaders;
 mod limits;
 mod manual;

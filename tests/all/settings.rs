@@ -15,8 +15,8 @@ fn each_program_gets_the_settings_in_its_own_spelling() {
     let of_server = "--gpu-layers=20 -cmoe -ot a=cpu,b=CUDA0 --flash_attn off --cache-type-v Q8_0 -nkvo -c 8192 -t -1";
     let of_bench = "-ngl 20 -ncmoe 999 -ot 'a=CPU;b=CUDA0' -fa 0 -ctv q8_0 -nkvo 1 --ctx-size 8192";
     for settings in [of_server, of_bench].map(|line| parse(line).unwrap()) {
-        let server = "-ngl 20 -ctv q8_0 -ot a=CPU,b=CUDA0 --n-cpu-moe 999 -fa off -nkvo -c 8192";
-        assert_eq!(settings.for_server().join(" "), server);
+        let server = "-ngl 20 -ctv q8_0 -ot a=CPU,b=CUDA0 --n-cpu-moe 999 -fa off -nkvo";
+        assert_eq!(settings.without_context().join(" "), server);
         let bench =
             r"-ngl 20 -ctv q8_0 -ot a=CPU;b=CUDA0;blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch|)exps=CPU -fa 0 -nkvo 1";
         assert_eq!(settings.for_llama_bench().join(" "), bench);
@@ -39,17 +39,6 @@ fn a_wrong_setting_is_named_with_its_remedy() {
     }
 }
 
-#[test]
-fn tensors_are_placed_as_llama_cpp_places_them() {
-    let on_gpu = |line: &str, tensor: &str| parse(line).unwrap().puts_on_gpu(tensor, 10);
-    assert!(on_gpu("", "blk.0.attn_q.weight") && !on_gpu("", "token_embd.weight"));
-    assert!(on_gpu("-ngl 1", "output.weight") && !on_gpu("-ngl 0", "output.weight"));
-    assert!(on_gpu("-ngl 3", "blk.8.attn_q.weight") && !on_gpu("-ngl 3", "blk.7.attn_q.weight"));
-    assert!(on_gpu("-ncmoe 2", "blk.2.ffn_up_exps.weight") && !on_gpu("-ncmoe 2", "blk.1.ffn_up_exps.weight"));
-    assert!(on_gpu("-ot blk.1=CUDA0 -cmoe", "blk.1.ffn_up_exps.weight"));
-    assert!(!parse("-ot 'blk.(?!1)=CPU'").unwrap().has_known_places());
-}
-
 fn words() -> impl Strategy<Value = String> {
     let known =
         ["-ngl", "-ncmoe", "-cmoe", "-ot", "-fa", "-ctk", "-nkvo", "-c", "-t", "0", "7", "-1", "on", "f16", "a=CPU"];
@@ -60,9 +49,9 @@ proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
-    fn the_printed_command_means_the_settings_that_were_measured(words in prop::collection::vec(words(), 0..5)) {
+    fn perplexity_gets_the_settings_that_were_timed(words in prop::collection::vec(words(), 0..5)) {
         if let Ok(settings) = Settings::parse(&words) {
-            let again = Settings::parse(&settings.for_server()).unwrap();
+            let again = Settings::parse(&settings.without_context()).unwrap();
             prop_assert_eq!(again.for_llama_bench(), settings.for_llama_bench());
         }
     }

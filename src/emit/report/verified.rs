@@ -109,7 +109,8 @@ pub fn models(set: PatchSet) -> String {
         return String::new();
     }
     let tests = verified.iter().flat_map(|verification| &verification.tests);
-    let ubatches = super::overview::columns(tests.clone().filter_map(|test| test.ubatch));
+    let ubatches =
+        super::overview::columns(tests.clone().filter(|test| test.deep.is_none()).filter_map(|test| test.ubatch));
     let prompts = ubatches.into_iter().map(|ubatch| Column { ubatch: Some(ubatch), deep: None });
     let depths = [None].into_iter().chain(tests.map(|test| test.deep)).unique();
     let columns = prompts.chain(depths.map(|deep| Column { ubatch: None, deep })).collect_vec();
@@ -128,7 +129,11 @@ pub fn models(set: PatchSet) -> String {
     };
     let table = |verification: &&Verification| {
         let rounds = verification.tests.first().map_or(0, |test| test.stock.len());
-        let tool = if verification.llama_bench { "llama-bench" } else { "mmq-tune's driver on llama.h" };
+        let tool = match (verification.server, verification.llama_bench) {
+            (true, _) => "llama-server",
+            (_, true) => "llama-bench",
+            _ => "mmq-tune's driver on llama.h",
+        };
         let start = format!("**{}**: {}.", title(set, verification), tokens::logits(verification.logits));
         let rows: String = verification.tests.iter().map(|test| row(tokens::cells(test))).collect();
         match rounds {

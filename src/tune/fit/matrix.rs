@@ -71,7 +71,9 @@ impl Matrix {
             }
         }
 
-        let unmeasured = unmeasured_thresholds(form, board, &entries, tuning);
+        let carried = board.case().carried(part, &board.base).map(|carried| carried.rules_of(name).to_vec());
+        let widest = carried.clone().unwrap_or_else(|| vec![form.widest(form.values[0])]);
+        let unmeasured = unmeasured_thresholds(form, board, &entries, &tuning.with_rules(name, widest));
         let is_measured = |region: &&Region| !region.iter().any(|condition| unmeasured.contains(condition));
         let at_each_line = |one: &Condition| {
             (*one, entries.iter().map(|entry| one.holds(&entry.point, entry.judge.case.space.sms())).collect())
@@ -87,7 +89,7 @@ impl Matrix {
         Matrix {
             ty: board.ty(),
             within: regions.iter().map(|region| Some(region).filter(is_measured).map(lines_within)).collect(),
-            carried: board.case().carried(part, &board.base).map(|carried| carried.rules_of(name).to_vec()),
+            carried,
             lines,
         }
     }
@@ -101,14 +103,12 @@ impl Matrix {
 }
 
 /// A threshold may lie only at an n at which every shape that it is fitted on has been measured, or is one that the
-/// rule cannot change there.
-fn unmeasured_thresholds(form: &RuleForm, board: &Board, entries: &[&Entry], tuning: &TypeTuning) -> Vec<Condition> {
-    let with_rule = |rules: Vec<Rule>| tuning.with_rules(form.knob.name, rules);
-    let (without, widest) = (with_rule(Vec::new()), with_rule(vec![form.widest(form.values[0])]));
-    let case = board.case();
+/// rule cannot change there. `widest` has the knob's rules that reach furthest.
+fn unmeasured_thresholds(form: &RuleForm, board: &Board, entries: &[&Entry], widest: &TypeTuning) -> Vec<Condition> {
+    let (case, without) = (board.case(), widest.with_rules(form.knob.name, Vec::new()));
     let is_missing = |point: Point| {
         let launch = |tuning: &TypeTuning| case.space.launch(tuning, &point, case.pick(&point));
-        case.evidence.pick(&point).is_none() && case.problem.may_probe(&point) && launch(&widest) != launch(&without)
+        case.evidence.pick(&point).is_none() && case.problem.may_probe(&point) && launch(widest) != launch(&without)
     };
     let fitted =
         entries.iter().filter(|entry| entry.duty == Duty::Fit).map(|entry| entry.point.shape).unique().collect_vec();

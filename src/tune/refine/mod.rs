@@ -44,6 +44,8 @@ pub struct Model {
     pub title: String,
     /// See [`ModelObservation`].
     pub stamp: String,
+    /// The shallowest first, and at each depth the fewest tokens.
+    pub steps: Vec<Step>,
 }
 
 /// A step of a model that comes to a knob's place.
@@ -66,8 +68,6 @@ pub struct Variant {
 pub struct Refining<'a> {
     pub knobs: &'a [ModelKnob],
     pub models: &'a [Model],
-    /// The shallowest first, and at each depth the fewest tokens.
-    pub steps: &'a [Step],
     pub evidence: ModelEvidence,
     pub bench: &'a mut dyn ModelBench,
 }
@@ -104,11 +104,11 @@ impl Refining<'_> {
         let (mut reaches, mut skipped): (Reaches, _) = (vec![Vec::new(); self.knobs.len()], Vec::new());
         for model in 0..self.models.len() {
             self.bench.say(&format!("{}: finding the knobs that it reaches", self.models[model].title));
-            for steps in self.steps.chunk_by(|a, b| (a.cache, a.depth) == (b.cache, b.depth)) {
+            for steps in self.models[model].steps.chunk_by(|a, b| (a.cache, a.depth) == (b.cache, b.depth)) {
                 for &step in steps {
                     let by_knob = match self.calls(model, step)? {
                         Ok(by_knob) => by_knob,
-                        Err(reason) if step == self.steps[0] => {
+                        Err(reason) if step == self.models[model].steps[0] => {
                             bail!("{} {reason}; check the settings after `--`", self.models[model].title)
                         }
                         Err(reason) => {

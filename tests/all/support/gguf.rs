@@ -1,4 +1,6 @@
-//! Writes GGUF headers.
+//! Writes GGUF headers, and one whole model.
+
+use rand::{RngExt, SeedableRng};
 
 pub const F32: u32 = 0;
 pub const Q5_0: u32 = 6;
@@ -60,4 +62,67 @@ pub fn imatrix(counts: &[f32]) -> Vec<u8> {
     bytes.resize(bytes.len().next_multiple_of(32), 0);
     bytes.extend(counts.iter().flat_map(|count| count.to_le_bytes()));
     bytes
+}
+
+/// One layer of experts with random weights, and a tokenizer of single bytes. It is quick on the CPU.
+pub fn tiny_model(name: &str, feed_forward: u64) -> Vec<u8> {
+    const WIDTH: u64 = 256;
+    const EXPERTS: u64 = 8;
+    let words = ["<unk>", "<s>", "</s>"].map(String::from).into_iter();
+    let tokens: Vec<String> = words.chain((0..=255).map(|byte| format!("<0x{byte:02X}>"))).collect();
+    let vocabulary = tokens.len() as u64;
+    let tagged = |tag: u32, value: &[u8]| [&tag.to_le_bytes(), value].concat();
+    let list = |tag: u32, items: Vec<u8>| tagged(9, &tagged(tag, &[&vocabulary.to_le_bytes(), &items[..]].concat()));
+    let number = |value: u64| tagged(4, &(value as u32).to_le_bytes());
+    let token_types = [2i32, 3, 3].into_iter().chain([6; 256]).flat_map(i32::to_le_bytes);
+    let keys = [
+        ("general.architecture", tagged(8, &string("llama"))),
+        ("general.name", tagged(8, &string(name))),
+        ("llama.block_count", number(1)),
+        ("llama.context_length", number(4096)),
+        ("llama.embedding_length", number(WIDTH)),
+        ("llama.feed_forward_length", number(feed_forward)),
+        ("llama.attention.head_count", number(4)),
+        ("llama.attention.layer_norm_rms_epsilon", tagged(6, &1e-5f32.to_le_bytes())),
+        ("llama.expert_count", number(EXPERTS)),
+        ("llama.expert_used_count", number(2)),
+        ("tokenizer.ggml.model", tagged(8, &string("llama"))),
+        ("tokenizer.ggml.tokens", list(8, tokens.iter().flat_map(|token| string(token)).collect())),
+        ("tokenizer.ggml.token_type", list(5, token_types.collect())),
+    ];
+    let tensors: [(&str, &[u64], u32); 12] = [
+        ("token_embd", &[WIDTH, vocabulary], Q4_K),
+        ("output_norm", &[WIDTH], F32),
+        ("blk.0.attn_norm", &[WIDTH], F32),
+        ("blk.0.attn_q", &[WIDTH, WIDTH], Q4_K),
+        ("blk.0.attn_k", &[WIDTH, WIDTH], Q4_K),
+        ("blk.0.attn_v", &[WIDTH, WIDTH], Q4_K),
+        ("blk.0.attn_output", &[WIDTH, WIDTH], Q4_K),
+        ("blk.0.ffn_norm", &[WIDTH], F32),
+        ("blk.0.ffn_gate_inp", &[WIDTH, EXPERTS], F32),
+        ("blk.0.ffn_gate_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
+        ("blk.0.ffn_up_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
+        ("blk.0.ffn_down_exps", &[feed_forward, WIDTH, EXPERTS], Q4_K),
+    ];
+
+    let counts = [tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes());
+    let (mut bytes, mut data) = ([b"GGUF".as_slice(), &3u32.to_le_bytes(), &counts.concat()].concat(), Vec::new());
+    bytes.extend(keys.into_iter().flat_map(|(key, value)| [string(key), value].concat()));
+    let mut random = rand_pcg::Pcg64Mcg::seed_from_u64(0);
+    for (name, dimensions, ty) in tensors {
+        bytes.extend([string(&format!("{name}.weight")), (dimensions.len() as u32).to_le_bytes().into()].concat());
+        bytes.extend(dimensions.iter().flat_map(|size| size.to_le_bytes()));
+        bytes.extend(tagged(ty, &(data.len() as u64).to_le_bytes()));
+        for _ in 0..dimensions.iter().product::<u64>() / 256 {
+            if ty == F32 {
+                data.extend((0..256).flat_map(|_| random.random_range(0.5f32..1.5).to_le_bytes()));
+            } else {
+                // Two scales in f16 that centre the weights, and the rest of a block.
+                data.extend([0x00, 0x08, 0x80, 0x13].into_iter().chain((0..140).map(|_| random.random::<u8>())));
+            }
+        }
+        data.resize(data.len().next_multiple_of(32), 0);
+    }
+    bytes.resize(bytes.len().next_multiple_of(32), 0);
+    [bytes, data].concat()
 }

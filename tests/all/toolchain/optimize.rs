@@ -1,104 +1,169 @@
-//! `optimize` from end to end: a sweep on the test runtime, real CMake, and llama.cpp's CPU build with invented speeds.
+//! `optimize` from end to end: a sweep on the test runtime, real CMake, and llama.cpp's CPU server with an invented clock.
 
-use std::process::Command;
+use std::net::TcpListener;
+use std::os::unix::fs::PermissionsExt;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::amd::on_test_gpu;
+use super::refine::toy_bench;
 use super::support::*;
-use super::verify::{SMALL_MODEL, bench, verify};
 
 const SPEC: &str = r#"
 types = "q4_K"
 levers = ["table", "dispatch"]
-ubatch = [64]
+ubatch = [64, 8192]
 no-grid = true
 setting = ["nthreads=64,I=32"]
 "#;
-const SETTINGS: &str = "--n-cpu-moe 1 -ot 'attn_k=cpu' --flash-attn -ctk Q8_0 -d 8 -c 512";
+const KNOBS: &str = "[knob.columns]\nfile = 'toy.cu'\nfind = 'toy_columns = 4'\ntry = ['toy_columns = 2']\n";
+/// It leaves us no setting to choose, which is quicker.
+const SETTLED: &str = "GGML_OP_OFFLOAD_MIN_BATCH=32 GGML_CUDA_GRAPH_OPT=0 -ub 512 -c 512 -np 1";
+const GAINING: [(&str, &str); 2] = [("TEST_SPEED", "1500"), ("TEST_HOST_SPEED", "1200")];
 
 /// A folder with a tree, `my model.gguf` and a spec for a short sweep.
 fn owners_folder() -> TempDir {
-    let folder = bench(true);
+    let folder = toy_bench();
     let path = |name: &str| folder.path().join(name);
-    verify(&folder, SMALL_MODEL, &[("TEST_SPEED", "1000")]).ok();
-    let written = std::fs::read_dir(path("cache/models")).unwrap().next().unwrap().unwrap().path();
-    std::fs::rename(written, path("my model.gguf")).unwrap();
-    std::os::unix::fs::symlink(kept("cache/modules"), path("cache/modules")).unwrap();
+    std::fs::write(path("my model.gguf"), gguf::tiny_model("mine", 256)).unwrap();
     std::fs::write(path("short.toml"), SPEC).unwrap();
+    std::fs::create_dir(path("cache")).unwrap();
+    std::os::unix::fs::symlink(kept("cache/modules"), path("cache/modules")).unwrap();
     folder
 }
 
 fn optimize(folder: &TempDir, flags: &str, environment: &[(&str, &str)]) -> Ran {
-    let short = "--llama-cpp 'llama é' --cache cache --spec short.toml --ubatch 16,32,256 --rounds 2 --jobs 2";
-    let line = format!("optimize --model 'my model.gguf' --prefix bin {short} {flags}");
-    run(on_test_gpu(folder, &line, environment).env("TEST_ONE_CACHE", "1"))
+    let short = "--llama-cpp 'llama é' --cache cache --spec short.toml --ubatch 512,1024,2048 --rounds 2 --jobs 2";
+    run(on_test_gpu(folder, &format!("optimize --prefix bin {short} {flags}"), environment).env("TEST_ONE_CACHE", "1"))
 }
 
-/// What the command that `optimize` ends with prints, in a folder whose libraries it must not load.
-fn start_server(printed: &str) -> String {
+fn starts(folder: &TempDir) -> Vec<String> {
+    read(folder.path().join("starts")).lines().map(str::to_owned).collect()
+}
+
+/// Has a script's server answer, among libraries that it must not load. Returns how the server was started.
+fn answer_of(folder: &TempDir, script: &str) -> String {
     let downloads = scratch();
-    std::fs::write(downloads.path().join("libstdc++.so.6"), "not a library").unwrap();
-    run(Command::new("sh").args(["-c", printed.lines().last().unwrap()]).current_dir(&downloads)).ok().out
+    std::fs::write(downloads.path().join("libclock.so"), "not a library").unwrap();
+    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let mut command = Command::new("sh");
+    command.args(["-c", &format!("exec {script} --port {port}")]).current_dir(&downloads).stderr(Stdio::null());
+    let mut server = command.env("LD_LIBRARY_PATH", downloads.path()).env("TMPDIR", folder.path()).spawn().unwrap();
+    let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+    let ask = |_| {
+        std::thread::sleep(Duration::from_millis(100));
+        let request = agent.post(format!("http://127.0.0.1:{port}/completion")).header("Authorization", "Bearer k3y");
+        request.send_json(json!({"prompt": "hello", "n_predict": 3, "grammar": "root ::= [a-z]{9}"})).ok()
+    };
+    let answer: Option<Value> = (0..300).find_map(ask).map(|mut answer| answer.body_mut().read_json().unwrap());
+    server.kill().unwrap();
+    server.wait().unwrap();
+    assert_eq!(answer.expect("no answer")["tokens_predicted"], 3);
+    starts(folder).pop().unwrap()
+}
+
+fn printed_script(ran: &Ran) -> &str {
+    ran.out.lines().last().unwrap()
+}
+
+fn speeds(model: &Value, test: &str) -> [f64; 3] {
+    let test = model["tests"].as_array().unwrap().iter().find(|one| one["test"] == test).expect(test);
+    ["stock", "stock_with_settings", "patched_with_settings"].map(|column| test[column].as_f64().unwrap().round())
 }
 
 #[test]
-fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
+fn a_pasted_command_line_gets_settings_patches_and_a_script() {
     let folder = owners_folder();
     let path = |name: &str| folder.path().join(name);
     let listing = || run(Command::new("find").arg(path("llama é")).args(["-printf", "%p %T@\n"])).out;
     let before = listing();
+    std::fs::write(path("knobs.toml"), KNOBS).unwrap();
+    let line = "MINE='a b' ./llama-server -m 'my model.gguf' -md 'my model.gguf' -c 8192 -np 2 --jinja -ngl auto \
+                --flash-attn -ctk Q8_0 -ot 'attn_k=cpu' -d 300 --host 127.0.0.1 --port=9 --api-key k3y";
+    let flags = format!("--knobs knobs.toml -D 'TEST_OPTION=, my option' -- {line}");
+    let machine = [&GAINING[..], &[("TEST_SLOW_BUS", "1"), ("TEST_MOST_UBATCH", "1024")]].concat();
 
-    let gaining = [("TEST_SPEED", "1500"), ("TEST_HOST_SPEED", "1200"), ("TEST_MOST_UBATCH", "128")];
-    let first = optimize(&folder, &format!("-- {SETTINGS}"), &gaining).ok();
-    has(&first.err, &["should take about", "building stock", "ubatch 256 does not fit"]);
-    has(&first.out, &["with table.patch, dispatch.patch", "Prompts at ubatch 16: 1.50x", "Generation: 1.20x"]);
-    has(&read(path("arguments")), &["-ctk q8_0 -ot attn_k=CPU;blk\\.(0)\\.ffn_", "-fa 1 -d 8 "]);
-    has(&read(path("bin/tuning/report.md")), &["my model, with --n-cpu-moe 1", "mmq-tune verify bin/tuning"]);
+    let first = optimize(&folder, &flags, &machine).ok();
+    has(&first.err, &["should take about", "building stock", "-ub 2048\n  that is left out", "out of memory"]);
+    has(
+        &first.out,
+        &[
+            "The build has table.patch, dispatch.patch, knobs.patch.",
+            "my-model, with -ub 1024, GGML_OP_OFFLOAD_MIN_BATCH=129:",
+            "Left out GGML_CUDA_GRAPH_OPT=1: it is slower at tg64 @ d300",
+        ],
+    );
     assert_eq!(listing(), before);
+    let timed = starts(&folder);
+    let is_ours = |start: &String| start.contains("[--host] [127.0.0.1]") && !start.contains("[9]");
+    assert!(timed[..timed.len() - 1].iter().all(|start| is_ours(start) && start.contains("[-np] [2]")), "{timed:?}");
+    let shared = [read(path("bin/tuning/report.md")), read(path("bin/tuning/run.jsonl")), first.err.clone()];
+    has(&shared[0], &["by llama-server", "## Tuned on whole models"]);
+    assert!(shared.iter().all(|text| !text.contains("k3y")));
+    let mode = |name: &str| path(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!([mode("bin/start-my-model"), mode("bin/.mmq-tune-models")], [0o700, 0o600]);
 
-    // A second run measures nothing, and leaves the user's files.
+    // The prefix knows all that, and measures nothing again.
     std::fs::write(path("bin/notes.txt"), "mine").unwrap();
-    let timed = read(path("order"));
-    let second = optimize(&folder, &format!("-- {SETTINGS}"), &gaining).ok();
-    assert!(second.out == first.out && !second.err.contains("building") && read(path("order")) == timed);
+    let again = optimize(&folder, "--json", &machine);
+    assert!(!again.err.contains("building") && !again.err.contains("round 1"), "{}", again.err);
+    let model = &again.json()["models"][0];
+    // 64 tokens take 153.84 ms with copied weights and 72.24 ms on the CPU, in the model and again in its draft.
+    assert_eq!(speeds(model, "pp64"), [208.0, 443.0, 664.0]);
+    assert_eq!(read(path("bin/notes.txt")), "mine");
 
     std::fs::rename(path("cache"), path("gone")).unwrap();
-    let started = start_server(&first.out);
     has(
-        &started,
-        &["table 1, host 1", "my model.gguf]", "[-ot][attn_k=CPU][--n-cpu-moe][1][-fa][on][-c][512][-ub][16]"],
+        &answer_of(&folder, printed_script(&first)),
+        &[
+            "table 1, host 1, my option HIP_VISIBLE_DEVICES=0 GGML_OP_OFFLOAD_MIN_BATCH=129 MINE=a b [-m]",
+            "[-ngl] [auto] [--flash-attn] [on] [-ctk] [q8_0] [-ot] [attn_k=CPU] [--host]",
+            "[--port] [9] [--api-key] [k3y] [-ub] [1024]",
+        ],
     );
-    std::fs::rename(path("gone"), path("cache")).unwrap();
+}
 
-    // Another model under the same name is not one that was verified.
+#[test]
+fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
+    let folder = owners_folder();
+    let path = |name: &str| folder.path().join(name);
+    let with = |threads: u32, environment: &[(&str, &str)]| {
+        optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED} -t {threads}"), environment).ok()
+    };
+
+    let slower = with(1, &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]);
+    has(&slower.out, &["Left out table.patch: for my-model, it is slower at pp64: 0.90x", "1.20x"]);
+    has(&answer_of(&folder, printed_script(&slower)), &["table 0, host 1"]);
+
+    // Another model under the same name is not one that was timed.
     std::fs::copy(path("my model.gguf"), path("download")).unwrap();
     std::fs::rename(path("download"), path("my model.gguf")).unwrap();
-    let newer_model = [("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1200"), ("TEST_MOST_UBATCH", "128")];
-    has(&optimize(&folder, &format!("-- {SETTINGS}"), &newer_model).ok().out, &["Prompts at ubatch 16: 1.40x"]);
+    let noisy = with(1, &[("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "100")]);
+    has(&noisy.out, &["Left out dispatch.patch: for my-model, 8 rounds rule out no loss at tg8", "1.40x"]);
 
     // Nor is a build with other options, under other variables, or of a tree that has changed outside ggml.
     for (speed, variable) in [("1300", ("CXXFLAGS", "-DOTHER")), ("1250", ("GGML_CUDA_DISABLE_GRAPHS", "1"))] {
-        let other = [("TEST_SPEED", speed), newer_model[1], newer_model[2], variable];
-        has(&optimize(&folder, &format!("-- {SETTINGS}"), &other).ok().out, &[&format!("to {speed}.0 tokens")]);
+        has(&with(1, &[("TEST_SPEED", speed), variable]).out, &[&format!("1.{}x", &speed[1..3])]);
     }
-    edit(path("llama é/shim.cpp"), "#include", "// pulled\n#include");
-    let pulled = optimize(&folder, &format!("-- {SETTINGS}"), &[&newer_model[..], &[("TEST_HARM", "1")]].concat()).ok();
-    has(&pulled.out, &["Left out table.patch: with a cache of iq4_nl without flash attention, it fails"]);
-    has(&start_server(&pulled.out), &["table 0, host 1"]);
+    edit(path("llama é/shim.cpp"), "#include \"llama.h\"", "// pulled\n#include \"llama.h\"");
+    let harmful = with(1, &[&GAINING[..], &[("TEST_HARM", "1")]].concat());
+    has(
+        &harmful.out,
+        &["Left out table.patch: for my-model, with a cache of iq4_nl without flash attention, it fails"],
+    );
 
-    // Within 3% of the fastest, the smaller ubatch is the better.
-    let slower = optimize(&folder, "-- -t 1", &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]).ok();
-    has(&slower.out, &["Left out table.patch: it is slower at pp256, ubatch 16: 0.90x", "Generation: 1.20x"]);
-    has(&start_server(&slower.out), &["table 0, host 1", "[-ub][16]"]);
+    let wrong = with(2, &[("TEST_LOGITS", "1")]);
+    has(&wrong.out, &["Left out table.patch: for my-model, its logits differ", "so this is stock llama.cpp"]);
+    has(&answer_of(&folder, printed_script(&wrong)), &["table 0, host 0"]);
 
-    let wrong =
-        optimize(&folder, "-- -t 2", &[("TEST_LOGITS", "1"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "210")]).ok();
-    has(&wrong.out, &["tg128 ran at 1.10x", "more --rounds"]);
-    assert!(!slower.out.contains("more --rounds"));
-    has(&wrong.out, &["Left out table.patch: its logits differ", "so this is stock llama.cpp"]);
-    has(&start_server(&wrong.out), &["table 0, host 0"]);
-    assert_eq!(read(path("bin/notes.txt")), "mine");
+    // With a stock server at hand, it refuses a line before any long step, and the prefix stays as it is.
+    let kept = read(path("bin/.mmq-tune-models"));
+    let refused = optimize(&folder, "--model 'my model.gguf' -- --no-such-flag", &[]);
+    let refused = refused.fails(1, &["stock llama-server cannot serve my-model", "invalid argument: --no-such-flag"]);
+    assert!(!refused.err.contains("patch") && read(path("bin/.mmq-tune-models")) == kept, "{}", refused.err);
 
     std::fs::remove_file(path("bin/llama-cli")).unwrap();
     std::fs::write(path("bin/llama-cli"), "my own build").unwrap();
@@ -107,22 +172,55 @@ fn what_gains_is_installed_and_what_loses_or_is_wrong_is_left_out() {
 }
 
 #[test]
+fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
+    let folder = owners_folder();
+    let path = |name: &str| folder.path().join(name);
+    std::fs::write(path("other.gguf"), gguf::tiny_model("other", 512)).unwrap();
+    optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &GAINING).ok();
+    let joined = optimize(&folder, &format!("--model other.gguf -- {SETTLED} -ctk q4_0"), &GAINING).ok();
+    has(&joined.out, &["\nmy-model, with", "\nother, with", "q4_0 and f16 cache"]);
+    has(&read(path("bin/tuning/results.csv")), &["MUL_MAT_ID,q4_K,256,256,", "MUL_MAT_ID,q4_K,256,512,"]);
+    let mine = answer_of(&folder, path("bin/start-my-model").to_str().unwrap());
+    assert!(mine.contains("table 1, host 1") && !mine.contains("q4_0"), "{mine}");
+
+    edit(path("llama é").join(CUDA_DIR).join("quantize.cu"), "#include", "static int pulled;\n#include");
+    optimize(&folder, "", &GAINING).fails(1, &["have changed since they were tuned; pass --update"]);
+    let updated = optimize(&folder, "--update", &GAINING).ok();
+    has(&updated.out, &["The build has table.patch, dispatch.patch.", "\nmy-model, with", "\nother, with"]);
+    has(&read(path("bin/tuning/report.md")), &["--from=bin/tuning/carried"]);
+
+    std::fs::remove_file(path("other.gguf")).unwrap();
+    has(&optimize(&folder, "", &GAINING).ok().err, &["other.gguf is gone"]);
+    assert!(!path("bin/start-other").exists() && path("bin/start-my-model").exists());
+
+    let held = std::fs::File::open(path("bin")).unwrap();
+    held.lock().unwrap();
+    optimize(&folder, "", &[]).fails(1, &["another mmq-tune is working on"]);
+}
+
+#[test]
+fn gpus_of_two_generations_each_get_a_tuning_in_one_build() {
+    let folder = owners_folder();
+    let machine = [&GAINING[..], &[("TEST_HIP_DEVICES", "gfx1100,gfx1036i,gfx1151")]].concat();
+    let both = optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &machine).ok();
+    let patch = read(folder.path().join("bin/tuning/merged/table.patch"));
+    has(&patch, &["mmq-config-rdna3.cuh", "mmq-config-rdna3-5.cuh"]);
+    has(&answer_of(&folder, printed_script(&both)), &["table 1, host 1 HIP_VISIBLE_DEVICES=0,2 "]);
+}
+
+#[test]
 fn all_that_is_missing_shows_before_any_long_step() {
     let folder = checkout(NEW_TREE);
     let path = |name: &str| folder.path().join(name);
-    let write_model = |name: &str, last: &str| {
-        let experts: (&str, &[u64], u32) = ("blk.0.ffn_up_exps.weight", &[256, 256, 8], gguf::Q4_K);
-        let last_tensor: (&str, &[u64], u32) =
-            (last, if last.contains("exps") { experts.1 } else { &[256, 256] }, gguf::Q4_K);
-        let keys = [("x.block_count", 4), ("x.expert_used_count", 2)];
-        std::fs::write(path(name), gguf::header(&keys, &[experts, last_tensor])).unwrap();
-        // The file has a hole, which counts as its last tensor.
-        let bytes = if name == "small.gguf" { 1 << 20 } else { 30 << 30 };
-        std::fs::File::options().write(true).open(path(name)).unwrap().set_len(bytes).unwrap();
+    let write_model = |name: &str, architecture: &str, ty: u32| {
+        let tensors: [(&str, &[u64], u32); 2] =
+            [("blk.0.attn_q.weight", &[256, 256], gguf::Q4_K), ("blk.0.attn_k.weight", &[256, 256], ty)];
+        let header = gguf::of_architecture(architecture, &[], &tensors);
+        std::fs::write(path(name), [header, vec![0; 1 << 20]].concat()).unwrap();
     };
-    write_model("small.gguf", "blk.1.attn_q.weight");
-    write_model("dense.gguf", "blk.1.attn_q.weight");
-    write_model("moe.gguf", "blk.2.ffn_up_exps.weight");
+    write_model("small.gguf", "llama", gguf::Q4_K);
+    write_model("foreign-type.gguf", "llama", 139);
+    write_model("unknown.gguf", "of-next-year", gguf::Q4_K);
     let outside = scratch();
     let optimize = |flags: &str, environment: &[(&str, &str)]| {
         let line = format!(
@@ -132,19 +230,31 @@ fn all_that_is_missing_shows_before_any_long_step() {
         run(&mut on_test_gpu(&folder, &line, environment))
     };
 
-    optimize("--model Llama-3-8B", &[]).fails(1, &["needs its weights"]);
-    optimize("--model small.gguf -- -ngl", &[]).fails(1, &["-ngl needs a value"]);
-    optimize("--model moe.gguf", &[]).fails(1, &["30.0 GiB on a GPU that has 24.0 GiB", "`-- --n-cpu-moe 3`"]);
-    optimize("--model dense.gguf -- --cpu-moe", &[]).fails(1, &["`-- -ngl N`, to put only N of its 4 layers"]);
+    let refusals = [
+        ("", "name a model with --model, or with -m"),
+        ("--model Llama-3-8B", "needs its weights"),
+        ("--model small.gguf -- -m small.gguf", "named both with --model and after `--`"),
+        ("-- small.gguf", "pass llama-server's command line there"),
+        ("-- HIP_VISIBLE_DEVICES=0 llama-server -m small.gguf", "pass --device"),
+        ("--model small.gguf -- -ngl", "-ngl needs a value"),
+        ("--model small.gguf -- -ot attn=FOO", "names the buffer `FOO`"),
+        ("--model small.gguf -- -ot attn=ROCm1", "a number below 1"),
+        ("--model small.gguf -- -ctv q8_0 -fa off", "needs flash attention"),
+    ];
+    refusals.iter().for_each(|(flags, cause)| _ = optimize(flags, &[]).fails(1, &[cause]));
+    optimize("--model small.gguf -D GGML_CUDA_GRAPHS", &[]).fails(2, &["write NAME=VALUE"]);
     let only_a_shell = scratch();
     for program in ["sh", "nice", "ld", "rm", "sleep"] {
         std::os::unix::fs::symlink(which::which(program).unwrap(), only_a_shell.path().join(program)).unwrap();
     }
     optimize("--model small.gguf", &[("PATH", only_a_shell.path().to_str().unwrap())]).fails(1, &["install cmake"]);
     optimize("--model small.gguf", &[]).fails(1, &["no include/llama.h"]);
-    run(Command::new("cp").arg("-r").arg(tree(NEW_TREE).join("include")).arg(folder.path())).ok();
+    let mut copy = Command::new("cp");
+    run(copy.arg("-r").args(["include", "src"].map(|part| tree(NEW_TREE).join(part))).arg(folder.path())).ok();
     optimize("--model small.gguf", &[]).fails(1, &["lacks the sources of llama-server"]);
     run(Command::new("cp").arg("-r").arg(repository("tests/all/toolchain/support/llama/.")).arg(folder.path())).ok();
+    optimize("--model foreign-type.gguf", &[]).fails(1, &["weights of type 139", "pass a newer llama.cpp"]);
+    optimize("--model unknown.gguf", &[]).fails(1, &["the architecture `of-next-year`"]);
     optimize("--model small.gguf --out run", &[]).fails(1, &["lies within the checkout"]);
     assert!(!outside.path().join("bin").exists() && !path("run").exists());
 }

@@ -30,7 +30,7 @@ sizes = { tokens = "tokens", cells = "cells" }
 try = ["return true;"]
 "#;
 
-fn toy_bench() -> TempDir {
+pub fn toy_bench() -> TempDir {
     let folder = bench(true);
     let kernels = folder.path().join("llama é").join(CUDA_DIR);
     run(Command::new("cp").arg("-r").arg(repository("tests/all/toolchain/support/toy/.")).arg(kernels)).ok();

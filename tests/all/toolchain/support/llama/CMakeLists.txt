@@ -13,7 +13,6 @@ string(COMPARE NOTEQUAL "${STOCK}" "${HOST}" HOST_PATCHED)
 
 add_library(llama SHARED shim.cpp)
 set_target_properties(llama PROPERTIES OUTPUT_NAME shim VERSION 1.0.0 SOVERSION 1)
-install(TARGETS llama)
 target_compile_definitions(llama PRIVATE PATCHED=${PATCHED} HOST_PATCHED=${HOST_PATCHED})
 # The prebuilt library is older than that setting, and ignores this one.
 target_compile_definitions(llama INTERFACE n_outputs_max=defrag_thold)

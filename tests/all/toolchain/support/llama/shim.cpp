@@ -55,10 +55,6 @@ llama_pos llama_memory_seq_pos_min(llama_memory_t, llama_seq_id) {
 }
 #endif
 
-void print_patches() {
-    printf("table %d, host %d\n", PATCHED, HOST_PATCHED);
-}
-
 llama_context * llama_init_from_model(llama_model * model, llama_context_params params) {
     if (does_harm() && params.type_k == GGML_TYPE_IQ4_NL && params.flash_attn_type == LLAMA_FLASH_ATTN_TYPE_DISABLED) {
         fputs("/home/someone/ggml-cuda.cu:1: GGML_ASSERT(convert_func != nullptr) failed\n", stderr);
@@ -78,7 +74,10 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
     }
     invented_depth = 0;
     cache_type = params.type_k;
-    params.n_ctx = params.n_batch = params.n_ubatch = 256;
+    // Only the model bench asks for one output: see CMakeLists.txt.
+    if (params.defrag_thold == 1) {
+        params.n_ctx = params.n_batch = params.n_ubatch = 256;
+    }
 #endif
     if (is_small_model) {
         params.n_ctx = 256 * params.n_seq_max;

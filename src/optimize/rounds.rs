@@ -1,0 +1,171 @@
+//! Times one model's server in rounds, until a loss is shown or ruled out. Each round starts every server anew.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+use super::jobs::{self, Job, Work};
+use super::served::Served;
+use super::server::{Failed, Layout, Server};
+use super::settings::OurSettings;
+use crate::digest::digest;
+use crate::domain::QuantType;
+use crate::domain::stats::Verdict;
+use crate::journal::verification::{Deep, NEARLY_PERCENT, SLOWER_THAN, Test};
+use crate::verify::Programs;
+use crate::{files, note};
+
+/// So many times the least number of rounds are taken at most.
+const PATIENCE: usize = 4;
+
+#[derive(Clone)]
+pub struct Build {
+    pub programs: Programs,
+    /// Of its files, the GPUs and the environment.
+    pub stamp: String,
+}
+
+#[derive(Clone)]
+pub struct Setup<'a> {
+    pub build: &'a Build,
+    pub settings: OurSettings,
+}
+
+/// One setup's tokens per second in one job, by round.
+#[derive(Serialize, Deserialize)]
+struct Samples {
+    job: Job,
+    speeds: Vec<f32>,
+}
+
+pub struct Timer<'a> {
+    pub served: &'a Served,
+    pub devices: &'a [crate::gpu::Device],
+    /// Of the model's files.
+    pub model_stamp: String,
+    /// As stock has it, with the line as it is given.
+    pub layout: Layout,
+    pub cache: [QuantType; 2],
+    pub jobs: Vec<Job>,
+    pub least_rounds: usize,
+    /// Where the samples are kept, so that a run resumes.
+    pub folder: PathBuf,
+}
+
+fn is_slower(test: &Test) -> bool {
+    test.estimate().high.exp() < SLOWER_THAN
+}
+
+fn may_be_slower(test: &Test) -> bool {
+    test.estimate().low.exp() < 1.0 - f64::from(NEARLY_PERCENT) / 100.0
+}
+
+pub fn is_faster(test: &Test) -> bool {
+    Verdict::of(test.estimate()) == Verdict::Faster
+}
+
+/// What speaks against the second side of `tests`.
+pub fn fault(tests: &[Test]) -> Option<String> {
+    let words = |test: &Test| crate::emit::tokens::gain(test);
+    let slower = tests
+        .iter()
+        .find(|test| is_slower(test))
+        .map(|test| format!("it is slower at {}: {}", test.name(), words(test)));
+    let in_doubt = tests.iter().find(|test| may_be_slower(test));
+    slower.or(in_doubt
+        .map(|test| format!("{} rounds rule out no loss at {}: {}", test.stock.len(), test.name(), words(test))))
+}
+
+impl Timer<'_> {
+    fn path(&self, stage: &str, Setup { build, settings }: &Setup) -> Result<PathBuf> {
+        let line = (self.served.line.words_for_timing(), &self.served.line.environment, settings);
+        let key = digest([stage, &build.stamp, &self.model_stamp, &serde_json::to_string(&line)?]);
+        Ok(self.folder.join(format!("{key}.json")))
+    }
+
+    fn samples(&self, stage: &str, setup: &Setup) -> Result<Vec<Samples>> {
+        let text = std::fs::read(self.path(stage, setup)?).unwrap_or_default();
+        Ok(serde_json::from_slice(&text).unwrap_or_default())
+    }
+
+    fn speeds(&self, stage: &str, setup: &Setup, job: Job) -> Result<Vec<f32>> {
+        Ok(self.samples(stage, setup)?.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
+    }
+
+    /// Has each of `jobs` that has fewer than `rounds` samples take one more.
+    fn take_round(&self, stage: &str, setup: &Setup, jobs: &[Job], rounds: usize) -> Result<()> {
+        let mut all = self.samples(stage, setup)?;
+        let has_enough = |job: &Job| all.iter().any(|one| one.job == *job && one.speeds.len() >= rounds);
+        let jobs = jobs.iter().copied().filter(|job| !has_enough(job)).collect_vec();
+        if jobs.is_empty() {
+            return Ok(());
+        }
+        let Setup { build: Build { programs, .. }, settings } = setup;
+        note(format!("  {stage} {rounds}: {} {}", programs.side, settings.0.iter().join(" ")).trim_end());
+        let _gpus = crate::gpu::lock::reserve(self.devices, note, || true);
+        let mut server = Server::start(programs, self.served, settings)?;
+        let context = server.with_client(|client| client.layout())?.context;
+        if context < self.layout.context {
+            bail!(Failed(format!("it leaves room for {context} tokens, and not for {}", self.layout.context)));
+        }
+        let speeds = server.with_client(|client| jobs::time(client, self.layout, &jobs, rounds))?;
+        for (&job, speed) in jobs.iter().zip(speeds) {
+            match all.iter_mut().find(|one| one.job == job) {
+                Some(samples) => samples.speeds.push(speed),
+                None => all.push(Samples { job, speeds: vec![speed] }),
+            }
+        }
+        std::fs::create_dir_all(&self.folder).with_context(|| format!("cannot create {}", self.folder.display()))?;
+        files::write_atomically(&self.path(stage, setup)?, serde_json::to_vec(&all)?.as_slice())
+    }
+
+    /// One sample of each job, which no comparison uses.
+    pub fn screen(&self, setup: &Setup, jobs: &[Job]) -> Result<Vec<f32>> {
+        self.take_round("trial", setup, jobs, 1)?;
+        jobs.iter().map(|job| Ok(self.speeds("trial", setup, *job)?[0])).collect()
+    }
+
+    /// The order turns round each time, so that drift hits all alike.
+    fn take_turns(&self, setups: &[&Setup], jobs: &[Job], round: usize) -> Result<()> {
+        let mut order = setups.to_vec();
+        if round.is_multiple_of(2) {
+            order.reverse();
+        }
+        order.into_iter().try_for_each(|setup| self.take_round("round", setup, jobs, round))
+    }
+
+    pub fn take_first_rounds(&self, setups: &[&Setup]) -> Result<()> {
+        (1..=self.least_rounds).try_for_each(|round| self.take_turns(setups, &self.jobs, round))
+    }
+
+    /// One test for each job. Further rounds have only the jobs that are in doubt.
+    pub fn compare(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
+        self.take_first_rounds(&[before, after])?;
+        for round in self.least_rounds + 1..=PATIENCE * self.least_rounds {
+            let tests = self.tests(before, after)?;
+            if tests.iter().any(is_slower) {
+                break;
+            }
+            let in_doubt = self.jobs.iter().zip(&tests).filter(|(_, test)| may_be_slower(test)).map(|(job, _)| *job);
+            self.take_turns(&[before, after], &in_doubt.collect_vec(), round)?;
+        }
+        self.tests(before, after)
+    }
+
+    /// From the rounds that both have had.
+    pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
+        let test = |&job: &Job| {
+            let (stock, patched) =
+                self.speeds("round", before, job)?.into_iter().zip(self.speeds("round", after, job)?).unzip();
+            let (ubatch, tokens, slots) = match job.work {
+                Work::Prompt { tokens } => (Some(tokens.min(after.settings.ubatch(&self.served.line))), tokens, 1),
+                Work::Generation { tokens, slots } => (None, tokens, slots),
+            };
+            let deep = (job.depth > 0).then_some(Deep { depth: job.depth, cache: self.cache });
+            Ok(Test { ubatch, tokens, deep, slots: (slots > 1).then_some(slots), stock, patched })
+        };
+        self.jobs.iter().map(test).collect()
+    }
+}

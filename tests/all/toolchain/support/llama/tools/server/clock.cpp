@@ -1,0 +1,72 @@
+// Gives the real llama-server an invented clock, which only llama_decode moves.
+//
+// TEST_SPEED        per mille, of prompts where the table is patched
+// TEST_HOST_SPEED   the same of generation, where mmq.cu is; TEST_NOISE is added and taken away in turns
+// TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
+// TEST_MOST_UBATCH  a larger one finds no memory
+// GGML_CUDA_GRAPH_OPT is faster on an empty context, and slower on a long one.
+#include "llama.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <dlfcn.h>
+#include <fstream>
+#include <string>
+
+#define TEXT_OF(number) #number
+#define TEXT(number) TEXT_OF(number)
+
+// However the slots share the steps of a generation, each step then takes the same time.
+constexpr int LARGEST_SMALL_BATCH = 24;
+constexpr int LONG_CONTEXT = 256;
+
+static std::atomic<int64_t> now = 1;
+
+const char * describe_build() {
+    return "table " TEXT(PATCHED) ", host " TEXT(HOST_PATCHED) OPTION;
+}
+
+static int number(const char * name, const int otherwise) {
+    return getenv(name) ? atoi(getenv(name)) : otherwise;
+}
+
+static int noise() {
+    std::ifstream starts(std::string(getenv("TMPDIR")) + "/starts");
+    int own_starts = 0;
+    for (std::string line; std::getline(starts, line);) {
+        own_starts += line.rfind(describe_build(), 0) == 0;
+    }
+    return number("TEST_NOISE", 0) * (own_starts % 2 ? 1 : -1);
+}
+
+static int64_t generation_time(const int depth) {
+    static const int speed = HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) + noise() : 1000;
+    const int percent = !number("GGML_CUDA_GRAPH_OPT", 0) ? 100 : depth < LONG_CONTEXT ? 90 : 120;
+    return 120 * percent * 1000 / speed;
+}
+
+static int64_t prompt_time(const int tokens, const int ubatch) {
+    const bool is_copied = tokens >= number("GGML_OP_OFFLOAD_MIN_BATCH", 32);
+    const int of_weights = !getenv("TEST_SLOW_BUS") ? 0 : is_copied ? 120000 : 600 * std::min(tokens, ubatch);
+    const int64_t time = (tokens + ubatch - 1) / ubatch * (30000 + of_weights) + 60 * tokens;
+    return time * 1000 / (PATCHED ? number("TEST_SPEED", 1000) : 1000);
+}
+
+int64_t ggml_time_us() {
+    return now;
+}
+
+llama_context * llama_init_from_model(llama_model * model, llama_context_params params) {
+    if (int(params.n_ubatch) > number("TEST_MOST_UBATCH", 1 << 20)) {
+        fputs("cudaMalloc failed: out of memory\n", stderr);
+        return nullptr;
+    }
+    return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
+}
+
+int32_t llama_decode(llama_context * context, llama_batch batch) {
+    const bool is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
+    now += is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
+    return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+}
