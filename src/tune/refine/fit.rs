@@ -10,7 +10,7 @@ use crate::domain::{Call, CallRule, Kind, ModelKnob, Span};
 /// Less than this on a step is noise.
 pub const LEAST_GAIN: f64 = 0.01;
 /// No rule reaches a step that screening shows this much slower. The proof has the last word on smaller losses.
-const MOST_LOSS: f64 = 0.02;
+pub const MOST_LOSS: f64 = 0.02;
 /// The gains of a rule's steps must add up to this.
 const RULE_PRICE: f64 = 0.025;
 /// So a rule does not reach further than it gains.

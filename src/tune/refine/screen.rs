@@ -5,18 +5,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use itertools::Itertools;
 
-use super::fit::{LEAST_GAIN, Screening};
+use super::fit::{LEAST_GAIN, MOST_LOSS, Screening};
 use super::rounds::Trial;
 use super::{Reach, Reaches, Refining, Variant, key_of};
 use crate::digest::digest;
 use crate::domain::stats::median;
 use crate::domain::{Kind, Speeds};
 
-/// A value gets one round, and so many while it seems to gain.
+/// A value gets one round, and so many while it seems to gain, or to lose so little that it may be noise.
 const MOST_ROUNDS: usize = 3;
+const CLEAR_LOSS: f64 = 0.05;
 
 fn screened_gain(rounds: &[Speeds]) -> f64 {
     median(&rounds.iter().map(|round| round.gain()).collect_vec())
+}
+
+fn wants_more(rounds: &[Speeds]) -> bool {
+    let matters = |gain: f64| gain > LEAST_GAIN || (MOST_LOSS..CLEAR_LOSS).contains(&-gain);
+    rounds.is_empty() || (rounds.len() < MOST_ROUNDS && matters(screened_gain(rounds)))
 }
 
 fn kinds_of(reach: &Reach) -> impl Iterator<Item = Kind> {
@@ -38,8 +44,6 @@ impl Refining<'_> {
             .collect();
 
         let all = trials.iter().flatten().flatten().collect_vec();
-        let wants_more =
-            |rounds: &[Speeds]| rounds.is_empty() || (rounds.len() < MOST_ROUNDS && screened_gain(rounds) > LEAST_GAIN);
         self.bench.prepare(&variants.iter().flatten().collect_vec())?;
         self.take_rounds(&all, &wants_more, "screening")?;
         Ok(trials.iter().map(|by_value| self.screening(by_value)).collect())
