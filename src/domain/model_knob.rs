@@ -24,6 +24,8 @@ pub struct ModelKnob {
     pub sizes: Vec<Size>,
     /// A source file that tells the features, where the first place cannot.
     pub probe: Option<String>,
+    /// What is compiled in front of the file in a variant or a probe, and is in no patch.
+    pub prelude: Option<String>,
     /// For a header: the line that compiles what one call runs.
     pub instance: Option<String>,
     /// As `test-backend-ops` names it.

@@ -121,19 +121,16 @@ impl ModelBench for LiveBench<'_> {
         Ok(told.map(|told| self.knobs.iter().map(|knob| calls_of(&told, knob)).collect()))
     }
 
-    fn prepare(&mut self, variants: &[&Variant]) -> Result<Vec<Option<String>>> {
+    fn prepare(&mut self, variants: &[&Variant]) -> Result<()> {
         let is_new = |variant: &&&Variant| !self.state.built.contains_key(&name_of(variant));
         let (new, libraries, knobs) = (variants.iter().filter(is_new).collect_vec(), self.libraries, self.knobs);
-        let count = new.iter().filter(|variant| !variant.rules.is_empty()).count();
-        if count > 0 {
-            self.say(&format!("compiling {count} variants"));
+        if !new.is_empty() {
+            self.say(&format!("compiling {} variants", new.len()));
         }
         for (variant, built) in new.iter().zip(turns::each(&new, |one| libraries.of_variant(&knobs[one.knob], one))) {
             self.state.built.insert(name_of(variant), built?);
         }
-        let complaint =
-            |variant: &&Variant| self.state.built[&name_of(variant)].iter().find_map(|one| one.path.clone().err());
-        Ok(variants.iter().map(complaint).collect())
+        Ok(())
     }
 
     fn time(&mut self, reach: &Reach, variant: Option<&Variant>) -> Result<Outcome<f32>> {

@@ -59,14 +59,16 @@ impl<'a> Libraries<'a> {
     /// functions; those with a file of their own include the others' files, and so must be loaded last.
     pub fn probes(&self, knobs: &[&ModelKnob]) -> Result<Vec<Outcome<PathBuf>>> {
         let mut source = Edited::new(self.tree);
-        let own_files: Vec<_> =
-            knobs.iter().map(|knob| model_knobs::probe(knob, self.arch, &mut source)).try_collect()?;
-        let recipe = |(knob, own_file): (&&ModelKnob, Option<String>)| {
-            let units = own_file.map_or_else(|| self.units_with(&knob.file), |text| vec![text]);
+        let mut units_of = |knob: &&ModelKnob| match model_knobs::probe(knob, self.arch, &mut source)? {
+            Some(own_file) => Ok(vec![own_file]),
+            None => self.units_of(knob, &mut source),
+        };
+        let units: Vec<Vec<String>> = knobs.iter().map(&mut units_of).try_collect()?;
+        let recipe = |units: Vec<String>| {
             let units = units.into_iter().map(|text| include(PROBE_HEADER.0) + &text).collect();
             Recipe { source: source.clone(), units, calls: Vec::new() }
         };
-        let recipes = knobs.iter().zip(own_files).map(recipe).collect_vec();
+        let recipes = units.into_iter().map(recipe).collect_vec();
         turns::each(recipes, |recipe| Ok(self.build(recipe)?.path)).into_iter().collect()
     }
 
@@ -81,7 +83,10 @@ impl<'a> Libraries<'a> {
             let is_needed = |rule: &&CallRule| calls.iter().any(|call| rule.holds(call));
             let (mut source, rules) = (Edited::new(self.tree), variant.rules.iter().filter(is_needed).cloned());
             model_knobs::write(knob, &rules.collect_vec(), self.arch, &mut source)?;
-            let units = instance.map_or_else(|| self.units_with(&knob.file), |line| vec![include(&knob.file) + &line]);
+            let units = match instance {
+                Some(line) => vec![model_knobs::prelude(knob, &mut source)? + &include(&knob.file) + &line],
+                None => self.units_of(knob, &mut source)?,
+            };
             Ok(Recipe { source, units, calls })
         };
         turns::each(by_instance, |one| self.build(recipe(one)?)).into_iter().collect()
@@ -96,6 +101,11 @@ impl<'a> Libraries<'a> {
         let with_text =
             |name: &str| Some((name.to_owned(), self.sources.text(&format!("{folder}{name}"))?.into_owned()));
         self.sources.names_in(&folder).filter_map(with_text).collect()
+    }
+
+    fn units_of(&self, knob: &ModelKnob, source: &mut Edited) -> Result<Vec<String>> {
+        let prelude = model_knobs::prelude(knob, source)?;
+        Ok(self.units_with(&knob.file).iter().map(|unit| format!("{prelude}{unit}")).collect())
     }
 
     /// A source file itself, or each that includes a header.

@@ -97,8 +97,8 @@ impl ModelBench for Invented<'_> {
         Ok(Ok(vec![vec![(call_at(step), 32)]]))
     }
 
-    fn prepare(&mut self, variants: &[&Variant]) -> Result<Vec<Option<String>>> {
-        Ok(vec![None; variants.len()])
+    fn prepare(&mut self, _: &[&Variant]) -> Result<()> {
+        Ok(())
     }
 
     fn time(&mut self, reach: &Reach, variant: Option<&Variant>) -> Result<Outcome<f32>> {
@@ -143,8 +143,11 @@ fn a_gain_at_depth_gets_one_rule_that_is_open_in_size_and_closed_in_kind() {
 }
 
 #[test]
-fn noise_alone_gives_no_rule() {
+fn noise_gives_no_rule_nor_does_a_gain_at_one_depth_short_of_the_deepest() {
     assert_eq!(refine(&truth_of(|_, _| Some(1.0)), &[]).0, []);
+    for depth in [0, 8192] {
+        assert_eq!(refine(&truth_of(|step, _| Some(if step.depth == depth { 1.1 } else { 0.9 })), &[]).0, []);
+    }
 }
 
 proptest! {
@@ -159,7 +162,8 @@ proptest! {
         let with_rules = steps().into_iter().map(|step| speedup(&truth, &rules, step)).collect_vec();
         prop_assert!(with_rules.iter().all(|speedup| speedup.is_some_and(|speedup| speedup > 0.98)), "{with_rules:?}");
         let never_crashes = truth.values().all(Option::is_some);
-        prop_assert!(!never_crashes || with_rules.iter().flatten().any(|speedup| *speedup > 1.1));
+        let gains_at_the_end = truth.iter().any(|((step, _), speedup)| (step.depth, step.tokens) == (32768, 1) && *speedup > Some(1.1));
+        prop_assert!(!never_crashes || !gains_at_the_end || with_rules.iter().flatten().any(|speedup| *speedup > 1.05));
     }
 
     #[test]

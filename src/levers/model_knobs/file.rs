@@ -61,6 +61,7 @@ struct WrittenKnob {
     #[serde(default)]
     sizes: Snippets,
     probe: Option<String>,
+    prelude: Option<String>,
     instance: Option<String>,
     operation: Option<String>,
 }
@@ -114,6 +115,7 @@ impl WrittenKnob {
             kinds: features(self.kinds).collect(),
             sizes: sizes(self.ranges, false).chain(sizes(self.sizes, true)).collect(),
             probe: self.probe,
+            prelude: self.prelude,
             instance: self.instance,
             operation: self.operation.map(|name| name.to_uppercase()),
         };

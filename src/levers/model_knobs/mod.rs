@@ -16,7 +16,7 @@ use file::Listed;
 
 pub use file::BACK_END;
 pub use patches::{Refined, patches};
-pub use write::{conditions, instance, probe, write};
+pub use write::{conditions, instance, prelude, probe, write};
 
 const OURS: [(Patch, &str); 3] = [
     (Patch::Attention, include_str!("../../../sweeps/knobs/attention.toml")),

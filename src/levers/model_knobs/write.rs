@@ -178,11 +178,20 @@ pub fn probe(knob: &ModelKnob, arch: Arch, source: &mut Edited) -> Result<Option
     let texts = features.map(|feature| format!("mt_text({})", feature.expression)).join(", ");
     let statement = format!("mt_probe(\"{}\", {{{texts}}});", knob.name);
     let Some(template) = &knob.probe else { return put(knob, &knob.places[0], statement, arch, source).map(|()| None) };
-    // The probe includes the header, and then a file that includes it too.
-    if knob.file.ends_with(".cuh") {
-        source.prepend(&knob.file, "#pragma once")?;
-    }
+    guard_headers_of(template, source)?;
     Ok(Some(fill(template, &with(gpu_fields(arch), "PROBE", statement))))
+}
+
+/// What is to be compiled in front of the knob's file. It is empty for most.
+pub fn prelude(knob: &ModelKnob, source: &mut Edited) -> Result<String> {
+    let text = knob.prelude.as_ref().map_or(String::new(), |text| format!("{text}\n"));
+    guard_headers_of(&text, source).map(|()| text)
+}
+
+/// A knob's own C++ includes them, and then a file that includes them too.
+fn guard_headers_of(text: &str, source: &mut Edited) -> Result<()> {
+    let include = regex(r#"#\s*include\s*"([\w.-]+\.cuh)""#);
+    include.captures_iter(text).try_for_each(|found| source.prepend(&found[1], "#pragma once"))
 }
 
 /// The line that compiles what `call` runs, if the knob has such lines.

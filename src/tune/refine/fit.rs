@@ -19,10 +19,13 @@ const IDLE_CALL_PRICE: f64 = 0.001;
 const LEAST_SHARE: f64 = 0.1;
 /// The values of one size at which a bound is tried.
 const MOST_BOUNDS: usize = 8;
+/// Of a span that is closed at both ends, the upper bound is at least so many times the lower. A narrower one would
+/// only memorize a step.
+const LEAST_SPAN: u64 = 2;
 /// A lower bound keeps so many leading bits: a cache of 8,448 cells is there for a depth of 8,192.
 const BOUND_BITS: u32 = 4;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Screening {
     /// For each value, at each of the knob's steps. `None` where it may not be used.
     pub gains: Vec<Vec<Option<f64>>>,
@@ -61,11 +64,15 @@ fn points<'a>(knob: &ModelKnob, reaches: &'a [Reach], screening: &Screening) -> 
         let open_sizes = call.sizes.iter().zip(&knob.sizes).filter(|(_, size)| size.is_open);
         f64::from(*count) * open_sizes.map(|(size, _)| (*size).max(1) as f64).product::<f64>()
     };
+    let depends_on_depth = reaches.iter().any(|reach| reach.step.depth > 0) && knob.has_features();
     let mut points = Vec::new();
-    for (index, Reach { calls, .. }) in reaches.iter().enumerate() {
+    for (index, Reach { calls, step, .. }) in reaches.iter().enumerate() {
+        // An empty context soon fills, so a gain that only it has is worth no rule.
+        let most_gain = if depends_on_depth && step.depth == 0 { 0.0 } else { f64::INFINITY };
         let whole: f64 = calls.iter().map(work).sum();
         for one @ (call, _) in calls {
-            let worth = screening.gains.iter().map(|of_value| worth(of_value[index]?, work(one) / whole));
+            let worth =
+                screening.gains.iter().map(|of_value| worth(of_value[index]?.min(most_gain), work(one) / whole));
             points.push(Point { call, worth: worth.collect() });
         }
     }
@@ -112,6 +119,8 @@ fn spans(measured: &[u64], is_open: bool) -> Vec<Span> {
             most: (!is_open || Some(&most) != bounds.last()).then_some(most),
         }));
     }
+    let is_narrow = |span: &Span| span.least.zip(span.most).is_some_and(|(least, most)| most < LEAST_SPAN * least);
+    spans.retain(|span| !is_open || !is_narrow(span));
     spans
 }
 

@@ -29,8 +29,8 @@ pub trait ModelBench {
     /// For each knob. It fails as the unchanged build does, such as for lack of memory.
     fn calls(&mut self, model: usize, step: Step) -> Result<Outcome<Vec<Calls>>>;
 
-    /// Compiles them side by side. It returns the complaint about each that does not compile as a whole.
-    fn prepare(&mut self, variants: &[&Variant]) -> Result<Vec<Option<String>>>;
+    /// Compiles them side by side. One that does not compile fails when it is timed.
+    fn prepare(&mut self, variants: &[&Variant]) -> Result<()>;
 
     /// Tokens per second, of the unchanged build or of a variant that is right.
     fn time(&mut self, reach: &Reach, variant: Option<&Variant>) -> Result<Outcome<f32>>;
@@ -75,7 +75,7 @@ pub struct Refining<'a> {
 pub struct Refined {
     /// One for each knob.
     pub knobs: Vec<RefinedKnob>,
-    /// A sentence for each depth and cache that a model could not run with.
+    /// A sentence for each depth and cache that a model could not run with, and each knob that none reaches.
     pub skipped: Vec<String>,
 }
 
@@ -99,7 +99,6 @@ impl Refining<'_> {
         Ok(())
     }
 
-    /// A step that makes the same calls as a shallower one says nothing new of that knob, and is left out.
     fn find_reaches(&mut self) -> Result<(Reaches, Vec<String>)> {
         let (mut reaches, mut skipped): (Reaches, _) = (vec![Vec::new(); self.knobs.len()], Vec::new());
         for model in 0..self.models.len() {
@@ -117,17 +116,17 @@ impl Refining<'_> {
                         }
                     };
                     for ((knob, reaches), calls) in self.knobs.iter().zip(&mut reaches).zip(by_knob) {
-                        let is_alike = |other: &Reach| {
-                            knob.has_features()
-                                && (other.model, other.step.tokens, &other.calls) == (model, step.tokens, &calls)
-                        };
-                        if !calls.is_empty() && !reaches.iter().any(is_alike) {
-                            reaches.push(Reach { model, step, calls });
+                        let reach = Reach { model, step, calls };
+                        let is_covered = knob.has_features() && reaches.iter().any(|other| other.covers(&reach));
+                        if !reach.calls.is_empty() && !is_covered {
+                            reaches.push(reach);
                         }
                     }
                 }
             }
         }
+        let unreached = self.knobs.iter().zip(&reaches).filter(|(_, reaches)| reaches.is_empty());
+        skipped.extend(unreached.map(|(knob, _)| format!("the knob {}, which no model reaches", knob.name)));
         Ok((reaches, skipped))
     }
 
@@ -142,6 +141,18 @@ impl Refining<'_> {
             self.record(ModelObservation::Calls { model: stamp.clone(), step, knob, calls: calls.clone() })?;
         }
         Ok(found)
+    }
+}
+
+impl Reach {
+    /// Whether `later` says nothing new of the knob: it only has another depth or cache, or it makes just a few of the
+    /// same calls, as a prompt does for its last token.
+    fn covers(&self, later: &Reach) -> bool {
+        const FEW_IN: u32 = 4;
+        let count = |reach: &Reach| reach.calls.iter().map(|(_, count)| count).sum::<u32>();
+        let has_all = later.calls.iter().all(|(call, _)| self.calls.iter().any(|(own, _)| own == call));
+        let is_alike = self.step.tokens == later.step.tokens && self.calls == later.calls;
+        self.model == later.model && (is_alike || (has_all && FEW_IN * count(later) <= count(self)))
     }
 }
 

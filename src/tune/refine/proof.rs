@@ -11,8 +11,10 @@ use crate::domain::stats::{Estimate, mean};
 use crate::domain::{CallRule, ProvenStep, RefinedKnob, Speeds};
 use crate::tune::proof::is_clear_gain;
 
-/// A veto has the rules fitted again. After so many fits, those that are proven stand.
-const MOST_FITS: usize = 3;
+/// What the rounds show has the rules fitted again. After so many fits, those that are proven stand.
+const MOST_FITS: usize = 5;
+/// Later fits can only narrow the rules, and so seldom compile or time anything.
+const FREE_FITS: usize = 2;
 const LEAST_ROUNDS: usize = 3;
 const MOST_ROUNDS: usize = 8;
 /// The lowest gain that a step may have.
@@ -54,30 +56,41 @@ impl Case<'_> {
 
 impl Refining<'_> {
     pub(super) fn prove(&mut self, reaches: &Reaches, mut screenings: Vec<Screening>) -> Result<Vec<RefinedKnob>> {
-        let mut refined = Vec::new();
-        for _ in 0..MOST_FITS {
+        let (mut refined, mut earlier) = (Vec::new(), Vec::new());
+        for fits in 1..=MOST_FITS {
             let fitted = izip!(0.., self.knobs, reaches, &screenings)
                 .map(|(index, knob, reaches, screening)| Variant::new(index, fit(knob, reaches, screening), reaches));
             let variants = fitted.collect_vec();
-            let complaints = self.bench.prepare(&variants.iter().collect_vec())?;
+            if variants == earlier {
+                break;
+            }
             let cases =
                 izip!(&variants, reaches, &screenings).map(|(one, own, screening)| self.case(one, own, screening));
             let cases = cases.collect_vec();
             self.measure(&cases)?;
-
-            let vetoes = cases.iter().zip(&complaints).map(|(case, complaint)| self.vetoes(case, complaint.is_some()));
-            let vetoes = vetoes.collect_vec();
-            refined = cases.iter().zip(&vetoes).map(|(case, vetoes)| self.what_stands(case, vetoes)).collect();
-            if vetoes.iter().flatten().all(Vec::is_empty) {
-                break;
-            }
-            for (screening, variant, vetoes) in izip!(&mut screenings, &variants, vetoes) {
-                for (rule, steps) in variant.rules.iter().zip(vetoes) {
-                    steps.into_iter().for_each(|step| screening.gains[rule.value][step] = None);
-                }
-            }
+            refined = cases.iter().map(|case| self.what_stands(case)).collect();
+            screenings = cases.iter().map(|case| self.corrected(case, fits >= FREE_FITS)).collect();
+            earlier = variants;
         }
         Ok(refined)
+    }
+
+    /// The screening with each gain lowered to what the proof has shown, and without what is vetoed.
+    fn corrected(&self, case: &Case, drops_the_unproven: bool) -> Screening {
+        let mut screening = case.screening.clone();
+        if drops_the_unproven {
+            screening.gains.iter_mut().for_each(|of_value| of_value.fill(None));
+        }
+        for rule in &case.variant.rules {
+            for (step, trial) in case.trials_of(rule) {
+                let both = case.screening.gains[rule.value][step].zip(self.estimate(trial));
+                screening.gains[rule.value][step] = both.map(|(screened, proven)| screened.min(proven.gain));
+            }
+        }
+        for rule in &case.variant.rules {
+            self.vetoes(case, rule).into_iter().for_each(|step| screening.gains[rule.value][step] = None);
+        }
+        screening
     }
 
     /// A trial is named by the values that its calls get, so that other rules with the same effect share its rounds.
@@ -123,24 +136,16 @@ impl Refining<'_> {
         case.trials_of(rule).filter(|(_, trial)| loses(trial)).map(|(index, _)| index).collect()
     }
 
-    /// For each rule.
-    fn vetoes(&self, case: &Case, is_rejected: bool) -> Vec<Vetoes> {
-        let against = |rule: &CallRule| {
-            let losses = self.losses(case, rule);
-            let gains = self.gain_of(case, rule).is_some_and(|gain| is_clear_gain(gain, LEAST_GAIN));
-            if is_rejected || (losses.is_empty() && !gains) {
-                case.trials_of(rule).map(|(index, _)| index).collect()
-            } else {
-                losses
-            }
-        };
-        case.variant.rules.iter().map(against).collect()
+    fn vetoes(&self, case: &Case, rule: &CallRule) -> Vetoes {
+        let losses = self.losses(case, rule);
+        let gains = self.gain_of(case, rule).is_some_and(|gain| is_clear_gain(gain, LEAST_GAIN));
+        if losses.is_empty() && !gains { case.trials_of(rule).map(|(index, _)| index).collect() } else { losses }
     }
 
     /// A rule that shares a step with a vetoed one goes too, since that step was timed with both.
-    fn what_stands(&self, case: &Case, vetoes: &[Vetoes]) -> RefinedKnob {
+    fn what_stands(&self, case: &Case) -> RefinedKnob {
         let all = &case.variant.rules;
-        let vetoed = all.iter().zip(vetoes).filter(|(_, steps)| !steps.is_empty()).map(|(rule, _)| rule).collect_vec();
+        let vetoed = all.iter().filter(|rule| !self.vetoes(case, rule).is_empty()).collect_vec();
         let is_in_doubt = |trial: &Trial| vetoed.iter().any(|rule| changes(rule, trial.reach));
         let stands = |rule: &&CallRule| !case.trials_of(rule).any(|(_, trial)| is_in_doubt(trial));
         let rules = all.iter().filter(stands).cloned().collect_vec();

@@ -12,7 +12,7 @@ use super::{Outcome, Reach, Refining, Variant};
 use crate::domain::{MAX_SMALL_N, ModelObservation, Speeds, Step};
 
 /// A variant this slow at the largest small batch would take seconds for a prompt, which it is spared.
-const HOPELESS_SPEEDUP: f32 = 0.9;
+const HOPELESS_SPEEDUP: f32 = 0.85;
 
 /// A variant on one step of one model.
 pub struct Trial<'a> {
@@ -35,6 +35,10 @@ impl Refining<'_> {
         let place = |trial: &&Trial| (trial.reach.model, trial.reach.step.cache, trial.reach.step.depth);
         let groups = trials.iter().copied().into_group_map_by(place);
         let count = groups.len();
+        let open =
+            groups.values().flat_map(|group| group.iter().filter(|trial| self.is_open(trial, group, wants_more)));
+        let variants = open.map(|trial| trial.variant).unique_by(|variant| std::ptr::from_ref(*variant)).collect_vec();
+        self.bench.prepare(&variants)?;
         for (index, ((model, _, depth), group)) in groups.into_iter().sorted_by_key(|(place, _)| *place).enumerate() {
             for round in 0.. {
                 let mut open = group.clone();

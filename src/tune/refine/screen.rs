@@ -14,7 +14,7 @@ use crate::domain::{Kind, Speeds};
 
 /// A value gets one round, and so many while it seems to gain, or to lose so little that it may be noise.
 const MOST_ROUNDS: usize = 3;
-const CLEAR_LOSS: f64 = 0.05;
+const CLEAR_LOSS: f64 = 0.1;
 
 fn screened_gain(rounds: &[Speeds]) -> f64 {
     median(&rounds.iter().map(|round| round.gain()).collect_vec())
@@ -44,7 +44,6 @@ impl Refining<'_> {
             .collect();
 
         let all = trials.iter().flatten().flatten().collect_vec();
-        self.bench.prepare(&variants.iter().flatten().collect_vec())?;
         self.take_rounds(&all, &wants_more, "screening")?;
         Ok(trials.iter().map(|by_value| self.screening(by_value)).collect())
     }

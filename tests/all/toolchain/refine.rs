@@ -139,7 +139,8 @@ fn compile_rules(knob: &ModelKnob, rules: &[CallRule], arch: &str, archs: &[&str
     let mut source = Edited::new(&tree);
     model_knobs::write(knob, rules, arch, &mut source).unwrap();
     let instance = call.and_then(|call| model_knobs::instance(knob, call, arch)).unwrap_or_default();
-    source.write("unit.cu", format!("#include \"{}\"\n{instance}\n", knob.file));
+    let prelude = model_knobs::prelude(knob, &mut source).unwrap();
+    source.write("unit.cu", format!("{prelude}#include \"{}\"\n{instance}\n", knob.file));
     mmq_tune::compile::variant::keep_small_batch_types(&mut source, &["q4_K".parse::<QuantType>().unwrap()]);
     write_changes(&folder, &source);
     compile_in_tree(folder.path(), archs, &["unit.cu"]);
