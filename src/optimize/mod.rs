@@ -45,6 +45,8 @@ pub use owner::Outcome;
 const LOWEST_PRIORITY: i32 = 19;
 /// Within the stock build's own folder.
 const TIMINGS_FOLDER: &str = "timings";
+/// `refine` also times a context that is so many times shorter, since a rule starts only at a depth that was measured.
+const SHALLOWER_BY: u32 = 4;
 /// The largest batch that `refine` and the check of the logits run.
 const LARGEST_CHECKED_BATCH: u32 = 2048;
 
@@ -153,11 +155,11 @@ impl Prepared<'_> {
     }
 
     /// The settings with which our driver runs the model. It has one GPU, so llama.cpp is asked what fits there.
-    fn place_on_one_gpu(&self, Timer { served, layout, cache, .. }: &Timer, stock: &Programs) -> Result<Vec<String>> {
+    fn place_on_one_gpu(&self, timer @ Timer { served, cache, .. }: &Timer, stock: &Programs) -> Result<Vec<String>> {
         let shared = served.line.shared_words();
         let mut words = if self.devices.len() > 1 { Settings::without_places(&shared) } else { shared };
         words.extend(["-ctk".into(), cache[0].to_string(), "-ctv".into(), cache[1].to_string()]);
-        let (context, batch) = (layout.depth(served.line.depth) + LARGEST_CHECKED_BATCH, LARGEST_CHECKED_BATCH);
+        let (context, batch) = (timer.depth() + LARGEST_CHECKED_BATCH, LARGEST_CHECKED_BATCH);
         let sizes = ["-c", &context.to_string(), "-ub", &batch.to_string(), "-m", &served.file.to_string_lossy()]
             .map(String::from);
         let alone = Programs { gpu: self.devices[0].visibility.clone(), ..stock.clone() };
@@ -174,14 +176,14 @@ impl Prepared<'_> {
     }
 
     fn refine(&self, device: &Device, timers: &[Timer], placed: &[Vec<String>]) -> Result<()> {
-        let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.layout.depth(timer.served.line.depth).to_string()];
+        let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.depth().to_string()];
         let at_depth = |(timer, words): (&Timer, &Vec<String>)| [words.clone(), depth_of(timer)].concat();
         let options = refine::Options {
             run: self.tuning.folder.clone(),
             models: Models::of_files(self.wishes.models.iter().map(|served| served.file.as_path())),
             levers: refine::LEVERS.into(),
             knobs: self.wishes.knobs.clone(),
-            depth: Vec::new(),
+            depth: Vec::from_iter(timers.iter().map(|timer| timer.depth() / SHALLOWER_BY).min()),
             machine: self.machine_on(device),
             settings: Vec::new(),
             settings_of_models: timers.iter().zip(placed).map(at_depth).collect(),

@@ -12,6 +12,7 @@ use super::settings::{OurSettings, Screening, Setting};
 use crate::domain::Patch;
 use crate::journal::verification::{Test, Verification};
 use crate::note;
+use crate::verify::Unbuilt;
 
 /// A build with some of the patches, and whether it computes what stock does, for each model.
 pub struct Checked {
@@ -57,7 +58,7 @@ fn fault_of(compared: Result<Vec<Test>>) -> Result<Result<Vec<Test>, String>> {
 impl Owner<'_> {
     pub fn decide(&self, patches: &BTreeSet<Patch>) -> Result<Decided> {
         // The best settings are those for the build that is likely to be installed.
-        let whole = (!patches.is_empty()).then(|| (self.build_and_check)(patches)).transpose()?;
+        let whole = (!patches.is_empty()).then(|| self.checked(patches)).transpose()?.and_then(Result::ok);
         let sound = whole.as_ref().filter(|whole| whole.verifications.iter().all(|one| one.faults().is_empty()));
         let likely = sound.map_or(self.stock, |whole| &whole.build);
         let chosen: Vec<_> = self.timers.iter().map(|timer| self.choose_settings(timer, likely)).try_collect()?;
@@ -75,6 +76,18 @@ impl Owner<'_> {
             outcomes.push(Outcome { settings, left_out, of_settings, of_both });
         }
         Ok(Decided { kept, left_out, outcomes })
+    }
+
+    /// Stock has been built, so a build that fails is a fault of the patches: a tuned row is compiled here for the first
+    /// time in the kernels that no model runs.
+    fn checked(&self, patches: &BTreeSet<Patch>) -> Result<Result<Checked, String>> {
+        match (self.build_and_check)(patches) {
+            Err(error) if error.is::<Unbuilt>() => {
+                let cause = error.root_cause().to_string();
+                Ok(Err(format!("it does not compile: {}", cause.lines().skip(1).take(2).join("; "))))
+            }
+            checked => checked.map(Ok),
+        }
     }
 
     fn choose_settings(&self, timer: &Timer, likely: &Build) -> Result<Chosen<Setting, OurSettings>> {
@@ -97,7 +110,10 @@ impl Owner<'_> {
     /// Each verification gets the tests of its model.
     fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Result<Checked, String>> {
         note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
-        let Checked { build, mut verifications } = (self.build_and_check)(patches)?;
+        let Checked { build, mut verifications } = match self.checked(patches)? {
+            Ok(checked) => checked,
+            Err(fault) => return Ok(Err(fault)),
+        };
         for (timer, settings, verification) in izip!(self.timers, settings, &mut verifications) {
             let [before, after] = [self.stock, &build].map(|build| Setup { build, settings: settings.clone() });
             let tried = match verification.faults().into_iter().next() {

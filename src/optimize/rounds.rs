@@ -79,6 +79,10 @@ pub fn fault(tests: &[Test]) -> Option<String> {
 }
 
 impl Timer<'_> {
+    pub fn depth(&self) -> u32 {
+        self.layout.depth(self.served.line.depth)
+    }
+
     fn path(&self, stage: &str, Setup { build, settings }: &Setup) -> Result<PathBuf> {
         let line = (self.served.line.words_for_timing(), &self.served.line.environment, settings);
         let key = digest([stage, &build.stamp, &self.model_stamp, &serde_json::to_string(&line)?]);

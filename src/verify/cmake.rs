@@ -42,6 +42,18 @@ pub const FIT: &str = "llama-fit-params";
 pub const CLI: &str = "llama-cli";
 pub const BACKEND_OPS: &str = "test-backend-ops";
 
+/// CMake or a compiler has failed.
+#[derive(Debug)]
+pub struct Unbuilt {
+    side: &'static str,
+}
+
+impl std::fmt::Display for Unbuilt {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "cannot build {} llama.cpp", self.side)
+    }
+}
+
 pub struct BuildFolder {
     folder: PathBuf,
     flags: Vec<String>,
@@ -98,7 +110,7 @@ impl BuildFolder {
     }
 
     /// The folder of `programs` and their libraries, built from `sources`.
-    pub fn build(&self, side: &str, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
+    pub fn build(&self, side: &'static str, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
         let kept = self.folder.join(sources.digest());
         if self.has_built(sources, programs) {
             return Ok(kept);
@@ -107,7 +119,7 @@ impl BuildFolder {
         let mut compile = self.cmake()?;
         compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target"]).args(programs);
         let build = self.configure(sources, programs).and_then(|build| self.run(compile).map(|()| build));
-        let build = build.with_context(|| format!("cannot build {side} llama.cpp"))?;
+        let build = build.context(Unbuilt { side })?;
 
         let staged = self.folder.join("staged");
         // Two of a library's three names are links, which stay links.

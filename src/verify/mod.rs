@@ -32,7 +32,7 @@ use cmake::BACKEND_OPS;
 use plan::Plan;
 
 pub use builds::{Builds, INSTALLED, Purpose, Side};
-pub use cmake::{FIT, SERVER, check_tools};
+pub use cmake::{FIT, SERVER, Unbuilt, check_tools};
 pub use options::{Machine, Models, Options};
 pub use programs::{Flags, Programs};
 pub use settings::Settings;

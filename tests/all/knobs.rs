@@ -72,11 +72,15 @@ fn list_of(text: &str) -> Result<KnobList> {
 
 fn steps() -> Vec<Step> {
     let caches = ["f16", "q8_0"].map(|name| [name.parse().unwrap(); 2]);
-    iproduct!(caches, [0, 8192, 32768], [1, 2, 8]).map(|(cache, depth, tokens)| Step { cache, depth, tokens }).collect()
+    let small = iproduct!(caches, [0, 8192, 32768], [1, 2, 8]).chain([(caches[0], 0, 2048)]);
+    small.map(|(cache, depth, tokens)| Step { cache, depth, tokens }).sorted().collect()
 }
 
 fn call_at(step: Step) -> Call {
-    Call { kind: vec![step.cache[0].to_string()], sizes: vec![u64::from(step.depth) + 256, step.tokens.into()] }
+    Call {
+        kind: vec![step.cache[0].to_string()],
+        sizes: vec![(step.depth + step.tokens.max(256)).into(), step.tokens.into()],
+    }
 }
 
 /// The true speedup of each value at each step. `None` is a crash.

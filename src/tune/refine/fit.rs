@@ -19,8 +19,8 @@ const IDLE_CALL_PRICE: f64 = 0.001;
 const LEAST_SHARE: f64 = 0.1;
 /// The values of one size at which a bound is tried.
 const MOST_BOUNDS: usize = 8;
-/// Of a span that is closed at both ends, the upper bound is at least so many times the lower. A narrower one would
-/// only memorize a step.
+/// Where a rule bounds an open size at both ends, its largest call is at least so many times its smallest. Otherwise it
+/// would only memorize a step.
 const LEAST_SPAN: u64 = 2;
 /// A lower bound keeps so many leading bits: a cache of 8,448 cells is there for a depth of 8,192.
 const BOUND_BITS: u32 = 4;
@@ -119,8 +119,6 @@ fn spans(measured: &[u64], is_open: bool) -> Vec<Span> {
             most: (!is_open || Some(&most) != bounds.last()).then_some(most),
         }));
     }
-    let is_narrow = |span: &Span| span.least.zip(span.most).is_some_and(|(least, most)| most < LEAST_SPAN * least);
-    spans.retain(|span| !is_open || !is_narrow(span));
     spans
 }
 
@@ -148,5 +146,16 @@ fn offers_in(knob: &ModelKnob, points: &[Point], spans: &[Span], value: usize) -
         },
         worth: kinds.iter().map(|(_, worth)| worth).sum(),
     };
-    gaining.chunks(if knob.writes_tests() { usize::MAX } else { 1 }).map(offer).collect()
+    let offers = gaining.chunks(if knob.writes_tests() { usize::MAX } else { 1 }).map(offer);
+    offers.filter(|offer| !memorizes(knob, points, &offer.rule)).collect()
+}
+
+fn memorizes(knob: &ModelKnob, points: &[Point], rule: &CallRule) -> bool {
+    let calls = points.iter().map(|point| point.call).filter(|call| rule.holds(call));
+    let is_narrow = |index: usize| {
+        let ends = calls.clone().map(|call| call.sizes[index]).minmax().into_option();
+        ends.is_some_and(|(smallest, largest)| largest < LEAST_SPAN * smallest)
+    };
+    let is_closed = |span: &Span| span.least.is_some() && span.most.is_some();
+    rule.spans.iter().positions(is_closed).any(|index| knob.sizes[index].is_open && is_narrow(index))
 }

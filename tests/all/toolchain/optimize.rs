@@ -159,6 +159,14 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
     has(&wrong.out, &["Left out table.patch: for my-model, its logits differ", "so this is stock llama.cpp"]);
     has(&answer_of(&folder, printed_script(&wrong)), &["table 0, host 0"]);
 
+    // This knob's variant compiles, and its patch breaks another file.
+    std::fs::write(path("knobs.toml"), KNOBS).unwrap();
+    let refusal = "file(READ ggml/src/ggml-cuda/toy.cu TOY_TEXT)\nif (TOY_TEXT MATCHES \"toy_columns = 2\")\n\
+                   target_compile_options(llama PRIVATE -include missing.h)\nendif()\nif (LLAMA_BUILD_TOOLS)";
+    edit(path("llama é/CMakeLists.txt"), "if (LLAMA_BUILD_TOOLS)", refusal);
+    let unbuilt = optimize(&folder, "--knobs knobs.toml", &GAINING).ok();
+    has(&unbuilt.out, &["Left out knobs.patch: it does not compile", "missing.h", "has table.patch, dispatch.patch."]);
+
     // With a stock server at hand, it refuses a line before any long step, and the prefix stays as it is.
     let kept = read(path("bin/.mmq-tune-models"));
     let refused = optimize(&folder, "--model 'my model.gguf' -- --no-such-flag", &[]);

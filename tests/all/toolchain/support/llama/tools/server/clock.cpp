@@ -67,6 +67,7 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 
 int32_t llama_decode(llama_context * context, llama_batch batch) {
     const bool is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
-    now += is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
+    now +=
+        is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
     return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
 }
