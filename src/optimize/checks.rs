@@ -45,7 +45,7 @@ pub fn check_line(Served { line, .. }: &Served, gpus: usize) -> Result<()> {
     for buffer in overrides.filter_map(|one| Some(one.rsplit_once('=')?.1)) {
         let number =
             regex(r"^(?:CUDA|ROCm)([0-9]+)$").captures(buffer).and_then(|found| found[1].parse::<usize>().ok());
-        let shown = line.environment.get("GGML_CUDA_DEVICES").and_then(|count| count.parse().ok()).unwrap_or(gpus);
+        let shown = line.variable("GGML_CUDA_DEVICES").and_then(|count| count.parse().ok()).unwrap_or(gpus);
         ensure!(
             number.map_or(regex(r"^(CPU|RPC)|_Host$").is_match(buffer), |number| number < shown),
             "-ot names the buffer `{}`; take CPU, or CUDA or ROCm with a number below {shown}",

@@ -93,6 +93,7 @@ pub fn try_out(client: &Client) -> Result<Layout> {
 pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Result<Vec<f32>> {
     let (random, words) = (Pcg64Mcg::seed_from_u64(round as u64), &client.whole_tokens(WORDS)?);
     let mut caller = Caller { client, vocabulary: layout.vocabulary, words, random, context: Vec::new() };
+    caller.warm_up(jobs)?;
     let speed = |job: &Job| {
         if job.depth > 0 && caller.context.is_empty() {
             caller.go_on(job.depth, 1)?;
@@ -117,6 +118,14 @@ impl Caller<'_> {
     fn start_anew(&self, slot: u32, prompt: &[u32], generated: u32) -> Result<Timings> {
         let request = Request { slot, prompt, generated, goes_on: false, answer_from: self.words };
         Ok(self.client.complete(request)?.timings)
+    }
+
+    /// A server's first prompt loads its kernels, and a patched one's loads cuBLAS too. A slow job is timed only once,
+    /// and would count that.
+    fn warm_up(&mut self, jobs: &[Job]) -> Result<()> {
+        let length = |job: &Job| if let Work::Prompt { tokens } = job.work { tokens } else { OPENING };
+        let prompt = self.tokens(jobs.iter().map(length).max().unwrap_or(OPENING).min(SHORT_PROMPTS[1]));
+        self.start_anew(0, &prompt, OPENING).map(drop)
     }
 
     /// Only adds to the slot, since a sliding window or a recurrent state cannot go back.

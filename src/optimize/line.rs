@@ -40,6 +40,11 @@ fn is_among(word: &str, flags: &[&str]) -> bool {
     flags.contains(&word.replace('_', "-").as_str())
 }
 
+/// The end of the name of the variable from which llama-server reads a long flag too.
+fn as_variable(flag: &str) -> String {
+    flag.trim_start_matches('-').replace('-', "_").to_uppercase()
+}
+
 /// Without those flags and their values.
 fn without(words: &[String], flags: &[&str]) -> Vec<String> {
     let is_dropped = |index: usize| words[index.saturating_sub(1)..=index].iter().any(|word| is_among(word, flags));
@@ -80,9 +85,9 @@ impl ServerLine {
         values.map(|(_, value)| value.as_str()).collect_vec().into_iter()
     }
 
-    /// Whether the owner has set it: in the line, or where we were started.
-    pub fn sets_variable(&self, name: &str) -> bool {
-        self.environment.contains_key(name) || std::env::var_os(name).is_some()
+    /// As the owner has set it: in the line, or where we were started.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        self.environment.get(name).cloned().or(std::env::var(name).ok())
     }
 
     /// The file or the Hugging Face name that the line has.
@@ -102,9 +107,15 @@ impl ServerLine {
         })
     }
 
-    /// Those that `verify` and `refine` take too.
+    /// The settings that `verify` and `refine` take too. A flag overrules its variable, and so comes later.
     pub fn shared_words(&self) -> Vec<String> {
-        Settings::own_words(&self.words)
+        let of_variable =
+            |flag: &str| Some([flag.to_owned(), self.variable(&format!("LLAMA_ARG_{}", as_variable(flag)))?]);
+        Settings::flags_with_values()
+            .filter_map(of_variable)
+            .flatten()
+            .chain(Settings::own_words(&self.words))
+            .collect()
     }
 
     pub fn words_for_timing(&self) -> Vec<String> {
@@ -115,7 +126,7 @@ impl ServerLine {
 
     /// llama-server reads each of those flags from a variable too.
     pub fn variables_of_the_service() -> impl Iterator<Item = String> {
-        let names = OF_THE_SERVICE.into_iter().chain([TUNNEL]).map(|flag| flag[2..].replace('-', "_").to_uppercase());
+        let names = OF_THE_SERVICE.into_iter().chain([TUNNEL]).map(as_variable);
         names.flat_map(|name| [format!("LLAMA_ARG_{name}"), format!("LLAMA_{name}")])
     }
 

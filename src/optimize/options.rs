@@ -43,7 +43,7 @@ pub struct Options {
     /// The ubatches to choose from, as 512,2048 or 128-4096*2 [default: 512-4096*2]
     #[arg(long, value_name = "LIST", value_parser = ubatches)]
     ubatch: Vec<List<u32>>,
-    /// Times that each server runs every test; a test in doubt gets up to four times as many
+    /// Times that each server runs every test; a test in doubt gets up to eight times as many
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u32).range(2..=1000))]
     pub rounds: u32,
     /// A TOML file of further flags for the sweep, or a preset [default: default]

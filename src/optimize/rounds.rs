@@ -17,8 +17,8 @@ use crate::journal::verification::{Deep, NEARLY_PERCENT, SLOWER_THAN, Test};
 use crate::verify::Programs;
 use crate::{files, note};
 
-/// So many times the least number of rounds are taken at most.
-const PATIENCE: usize = 4;
+/// So many times the least number of rounds are taken at most. To give up costs more: a build and rounds for each patch.
+const PATIENCE: usize = 8;
 
 #[derive(Clone)]
 pub struct Build {

@@ -58,8 +58,7 @@ impl std::fmt::Display for Setting {
 }
 
 fn number(line: &ServerLine, flags: &[&str], variable: &str) -> Option<u32> {
-    let text = line.value_of(flags).map(str::to_owned).or(line.environment.get(variable).cloned());
-    text.or(std::env::var(variable).ok())?.parse().ok()
+    line.value_of(flags).map(str::to_owned).or(line.variable(variable))?.parse().ok()
 }
 
 fn owners_ubatch(line: &ServerLine) -> Option<u32> {
@@ -108,10 +107,10 @@ impl Screening<'_> {
         if owners_ubatch(line).is_none() {
             settings.0.extend(self.best_ubatch(ubatches)?);
         }
-        if !line.sets_variable(OFFLOAD) {
+        if line.variable(OFFLOAD).is_none() {
             settings.0.extend(self.offload(&settings)?);
         }
-        if !line.sets_variable(GRAPH_OPT) {
+        if line.variable(GRAPH_OPT).is_none() {
             settings.0.extend(self.concurrent_streams(&settings)?);
         }
         Ok(settings)

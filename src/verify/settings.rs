@@ -184,6 +184,13 @@ impl Settings {
         Ok(())
     }
 
+    /// The long name of each setting that llama-server takes with a value.
+    pub fn flags_with_values() -> impl Iterator<Item = &'static str> {
+        let with_values =
+            FLAGS.iter().filter(|(flag, _)| !matches!(flag, Flag::CpuMoe | Flag::NoKvOffload | Flag::Depth));
+        with_values.filter_map(|(_, names)| names.iter().copied().find(|name| name.starts_with("--")))
+    }
+
     /// Those of a longer command line that are such settings.
     pub fn own_words(words: &[String]) -> Vec<String> {
         picked(words, |_| true)
@@ -194,8 +201,12 @@ impl Settings {
         picked(words, |flag| !matches!(flag, Flag::GpuLayers | Flag::CpuMoeLayers | Flag::CpuMoe | Flag::Override))
     }
 
+    fn quantizes_values(&self) -> bool {
+        self.value_type.is_some_and(|ty| !ty.is_float())
+    }
+
     pub fn quantizes_values_without_flash_attention(&self) -> bool {
-        self.flash_attention == Some(false) && self.value_type.is_some_and(|ty| !ty.is_float())
+        self.flash_attention == Some(false) && self.quantizes_values()
     }
 
     /// The types of the keys and the values.
@@ -265,10 +276,12 @@ impl Settings {
     }
 
     pub fn for_llama_bench(&self) -> Vec<String> {
+        // Quantized values need it, and an older llama-bench does not turn it on by itself.
+        let flash_attention = self.flash_attention.or(self.quantizes_values().then_some(true));
         [
             self.shared_flags(),
             flag("-ot", Some(self.all_overrides().join(";")).filter(|all| !all.is_empty())),
-            flag("-fa", self.flash_attention.map(u8::from)),
+            flag("-fa", flash_attention.map(u8::from)),
             flag("-nkvo", self.keeps_cache_on_cpu.then_some(1)),
             flag("-d", Some(self.depth).filter(|depth| *depth > 0)),
         ]

@@ -1,7 +1,5 @@
 //! Writes GGUF headers, and one whole model.
 
-use rand::{RngExt, SeedableRng};
-
 pub const F32: u32 = 0;
 pub const Q5_0: u32 = 6;
 pub const Q8_0: u32 = 8;
@@ -65,7 +63,10 @@ pub fn imatrix(counts: &[f32]) -> Vec<u8> {
 }
 
 /// One layer of experts with random weights, and a tokenizer of single bytes. It is quick on the CPU.
+#[cfg(feature = "hip")]
 pub fn tiny_model(name: &str, feed_forward: u64) -> Vec<u8> {
+    use rand::{RngExt, SeedableRng};
+
     const WIDTH: u64 = 256;
     const EXPERTS: u64 = 8;
     let words = ["<unk>", "<s>", "</s>"].map(String::from).into_iter();

@@ -23,6 +23,7 @@ pub fn everything(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
 }
 
 /// The same with only the conditions that a rule must have, so that it reaches as far as any can.
+#[cfg(feature = "hip")]
 pub fn widest(tree: &Tree, target: &Target, types: &[QuantType]) -> Tuning {
     with_optional_bounds(0, tree, target, types)
 }

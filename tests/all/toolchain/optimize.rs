@@ -142,7 +142,7 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
     std::fs::copy(path("my model.gguf"), path("download")).unwrap();
     std::fs::rename(path("download"), path("my model.gguf")).unwrap();
     let noisy = with(1, &[("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "100")]);
-    has(&noisy.out, &["Left out dispatch.patch: for my-model, 8 rounds rule out no loss at tg8", "1.40x"]);
+    has(&noisy.out, &["Left out dispatch.patch: for my-model, 16 rounds rule out no loss at tg8", "1.40x"]);
 
     // Nor is a build with other options, under other variables, or of a tree that has changed outside ggml.
     for (speed, variable) in [("1300", ("CXXFLAGS", "-DOTHER")), ("1250", ("GGML_CUDA_DISABLE_GRAPHS", "1"))] {
@@ -184,8 +184,11 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
     let folder = owners_folder();
     let path = |name: &str| folder.path().join(name);
     std::fs::write(path("other.gguf"), gguf::tiny_model("other", 512)).unwrap();
-    optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &GAINING).ok();
-    let joined = optimize(&folder, &format!("--model other.gguf -- {SETTLED} -ctk q4_0"), &GAINING).ok();
+    let slow_at_first = [&GAINING[..], &[("TEST_COLD_START", "1")]].concat();
+    let first = optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &slow_at_first).ok();
+    has(&first.out, &["The build has table.patch, dispatch.patch."]);
+    let line = format!("LLAMA_ARG_CACHE_TYPE_K=q4_0 LLAMA_ARG_CACHE_TYPE_V=q8_0 {SETTLED} -ctv f16");
+    let joined = optimize(&folder, &format!("--model other.gguf -- {line}"), &GAINING).ok();
     has(&joined.out, &["\nmy-model, with", "\nother, with", "q4_0 and f16 cache"]);
     has(&read(path("bin/tuning/results.csv")), &["MUL_MAT_ID,q4_K,256,256,", "MUL_MAT_ID,q4_K,256,512,"]);
     let mine = answer_of(&folder, path("bin/start-my-model").to_str().unwrap());
@@ -248,6 +251,7 @@ fn all_that_is_missing_shows_before_any_long_step() {
         ("--model small.gguf -- -ot attn=FOO", "names the buffer `FOO`"),
         ("--model small.gguf -- -ot attn=ROCm1", "a number below 1"),
         ("--model small.gguf -- -ctv q8_0 -fa off", "needs flash attention"),
+        ("--model small.gguf -- LLAMA_ARG_FLASH_ATTN=off -ctv q8_0", "needs flash attention"),
     ];
     refusals.iter().for_each(|(flags, cause)| _ = optimize(flags, &[]).fails(1, &[cause]));
     optimize("--model small.gguf -D GGML_CUDA_GRAPHS", &[]).fails(2, &["write NAME=VALUE"]);

@@ -104,7 +104,7 @@ fn generation_is_timed_at_a_depth_with_a_quantized_cache_too() {
         run(&mut on_test_gpu(&folder, &line, &[("TEST_SPEED", "1000"), ("TEST_DEEP_SPEED", speed)]))
     };
     at_depth("", "800").fails(1, &["slower at tg2 @ d48, q8_0 cache: 0.80x"]);
-    has(&read(folder.path().join("arguments")), &["-ctk q8_0 -ctv q8_0 -d 48 "]);
+    has(&read(folder.path().join("arguments")), &["-ctk q8_0 -ctv q8_0 -fa 1 -d 48 "]);
     has(&at_depth("-- -ctk q4_0 -c 34", "1250").ok().out, &["tg2 @ d32, q4_0 and f16 cache", "1.25x"]);
     has(&read(folder.path().join("out/report.md")), &["| Generation | Generation @ d48, q8_0 cache |"]);
 }

@@ -3,6 +3,7 @@
 // TEST_SPEED        per mille, of prompts where the table is patched
 // TEST_HOST_SPEED   the same of generation, where mmq.cu is; TEST_NOISE is added and taken away in turns
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
+// TEST_COLD_START   the first prompt of a patched server takes a second more, by the real clock too
 // TEST_MOST_UBATCH  a larger one finds no memory
 // GGML_CUDA_GRAPH_OPT is faster on an empty context, and slower on a long one.
 #include "llama.h"
@@ -13,6 +14,8 @@
 #include <dlfcn.h>
 #include <fstream>
 #include <string>
+#include <unistd.h>
+#include <utility>
 
 #define TEXT_OF(number) #number
 #define TEXT(number) TEXT_OF(number)
@@ -67,6 +70,11 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 
 int32_t llama_decode(llama_context * context, llama_batch batch) {
     const bool is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
+    static bool is_cold = PATCHED && getenv("TEST_COLD_START");
+    if (!is_small && std::exchange(is_cold, false)) {
+        sleep(1);
+        now += 1000000;
+    }
     now +=
         is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
     return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
