@@ -73,7 +73,7 @@ enum Command {
     /// Put a run's patches into a checkout, all or nothing, or take them out again
     #[command(after_help = "Example:\n  mmq-tune apply run --llama-cpp ~/llama.cpp --only table,moe")]
     Apply(apply::Arguments),
-    /// Tune attention, the delta net, MMVQ's prefetch or your own knobs on whole models, on top of a sweep
+    /// Tune attention, other kernels or your own knobs on whole models, on top of a sweep
     #[command(
         after_help = "Examples:\n  mmq-tune refine run --model model.gguf\n  mmq-tune refine run --model Qwen3.6-35B-A3B --layers 8 --knobs knobs.toml"
     )]

@@ -77,6 +77,7 @@ pub enum Patch {
     Attention,
     DeltaNet,
     Prefetch,
+    Norm,
     /// The user's own.
     Knobs,
 }
@@ -92,7 +93,7 @@ impl Patch {
         Patch::Mmvq,
         Patch::Few,
     ];
-    pub const OF_REFINE: [Patch; 4] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Knobs];
+    pub const OF_REFINE: [Patch; 5] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Norm, Patch::Knobs];
 
     /// Those that change what MMQ itself launches.
     pub const OF_MMQ: [Patch; 4] = [Patch::Table, Patch::Moe, Patch::Dense, Patch::Fused];

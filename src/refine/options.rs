@@ -23,7 +23,7 @@ pub struct Options {
     pub run: PathBuf,
     #[command(flatten)]
     pub models: Models,
-    /// Which of attention, delta-net and prefetch [default: all; with --knobs, none]
+    /// Which of attention, delta-net, prefetch and norm [default: all; with --knobs, none]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = lever)]
     pub levers: Vec<Patch>,
     /// A TOML file of your own knobs
@@ -46,7 +46,7 @@ pub struct Options {
 }
 
 /// All but the patch of the user's knobs.
-pub const LEVERS: [Patch; 3] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch];
+pub const LEVERS: [Patch; 4] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Norm];
 
 fn lever(name: &str) -> Result<Patch> {
     let known = named::<Patch>("lever", name).ok().filter(|patch| LEVERS.contains(patch));

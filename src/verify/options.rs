@@ -84,7 +84,7 @@ pub struct Options {
     /// Leave out the unusual uses: all logits, several streams, quantized caches, MLA, scales, float experts, a LoRA and a split
     #[arg(long)]
     pub no_uses: bool,
-    /// Which of table, moe, dense, fused, dispatch, mmvq, few, attention, delta-net, prefetch and knobs [default: all that the run has]
+    /// Which of table, moe, dense, fused, dispatch, mmvq, few, attention, delta-net, prefetch, norm and knobs [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
     pub only: Vec<Patch>,
     #[command(flatten)]

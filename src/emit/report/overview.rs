@@ -29,6 +29,7 @@ fn purpose(patch: Patch) -> &'static str {
         Patch::Attention => "changes the kernels of flash attention, or their rows,",
         Patch::DeltaNet => "changes the kernel of the gated delta net",
         Patch::Prefetch => "has MMVQ prefetch its weights while the kernel before it ends,",
+        Patch::Norm => "gives the norm of attention's heads smaller thread blocks,",
         Patch::Knobs => "has the values of the contributor's own knobs",
     }
 }

@@ -18,10 +18,11 @@ pub use file::BACK_END;
 pub use patches::{Refined, patches};
 pub use write::{conditions, instance, prelude, probe, write};
 
-const OURS: [(Patch, &str); 3] = [
+const OURS: [(Patch, &str); 4] = [
     (Patch::Attention, include_str!("../../../sweeps/knobs/attention.toml")),
     (Patch::DeltaNet, include_str!("../../../sweeps/knobs/delta-net.toml")),
     (Patch::Prefetch, include_str!("../../../sweeps/knobs/prefetch.toml")),
+    (Patch::Norm, include_str!("../../../sweeps/knobs/norm.toml")),
 ];
 
 const MAX_FILE_MIB: u64 = 1;

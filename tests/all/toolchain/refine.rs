@@ -115,6 +115,7 @@ fn usual_call(knob: &ModelKnob, arch: &str) -> Call {
         "attention-mma-rows" => format!("128 128 true 64 64 64 64 32 {stages} 128 2"),
         "attention-tile-rows" => "128 128 64 64 8 128 4".to_owned(),
         "mmvq-prefetch" => "GGML_TYPE_Q4_K".to_owned(),
+        "norm-rope-threads" => "128".to_owned(),
         _ => String::new(),
     };
     Call { kind: kind.split_whitespace().map(str::to_owned).collect(), sizes: vec![4; knob.sizes.len()] }
@@ -156,9 +157,10 @@ fn our_knobs(arch: &str) -> Vec<ModelKnob> {
 #[test]
 fn the_values_of_our_knobs_compile_for_radeons_and_for_hopper() {
     let names = |arch: &str| our_knobs(arch).iter().map(|knob| knob.name.clone()).join(" ");
-    assert_eq!(names("sm_90"), "attention-kernel attention-mma-rows delta-net-kernel mmvq-prefetch");
-    assert_eq!(names("gfx1100"), "attention-kernel attention-mma-rows attention-tile-rows delta-net-kernel");
-    assert_eq!(names("gfx1201"), "attention-kernel attention-mma-rows attention-tile-rows");
+    let of_radeons = "attention-kernel attention-mma-rows attention-tile-rows";
+    assert_eq!(names("sm_90"), "attention-kernel attention-mma-rows delta-net-kernel mmvq-prefetch norm-rope-threads");
+    assert_eq!(names("gfx1100"), format!("{of_radeons} delta-net-kernel norm-rope-threads"));
+    assert_eq!(names("gfx1201"), format!("{of_radeons} norm-rope-threads"));
 
     for arch in ["sm_90", "gfx1100", "gfx1201"] {
         for knob in our_knobs(arch) {
@@ -176,21 +178,41 @@ fn the_values_of_our_knobs_compile_for_radeons_and_for_hopper() {
     }
 }
 
+/// A checkout whose `unit.cu` is the probe of one of our knobs, followed by `rest`.
+fn with_probe(arch: &str, name: &str, rest: &str) -> TempDir {
+    let (folder, knobs) = (checkout(NEWEST_TREE), our_knobs(arch));
+    let tree = Tree::open(Some(folder.path())).unwrap();
+    let mut source = Edited::new(&tree);
+    for knob in &knobs {
+        let own_file = model_knobs::probe(knob, arch.parse().unwrap(), &mut source).unwrap();
+        if let Some(text) = own_file.filter(|_| knob.name == name) {
+            let header = read(repository("kernels/verify/probe.h")).replace("#pragma once", "");
+            source.write("unit.cu", header + &text + rest);
+        }
+    }
+    write_changes(&folder, &source);
+    folder
+}
+
 #[test]
 fn our_probes_compile() {
-    for (arch, name) in
-        [("sm_90", "attention-mma-rows"), ("sm_90", "mmvq-prefetch"), ("gfx1100", "attention-tile-rows")]
-    {
-        let (folder, knobs) = (checkout(NEWEST_TREE), our_knobs(arch));
-        let tree = Tree::open(Some(folder.path())).unwrap();
-        let mut source = Edited::new(&tree);
-        for knob in &knobs {
-            let own_file = model_knobs::probe(knob, arch.parse().unwrap(), &mut source).unwrap();
-            if let Some(text) = own_file.filter(|_| knob.name == name) {
-                source.write("unit.cu", read(repository("kernels/verify/probe.h")).replace("#pragma once", "") + &text);
-            }
-        }
-        write_changes(&folder, &source);
-        compile_in_tree(folder.path(), &[arch], &["unit.cu"]);
+    for (arch, name) in [("sm_90", "mmvq-prefetch"), ("gfx1100", "attention-tile-rows")] {
+        compile_in_tree(with_probe(arch, name, "").path(), &[arch], &["unit.cu"]);
     }
+}
+
+#[test]
+fn a_row_of_attention_is_tuned_only_where_heads_share_their_keys() {
+    let caller = read(repository("tests/all/toolchain/support/probed_rows.cu"));
+    let folder = with_probe("sm_90", "attention-mma-rows", &caller);
+    let link = [
+        &format!("{CUDA_DIR}/unit.cu"),
+        "-Xcompiler=-no-pie",
+        "-Xlinker=--unresolved-symbols=ignore-all",
+        "-o",
+        "probed",
+    ];
+    run(gpu_compiler(folder.path(), &["sm_90"]).args(link)).ok();
+    let told = run(&mut Command::new(folder.path().join("probed"))).ok().out;
+    assert_eq!(told, "attention-mma-rows 128 128 true 64 64 64 128 8 2 128 2 4 256 2\n");
 }
