@@ -18,6 +18,8 @@ use crate::upstream::tree::cuda_path;
 /// a kernel may have its shared memory, so each library keeps its own.
 const OWN_STATICS: &str = "{ local: _ZZ*; _ZGVZ*; };";
 
+const KERNEL_FOLDER: &str = "ggml-cuda";
+
 /// One item of CMake's `compile_commands.json`.
 #[derive(Deserialize)]
 struct CompileCommand {
@@ -58,13 +60,16 @@ impl<'a> VariantCompiler<'a> {
     /// Compiles `unit`, which is one of `files`, and returns the object's content.
     pub fn compile(&self, files: &KernelFiles, unit: &str) -> Result<Vec<u8>> {
         let folder = crate::children::scratch()?;
+        // Some files name a header with this folder in front, and must not find the build's copy of it.
+        let kernels = folder.path().join(KERNEL_FOLDER);
         for (name, text) in files {
-            let path = folder.path().join(name);
-            std::fs::create_dir_all(path.parent().unwrap_or(folder.path()))?;
+            let path = kernels.join(name);
+            std::fs::create_dir_all(path.parent().unwrap_or(&kernels))?;
             std::fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))?;
         }
-        let [source, object] = [unit, "unit.o"].map(|name| folder.path().join(name).display().to_string());
-        let flags = [self.flags.clone(), strings(&["-c", &source, "-o", &object])];
+        let [source, object] = [unit, "unit.o"].map(|name| kernels.join(name).display().to_string());
+        let first_place = vec![format!("-I{}", folder.path().display())];
+        let flags = [first_place, self.flags.clone(), strings(&["-c", &source, "-o", &object])];
         run(&self.program, &self.directory, &flags.concat())?;
         Ok(std::fs::read(object)?)
     }

@@ -72,7 +72,7 @@ fn list_of(text: &str) -> Result<KnobList> {
 
 fn steps() -> Vec<Step> {
     let caches = ["f16", "q8_0"].map(|name| [name.parse().unwrap(); 2]);
-    let small = iproduct!(caches, [0, 8192, 32768], [1, 2, 8]).chain([(caches[0], 0, 2048)]);
+    let small = iproduct!(caches, [0, 8192, 32768], [1, 2, 8, 512]).chain([(caches[0], 0, 2048)]);
     small.map(|(cache, depth, tokens)| Step { cache, depth, tokens }).sorted().collect()
 }
 

@@ -46,8 +46,9 @@ pub fn fit(knob: &ModelKnob, reaches: &[Reach], screening: &Screening) -> Vec<Ca
         let offers = regions.iter().cartesian_product(0..knob.values.len());
         let offers = offers.flat_map(|(spans, value)| offers_in(knob, &points, spans, value));
         // Among equals the first, which has the narrowest bounds.
-        let best = offers.min_by(|a, b| b.worth.total_cmp(&a.worth)).filter(|offer| offer.worth > RULE_PRICE);
-        let Some(Offer { rule, .. }) = best else { break };
+        let by_worth = offers.filter(|offer| offer.worth > RULE_PRICE).sorted_by(|a, b| b.worth.total_cmp(&a.worth));
+        let mut opened = by_worth.map(|offer| with_open_ends(knob, &points, offer.rule));
+        let Some(rule) = opened.find(|rule| !memorizes(knob, &points, rule)) else { break };
         points.iter_mut().filter(|point| rule.holds(point.call)).for_each(|point| point.worth.fill(None));
         rules.push(rule);
     }
@@ -103,9 +104,8 @@ fn regions(knob: &ModelKnob, points: &[Point]) -> Vec<Vec<Span>> {
     (0..knob.sizes.len()).map(spans_of).multi_cartesian_product().collect()
 }
 
-/// One value alone shows no trend, and so opens no end.
+/// From each measured value to each that is no smaller.
 fn spans(measured: &[u64], is_open: bool) -> Vec<Span> {
-    let is_open = is_open && measured.len() > 1;
     let spaced = measured.iter().step_by(measured.len().div_ceil(MOST_BOUNDS).max(1));
     let bounds = spaced.chain(measured.last()).dedup().copied().collect_vec();
     let rounded = |size: u64| {
@@ -114,10 +114,7 @@ fn spans(measured: &[u64], is_open: bool) -> Vec<Span> {
     };
     let mut spans = Vec::new();
     for (index, &least) in bounds.iter().enumerate().rev() {
-        spans.extend(bounds[index..].iter().map(|&most| Span {
-            least: (!is_open || index > 0).then(|| rounded(least)),
-            most: (!is_open || Some(&most) != bounds.last()).then_some(most),
-        }));
+        spans.extend(bounds[index..].iter().map(|&most| Span { least: Some(rounded(least)), most: Some(most) }));
     }
     spans
 }
@@ -146,16 +143,34 @@ fn offers_in(knob: &ModelKnob, points: &[Point], spans: &[Span], value: usize) -
         },
         worth: kinds.iter().map(|(_, worth)| worth).sum(),
     };
-    let offers = gaining.chunks(if knob.writes_tests() { usize::MAX } else { 1 }).map(offer);
-    offers.filter(|offer| !memorizes(knob, points, &offer.rule)).collect()
+    gaining.chunks(if knob.writes_tests() { usize::MAX } else { 1 }).map(offer).collect()
+}
+
+/// One of the sizes, of each measured call for which `rule` holds.
+fn sizes_under(points: &[Point], rule: &CallRule, size: usize) -> Vec<u64> {
+    points.iter().filter(|point| rule.holds(point.call)).map(|point| point.call.sizes[size]).collect()
+}
+
+/// Drops each bound that keeps out no measured call. Calls that the rule leaves alone for another reason have no say: a
+/// prompt ends deeper than generation does. One value alone shows no trend, and so opens no end.
+fn with_open_ends(knob: &ModelKnob, points: &[Point], mut rule: CallRule) -> CallRule {
+    for size in knob.sizes.iter().positions(|size| size.is_open) {
+        let span = std::mem::take(&mut rule.spans[size]);
+        let measured = sizes_under(points, &rule, size);
+        let shows_a_trend = !measured.iter().all_equal();
+        rule.spans[size] = Span {
+            least: span.least.filter(|least| !shows_a_trend || measured.iter().any(|one| one < least)),
+            most: span.most.filter(|most| !shows_a_trend || measured.iter().any(|one| one > most)),
+        };
+    }
+    rule
 }
 
 fn memorizes(knob: &ModelKnob, points: &[Point], rule: &CallRule) -> bool {
-    let calls = points.iter().map(|point| point.call).filter(|call| rule.holds(call));
-    let is_narrow = |index: usize| {
-        let ends = calls.clone().map(|call| call.sizes[index]).minmax().into_option();
+    let is_narrow = |size: usize| {
+        let ends = sizes_under(points, rule, size).into_iter().minmax().into_option();
         ends.is_some_and(|(smallest, largest)| largest < LEAST_SPAN * smallest)
     };
     let is_closed = |span: &Span| span.least.is_some() && span.most.is_some();
-    rule.spans.iter().positions(is_closed).any(|index| knob.sizes[index].is_open && is_narrow(index))
+    rule.spans.iter().positions(is_closed).any(|size| knob.sizes[size].is_open && is_narrow(size))
 }

@@ -1,5 +1,6 @@
 // A kernel that only invents its time. With 2 columns it is faster, with 8 wrong, and with 16 it crashes.
 // Its other way is faster for up to 2 tokens deep in a quantized cache, and slower anywhere else.
+#include "ggml-cuda/toy.cuh"
 #include "toy.cuh"
 
 #include <cstdlib>
