@@ -1,5 +1,6 @@
 //! What a server is timed on: prompts and generation, on an empty context and at a depth.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -9,7 +10,6 @@ use rand_pcg::Pcg64Mcg;
 use serde::{Deserialize, Serialize};
 
 use super::server::{Client, Completion, Layout, Request, Timings};
-use crate::domain::stats::median;
 use crate::turns;
 
 /// A chat's turn, and a page of text.
@@ -24,7 +24,8 @@ const OPENING: u32 = 4;
 const WORDS: &str = "A quick brown fox jumps over the lazy dog, then naps for 10 to 25 minutes. Why does it wake up? \
     Every morning brings rain, wind or bright sun; people walk to work, children read books, and trains leave on time.";
 
-/// A job that is quicker than this has only warmed the server up, and is run so many times more.
+/// A job that is quicker than this has only warmed the server up, and is run so many times more. The fastest counts,
+/// since the host can only delay it: for some models the server saves checkpoints to fresh memory.
 const QUICK: Duration = Duration::from_secs(1);
 const REPETITIONS: usize = 3;
 
@@ -87,14 +88,14 @@ pub fn try_out(client: &Client) -> Result<Layout> {
     time(client, layout, &[Job { depth: 0, work: Work::Generation { tokens: OPENING, slots: 1 } }], 0).map(|_| layout)
 }
 
-/// The tokens per second of each job, as the server tells them. Those with a depth come last.
+/// The tokens per second of each job, as the server tells them.
 ///
 /// Each round has tokens of its own, the same for every server: a draft model's luck with one prompt is then noise.
 pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Result<Vec<f32>> {
     let (random, words) = (Pcg64Mcg::seed_from_u64(round as u64), &client.whole_tokens(WORDS)?);
     let mut caller = Caller { client, vocabulary: layout.vocabulary, words, random, context: Vec::new() };
     caller.warm_up(jobs)?;
-    let speed = |job: &Job| {
+    let mut speed = |job: &Job| -> Result<f32> {
         if job.depth > 0 && caller.context.is_empty() {
             caller.go_on(job.depth, 1)?;
         }
@@ -103,10 +104,12 @@ pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Resu
         if start.elapsed() >= QUICK {
             return Ok(first);
         }
-        let speeds: Vec<f64> = (0..REPETITIONS).map(|_| caller.run(*job).map(f64::from)).try_collect()?;
-        Ok(median(&speeds) as f32)
+        (0..REPETITIONS).map(|_| caller.run(*job)).fold_ok(0.0, f32::max)
     };
-    jobs.iter().map(speed).collect()
+    // Generation goes first: after the prompts it would be the deeper, the more often a server has repeated them.
+    let in_order = jobs.iter().sorted_by_key(|job| (job.depth, matches!(job.work, Work::Prompt { .. })));
+    let speeds: BTreeMap<Job, f32> = in_order.map(|job| anyhow::Ok((*job, speed(job)?))).try_collect()?;
+    Ok(jobs.iter().map(|job| speeds[job]).collect())
 }
 
 impl Caller<'_> {

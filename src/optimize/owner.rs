@@ -71,8 +71,10 @@ impl Owner<'_> {
         for (timer, settings, Chosen { left_out, .. }) in izip!(self.timers, settings, chosen) {
             let given = Setup { build: self.stock, settings: OurSettings::default() };
             let [ours, last] = [self.stock, installed].map(|build| Setup { build, settings: settings.clone() });
-            timer.take_first_rounds(&[&given, &ours, &last])?;
-            let (of_settings, of_both) = (timer.tests(&given, &ours)?, timer.tests(&given, &last)?);
+            let tried = kept.as_ref().map_or(likely, |kept| &kept.build);
+            let contest = timer.contest_for(&Setup { build: tried, settings: settings.clone() })?;
+            contest.take_first_rounds(&[&given, &ours, &last])?;
+            let (of_settings, of_both) = (contest.tests(&given, &ours)?, contest.tests(&given, &last)?);
             outcomes.push(Outcome { settings, left_out, of_settings, of_both });
         }
         Ok(Decided { kept, left_out, outcomes })
@@ -94,16 +96,13 @@ impl Owner<'_> {
         note(&format!("{}: choosing the settings", timer.served.name));
         let proposed = Screening { timer, build: likely }.propose(self.ubatches)?;
         let given = Setup { build: self.stock, settings: OurSettings::default() };
-        let with = |build, settings: &OurSettings| Setup { build, settings: settings.clone() };
-        // These rounds serve both comparisons, if all goes well. A failure shows again in the one that it belongs to.
-        _ = fault_of(
-            timer
-                .take_first_rounds(&[&given, &with(self.stock, &proposed), &with(likely, &proposed)])
-                .map(|()| Vec::new()),
-        )?;
         choose(&proposed.0, |some| {
             let settings = OurSettings(some.clone());
-            Ok(fault_of(timer.compare(&given, &with(self.stock, &settings)))?.map(|_| settings))
+            let [ours, last] = [self.stock, likely].map(|build| Setup { build, settings: settings.clone() });
+            let contest = timer.contest_for(&last)?;
+            // These rounds serve the patches too. A failure shows again in the comparison that it belongs to.
+            _ = fault_of(contest.take_first_rounds(&[&given, &ours, &last]).map(|()| Vec::new()))?;
+            Ok(fault_of(contest.compare(&given, &ours))?.map(|_| settings))
         })
     }
 
@@ -118,7 +117,9 @@ impl Owner<'_> {
             let [before, after] = [self.stock, &build].map(|build| Setup { build, settings: settings.clone() });
             let tried = match verification.faults().into_iter().next() {
                 Some(fault) => Err(fault),
-                None => fault_of(timer.compare(&before, &after)).context(timer.served.name.clone())?,
+                None => {
+                    fault_of(timer.contest_for(&after)?.compare(&before, &after)).context(timer.served.name.clone())?
+                }
             };
             match tried {
                 Ok(tests) => (verification.tests, verification.server) = (tests, true),

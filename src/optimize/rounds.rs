@@ -54,6 +54,15 @@ pub struct Timer<'a> {
     pub folder: PathBuf,
 }
 
+/// Rounds in which servers take turns. A sample counts in no other, since the machine drifts.
+pub struct Contest<'a> {
+    timer: &'a Timer<'a>,
+    /// What the user is told that one of its rounds is.
+    stage: &'static str,
+    /// Of the setup that it is held for.
+    key: String,
+}
+
 fn is_slower(test: &Test) -> bool {
     test.estimate().high.exp() < SLOWER_THAN
 }
@@ -83,52 +92,65 @@ impl Timer<'_> {
         self.layout.depth(self.served.line.depth)
     }
 
-    fn path(&self, stage: &str, Setup { build, settings }: &Setup) -> Result<PathBuf> {
-        let line = (self.served.line.words_for_timing(), &self.served.line.environment, settings);
-        let key = digest([stage, &build.stamp, &self.model_stamp, &serde_json::to_string(&line)?]);
-        Ok(self.folder.join(format!("{key}.json")))
+    /// That which decides on `setup`.
+    pub fn contest_for(&self, setup: &Setup) -> Result<Contest<'_>> {
+        Ok(Contest { timer: self, stage: "round", key: self.key_of(setup)? })
     }
 
-    fn samples(&self, stage: &str, setup: &Setup) -> Result<Vec<Samples>> {
-        let text = std::fs::read(self.path(stage, setup)?).unwrap_or_default();
+    /// One sample of each job, which no comparison uses.
+    pub fn screen(&self, setup: &Setup, jobs: &[Job]) -> Result<Vec<f32>> {
+        let alone = Contest { timer: self, stage: "trial", key: self.key_of(setup)? };
+        alone.take_round(setup, jobs, 1)?;
+        jobs.iter().map(|job| Ok(alone.speeds(setup, *job)?[0])).collect()
+    }
+
+    fn key_of(&self, Setup { build, settings }: &Setup) -> Result<String> {
+        let line = (self.served.line.words_for_timing(), &self.served.line.environment, settings);
+        Ok(digest([&build.stamp, &self.model_stamp, &serde_json::to_string(&line)?]))
+    }
+}
+
+impl Contest<'_> {
+    fn path(&self, setup: &Setup) -> Result<PathBuf> {
+        let key = digest([self.stage, &self.key, &self.timer.key_of(setup)?]);
+        Ok(self.timer.folder.join(format!("{key}.json")))
+    }
+
+    fn samples(&self, setup: &Setup) -> Result<Vec<Samples>> {
+        let text = std::fs::read(self.path(setup)?).unwrap_or_default();
         Ok(serde_json::from_slice(&text).unwrap_or_default())
     }
 
-    fn speeds(&self, stage: &str, setup: &Setup, job: Job) -> Result<Vec<f32>> {
-        Ok(self.samples(stage, setup)?.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
+    fn speeds(&self, setup: &Setup, job: Job) -> Result<Vec<f32>> {
+        Ok(self.samples(setup)?.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
     }
 
     /// Has each of `jobs` that has fewer than `rounds` samples take one more.
-    fn take_round(&self, stage: &str, setup: &Setup, jobs: &[Job], rounds: usize) -> Result<()> {
-        let mut all = self.samples(stage, setup)?;
+    fn take_round(&self, setup: &Setup, jobs: &[Job], rounds: usize) -> Result<()> {
+        let mut all = self.samples(setup)?;
         let has_enough = |job: &Job| all.iter().any(|one| one.job == *job && one.speeds.len() >= rounds);
         let jobs = jobs.iter().copied().filter(|job| !has_enough(job)).collect_vec();
         if jobs.is_empty() {
             return Ok(());
         }
         let Setup { build: Build { programs, .. }, settings } = setup;
-        note(format!("  {stage} {rounds}: {} {}", programs.side, settings.0.iter().join(" ")).trim_end());
-        let _gpus = crate::gpu::lock::reserve(self.devices, note, || true);
-        let mut server = Server::start(programs, self.served, settings)?;
+        note(format!("  {} {rounds}: {} {}", self.stage, programs.side, settings.0.iter().join(" ")).trim_end());
+        let _gpus = crate::gpu::lock::reserve(self.timer.devices, note, || true);
+        let mut server = Server::start(programs, self.timer.served, settings)?;
         let context = server.with_client(|client| client.layout())?.context;
-        if context < self.layout.context {
-            bail!(Failed(format!("it leaves room for {context} tokens, and not for {}", self.layout.context)));
+        if context < self.timer.layout.context {
+            bail!(Failed(format!("it leaves room for {context} tokens, and not for {}", self.timer.layout.context)));
         }
-        let speeds = server.with_client(|client| jobs::time(client, self.layout, &jobs, rounds))?;
+        let speeds = server.with_client(|client| jobs::time(client, self.timer.layout, &jobs, rounds))?;
         for (&job, speed) in jobs.iter().zip(speeds) {
             match all.iter_mut().find(|one| one.job == job) {
                 Some(samples) => samples.speeds.push(speed),
                 None => all.push(Samples { job, speeds: vec![speed] }),
             }
         }
-        std::fs::create_dir_all(&self.folder).with_context(|| format!("cannot create {}", self.folder.display()))?;
-        files::write_atomically(&self.path(stage, setup)?, serde_json::to_vec(&all)?.as_slice())
-    }
-
-    /// One sample of each job, which no comparison uses.
-    pub fn screen(&self, setup: &Setup, jobs: &[Job]) -> Result<Vec<f32>> {
-        self.take_round("trial", setup, jobs, 1)?;
-        jobs.iter().map(|job| Ok(self.speeds("trial", setup, *job)?[0])).collect()
+        std::fs::create_dir_all(&self.timer.folder)
+            .with_context(|| format!("cannot create {}", self.timer.folder.display()))?;
+        files::write_atomically(&self.path(setup)?, serde_json::to_vec(&all)?.as_slice())
     }
 
     /// The order turns round each time, so that drift hits all alike.
@@ -137,22 +159,23 @@ impl Timer<'_> {
         if round.is_multiple_of(2) {
             order.reverse();
         }
-        order.into_iter().try_for_each(|setup| self.take_round("round", setup, jobs, round))
+        order.into_iter().try_for_each(|setup| self.take_round(setup, jobs, round))
     }
 
     pub fn take_first_rounds(&self, setups: &[&Setup]) -> Result<()> {
-        (1..=self.least_rounds).try_for_each(|round| self.take_turns(setups, &self.jobs, round))
+        (1..=self.timer.least_rounds).try_for_each(|round| self.take_turns(setups, &self.timer.jobs, round))
     }
 
     /// One test for each job. Further rounds have only the jobs that are in doubt.
     pub fn compare(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
         self.take_first_rounds(&[before, after])?;
-        for round in self.least_rounds + 1..=PATIENCE * self.least_rounds {
+        for round in self.timer.least_rounds + 1..=PATIENCE * self.timer.least_rounds {
             let tests = self.tests(before, after)?;
             if tests.iter().any(is_slower) {
                 break;
             }
-            let in_doubt = self.jobs.iter().zip(&tests).filter(|(_, test)| may_be_slower(test)).map(|(job, _)| *job);
+            let in_doubt =
+                self.timer.jobs.iter().zip(&tests).filter(|(_, test)| may_be_slower(test)).map(|(job, _)| *job);
             self.take_turns(&[before, after], &in_doubt.collect_vec(), round)?;
         }
         self.tests(before, after)
@@ -161,15 +184,16 @@ impl Timer<'_> {
     /// From the rounds that both have had.
     pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
         let test = |&job: &Job| {
-            let (stock, patched) =
-                self.speeds("round", before, job)?.into_iter().zip(self.speeds("round", after, job)?).unzip();
+            let (stock, patched) = self.speeds(before, job)?.into_iter().zip(self.speeds(after, job)?).unzip();
             let (ubatch, tokens, slots) = match job.work {
-                Work::Prompt { tokens } => (Some(tokens.min(after.settings.ubatch(&self.served.line))), tokens, 1),
+                Work::Prompt { tokens } => {
+                    (Some(tokens.min(after.settings.ubatch(&self.timer.served.line))), tokens, 1)
+                }
                 Work::Generation { tokens, slots } => (None, tokens, slots),
             };
-            let deep = (job.depth > 0).then_some(Deep { depth: job.depth, cache: self.cache });
+            let deep = (job.depth > 0).then_some(Deep { depth: job.depth, cache: self.timer.cache });
             Ok(Test { ubatch, tokens, deep, slots: (slots > 1).then_some(slots), stock, patched })
         };
-        self.jobs.iter().map(test).collect()
+        self.timer.jobs.iter().map(test).collect()
     }
 }

@@ -137,6 +137,8 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
     let slower = with(1, &[("TEST_SPEED", "900"), ("TEST_HOST_SPEED", "1200")]);
     has(&slower.out, &["Left out table.patch: for my-model, it is slower at pp64: 0.90x", "1.20x"]);
     has(&answer_of(&folder, printed_script(&slower)), &["table 0, host 1"]);
+    // Stock takes turns with each of the three builds anew.
+    assert_eq!(slower.err.matches("round 1: stock").count(), 3, "{}", slower.err);
 
     // Another model under the same name is not one that was timed.
     std::fs::copy(path("my model.gguf"), path("download")).unwrap();
