@@ -13,7 +13,7 @@ use crate::upstream::Arch;
 /// Which models to run. `refine` has these arguments too.
 #[derive(clap::Args, Clone, Default)]
 pub struct Models {
-    /// A GGUF file, the Hugging Face or Ollama name of one on disk, or a name from the catalog to have one written with random weights; repeatable
+    /// A GGUF file, the Hugging Face or Ollama name of one on disk, or a name from the catalog to have one written with random weights, with =TYPE for a type of its own; repeatable
     #[arg(long, value_name = "FILE|NAME", required = true)]
     pub model: Vec<String>,
     /// The weight types of the models given by name, as q4_K,q8_0 or a mix such as Q4_K_M [default: the run's first]

@@ -20,6 +20,7 @@ use crate::sweep::conclude::{self, Basis};
 use crate::sweep::stored::Opened;
 use crate::upstream::Tree;
 use crate::upstream::checkout::Checkout;
+use crate::workload::catalog;
 
 pub struct Plan {
     /// The tree that the sweep measured, which the report is written from.
@@ -125,13 +126,17 @@ impl Models {
         let types = tuned_types(opened, tree);
         let first =
             opened.run.job()?.workload.types.iter().find(|ty| types.contains(ty)).context("the run has no type")?;
-        let named = self.types.iter().map(|name| Weights::named(name.trim(), &types, tree).map(Rc::new));
-        let mut weights: Vec<Rc<Weights>> = named.try_collect()?;
+        let named = |name: &str| Weights::named(name.trim(), &types, tree).map(Rc::new);
+        let mut weights: Vec<Rc<Weights>> = self.types.iter().map(|name| named(name)).try_collect()?;
         if weights.is_empty() {
             weights.push(Rc::new(Weights::plain(*first, tree)));
         }
         let weights = weights.into_iter().unique_by(|one| one.name().to_owned()).collect_vec();
-        self.model.iter().unique().map(|model| Subject::find(model, &weights, self.layers, tree)).flatten_ok().collect()
+        let find = |model: &String| match model.split_once('=').filter(|(name, _)| catalog::find(name).is_some()) {
+            Some((name, own_type)) => Subject::find(name, &[named(own_type)?], self.layers, tree),
+            None => Subject::find(model, &weights, self.layers, tree),
+        };
+        self.model.iter().unique().map(find).flatten_ok().collect()
     }
 }
 

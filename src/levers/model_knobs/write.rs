@@ -140,7 +140,9 @@ fn test(knob: &ModelKnob, rule: &CallRule) -> String {
     let join = |line: String, next: String| {
         if line.len() + next.len() <= LINE_WIDTH { Ok(format!("{line} && {next}")) } else { Err((line, next)) }
     };
-    let lines = conditions(knob, rule).into_iter().coalesce(join).join(" &&\n        ");
+    let a_line_for_each_kind =
+        |test: String| if test.len() > LINE_WIDTH { test.replace(" || ", " ||\n            ") } else { test };
+    let lines = conditions(knob, rule).into_iter().map(a_line_for_each_kind).coalesce(join).join(" &&\n        ");
     if lines.is_empty() { "true".into() } else { lines }
 }
 

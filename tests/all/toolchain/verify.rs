@@ -112,7 +112,7 @@ fn generation_is_timed_at_a_depth_with_a_quantized_cache_too() {
 #[test]
 fn several_types_and_mixes_give_a_table_of_tokens_per_second() {
     let folder = bench(true);
-    let flags = "--model granite-3.1-1b-a400m --layers 4 --types q4_k_m,q4_K,Q4_K";
+    let flags = "--model granite-3.1-1b-a400m=q4_k_m --model granite-3.1-1b-a400m --layers 4 --types q4_K,Q4_K";
     verify(&folder, flags, &[("TEST_SPEED", "1500")]).ok();
     let report = read(folder.path().join("out/report.md")).replace('\u{a0}', " ");
     let row = |ty: &str| format!("| granite-3.1-1b-a400m {ty} (random weights, 4 of 24 layers) | 1000 → 1500 |");
@@ -256,6 +256,7 @@ fn mistakes_show_before_anything_is_built() {
     std::fs::write(folder.path().join("cut.gguf"), gguf::header(&[], &tensors)).unwrap();
     verify("--model cut.gguf").fails(1, &["cut.gguf ends before its weights do"]);
     verify("--model Llama-3-8B --type q2_K").fails(2, &["unknown type `q2_K`"]);
+    verify("--model Llama-3-8B=q2_K").fails(2, &["unknown type `q2_K`"]);
     verify("--model Qwen3.6-27B --layers 2").fails(1, &["needs 4 layers"]);
     verify("--model Llama-3-8B --prompt 1").fails(1, &["raise --prompt"]);
     verify("--model Llama-3-8B -- --port 80").fails(2, &["unknown setting `--port`", "when you start llama-server"]);
