@@ -9,7 +9,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use itertools::Itertools;
 use strum::VariantArray;
 
-use crate::domain::Setting;
+use crate::domain::{Patch, Setting};
 use crate::workload::ubatch;
 use crate::{files, names};
 
@@ -102,4 +102,9 @@ pub fn setting(text: &str) -> Result<Setting> {
         i: number("I", field("i"), 1024)?,
         stream_k: field("stream_k").unwrap_or("false").parse::<bool>().context("stream_k is true or false")?.into(),
     })
+}
+
+/// Of `--only`.
+pub fn help_for_patches() -> String {
+    format!("Which of {} [default: all that the run has]", Patch::VARIANTS.iter().join(", "))
 }

@@ -8,7 +8,7 @@ use itertools::Itertools;
 use strum::VariantArray;
 
 use super::say;
-use crate::arguments::named;
+use crate::arguments::{help_for_patches, named};
 use crate::domain::Patch;
 use crate::journal::Run;
 use crate::upstream::Tree;
@@ -23,8 +23,8 @@ pub struct Arguments {
     /// The llama.cpp or ggml checkout to change
     #[arg(long, value_name = "DIR")]
     llama_cpp: PathBuf,
-    /// Which of table, moe, dense, fused, dispatch, dequantize, mmvq and few [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
+    #[arg(help = help_for_patches())]
     only: Vec<Patch>,
     /// Say what would change, and change nothing
     #[arg(long)]

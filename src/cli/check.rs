@@ -7,7 +7,7 @@ use anyhow::Result;
 use itertools::Itertools;
 
 use crate::domain::{Patch, Policy, TypeTuning};
-use crate::levers::model_knobs::{KnobList, Offered};
+use crate::levers::model_knobs::{self, KnobList, Offered};
 use crate::levers::{self, Stock};
 use crate::upstream::{Arch, Tree, lint};
 
@@ -45,7 +45,7 @@ fn knobs_for(offered: &Offered, arch: Arch) -> Vec<String> {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let knobs = KnobList::new(&crate::refine::LEVERS, arguments.knobs.as_deref())?;
+    let knobs = KnobList::new(&model_knobs::levers(), arguments.knobs.as_deref())?;
     let tree = Tree::find(arguments.llama_cpp.as_deref(), None)?;
     let lint = lint::lint(&tree)?;
     let stock = Stock::new(tree);

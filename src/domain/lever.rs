@@ -93,13 +93,16 @@ impl Patch {
         Patch::Mmvq,
         Patch::Few,
     ];
-    pub const OF_REFINE: [Patch; 5] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Norm, Patch::Knobs];
 
     /// Those that change what MMQ itself launches.
     pub const OF_MMQ: [Patch; 4] = [Patch::Table, Patch::Moe, Patch::Dense, Patch::Fused];
 
     pub fn is_of_sweep(self) -> bool {
         Patch::OF_SWEEP.contains(&self)
+    }
+
+    pub fn of_refine() -> impl Iterator<Item = Patch> {
+        <Patch as strum::VariantArray>::VARIANTS.iter().copied().filter(|patch| !patch.is_of_sweep())
     }
 
     pub fn file_name(self) -> String {

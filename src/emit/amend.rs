@@ -23,13 +23,13 @@ pub fn check_plot(folder: &Path) -> Result<()> {
 
 /// The same for the patches of `refine`.
 pub fn check_patches(folder: &Path) -> Result<()> {
-    Found::in_folder(folder)?.check_room(folder, &Patch::OF_REFINE.map(Patch::file_name))
+    Found::in_folder(folder)?.check_room(folder, &Vec::from_iter(Patch::of_refine().map(Patch::file_name)))
 }
 
 /// Writes the patches of `refine` that `set` has, and removes the others.
 pub fn write_patches(set: PatchSet, folder: &Path) -> Result<()> {
     check_patches(folder)?;
-    for patch in Patch::OF_REFINE {
+    for patch in Patch::of_refine() {
         let path = folder.join(patch.file_name());
         match set.patches.get(&patch) {
             Some(text) => {

@@ -24,10 +24,10 @@ const OPENING: u32 = 4;
 const WORDS: &str = "A quick brown fox jumps over the lazy dog, then naps for 10 to 25 minutes. Why does it wake up? \
     Every morning brings rain, wind or bright sun; people walk to work, children read books, and trains leave on time.";
 
-/// A job that is quicker than this has only warmed the server up, and is run so many times more. The fastest counts,
-/// since the host can only delay it: for some models the server saves checkpoints to fresh memory.
-const QUICK: Duration = Duration::from_secs(1);
-const REPETITIONS: usize = 3;
+/// A job is run again until it has had this time, or so many runs. The fastest counts, since the host can only delay it:
+/// a first run loads kernels, and for some models the server saves checkpoints to fresh memory.
+const TIME_PER_JOB: Duration = Duration::from_secs(1);
+const MOST_RUNS: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Job {
@@ -100,11 +100,8 @@ pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Resu
             caller.go_on(job.depth, 1)?;
         }
         let start = Instant::now();
-        let first = caller.run(*job)?;
-        if start.elapsed() >= QUICK {
-            return Ok(first);
-        }
-        (0..REPETITIONS).map(|_| caller.run(*job)).fold_ok(0.0, f32::max)
+        let runs = (0..MOST_RUNS).take_while(|run| *run == 0 || start.elapsed() < TIME_PER_JOB);
+        runs.map(|_| caller.run(*job)).fold_ok(0.0, f32::max)
     };
     // Generation goes first: after the prompts it would be the deeper, the more often a server has repeated them.
     let in_order = jobs.iter().sorted_by_key(|job| (job.depth, matches!(job.work, Work::Prompt { .. })));

@@ -26,6 +26,7 @@ use crate::digest::digest;
 use crate::domain::Patch;
 use crate::gpu::{self, Device};
 use crate::journal::Record;
+use crate::levers::model_knobs;
 use crate::sweep::conclude;
 use crate::sweep::stored::Opened;
 use crate::verify::{self, FIT, Flags, Machine, Models, Programs, Purpose, SERVER, Settings, Side, stamp};
@@ -78,7 +79,8 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
 
     let patches = emit::read_patches(&tuning.folder)?.into_keys().collect();
     let build_and_check = &|patches: &BTreeSet<Patch>| prepared.build_and_check(patches, &placed);
-    let owner = Owner { stock: &stock, timers: &timers, ubatches: &prepared.ubatches, build_and_check };
+    let (ubatches, checked) = (&prepared.ubatches, Default::default());
+    let owner = Owner { stock: &stock, timers: &timers, ubatches, build_and_check, checked };
     let Decided { kept, left_out, outcomes } = owner.decide(&patches)?;
     kept.iter().try_for_each(|kept| prepared.add_to_report(kept))?;
 
@@ -159,9 +161,9 @@ impl Prepared<'_> {
         let shared = served.line.shared_words();
         let mut words = if self.devices.len() > 1 { Settings::without_places(&shared) } else { shared };
         words.extend(["-ctk".into(), cache[0].to_string(), "-ctv".into(), cache[1].to_string()]);
-        let (context, batch) = (timer.depth() + LARGEST_CHECKED_BATCH, LARGEST_CHECKED_BATCH);
-        let sizes = ["-c", &context.to_string(), "-ub", &batch.to_string(), "-m", &served.file.to_string_lossy()]
-            .map(String::from);
+        let context = timer.depth() + LARGEST_CHECKED_BATCH;
+        // It sets room aside for the logits of a whole ubatch, which our driver has not. So the usual one leaves enough.
+        let sizes = ["-c", &context.to_string(), "-m", &served.file.to_string_lossy()].map(String::from);
         let alone = Programs { gpu: self.devices[0].visibility.clone(), ..stock.clone() };
         // It fails where the owner has placed the weights, and they leave less room than it likes.
         let fitted = alone.output(FIT, words.iter().chain(&sizes)).ok().filter(|output| output.status.success());
@@ -181,7 +183,7 @@ impl Prepared<'_> {
         let options = refine::Options {
             run: self.tuning.folder.clone(),
             models: Models::of_files(self.wishes.models.iter().map(|served| served.file.as_path())),
-            levers: refine::LEVERS.into(),
+            levers: model_knobs::levers(),
             knobs: self.wishes.knobs.clone(),
             depth: Vec::from_iter(timers.iter().map(|timer| timer.depth() / SHALLOWER_BY).min()),
             machine: self.machine_on(device),

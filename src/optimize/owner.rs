@@ -1,12 +1,13 @@
 //! Chooses the settings and the patches for the owner's models, by what the built servers do.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 
 use super::choose::{Chosen, choose};
-use super::rounds::{self, Build, Setup, Timer};
+use super::rounds::{self, Build, Contest, Setup, Timer};
 use super::server::Failed;
 use super::settings::{OurSettings, Screening, Setting};
 use crate::domain::Patch;
@@ -15,10 +16,14 @@ use crate::note;
 use crate::verify::Unbuilt;
 
 /// A build with some of the patches, and whether it computes what stock does, for each model.
+#[derive(Clone)]
 pub struct Checked {
     pub build: Build,
     pub verifications: Vec<Verification>,
 }
+
+/// A build that has passed so far, or what speaks against it.
+type Tried = Result<Checked, String>;
 
 /// What became of one model.
 pub struct Outcome {
@@ -44,87 +49,117 @@ pub struct Owner<'a> {
     pub timers: &'a [Timer<'a>],
     pub ubatches: &'a [u32],
     pub build_and_check: &'a dyn Fn(&BTreeSet<Patch>) -> Result<Checked>,
+    /// What that has given, for each set of patches.
+    pub checked: RefCell<BTreeMap<BTreeSet<Patch>, Tried>>,
 }
 
 /// A server that fails is a fault of what was tried, since it has run as it was given.
-fn fault_of(compared: Result<Vec<Test>>) -> Result<Result<Vec<Test>, String>> {
-    match compared {
-        Err(error) if error.is::<Failed>() => Ok(Err(format!("with it, the server fails: {error}"))),
-        Err(error) => Err(error),
-        Ok(tests) => Ok(rounds::fault(&tests).map_or(Ok(tests), Err)),
+fn fault_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<String>> {
+    match contest.fault(setups) {
+        Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}"))),
+        fault => fault,
+    }
+}
+
+impl Checked {
+    fn is_faster(&self) -> bool {
+        self.verifications.iter().flat_map(|one| &one.tests).any(rounds::is_faster)
     }
 }
 
 impl Owner<'_> {
+    /// All patches and settings are tried together. Only if that fails are the settings tried on stock, and the patches on top.
     pub fn decide(&self, patches: &BTreeSet<Patch>) -> Result<Decided> {
         // The best settings are those for the build that is likely to be installed.
-        let whole = (!patches.is_empty()).then(|| self.checked(patches)).transpose()?.and_then(Result::ok);
-        let sound = whole.as_ref().filter(|whole| whole.verifications.iter().all(|one| one.faults().is_empty()));
-        let likely = sound.map_or(self.stock, |whole| &whole.build);
-        let chosen: Vec<_> = self.timers.iter().map(|timer| self.choose_settings(timer, likely)).try_collect()?;
-        let settings = chosen.iter().map(|one| one.kept.clone().unwrap_or_default()).collect_vec();
+        let whole = (!patches.is_empty()).then(|| self.check(patches)).transpose()?.and_then(Result::ok);
+        let likely = whole.as_ref().map_or(self.stock, |whole| &whole.build);
+        let propose = |timer: &Timer| {
+            note(&format!("{}: choosing the settings", timer.served.name));
+            Screening { timer, build: likely }.propose(self.ubatches)
+        };
+        let proposed: Vec<OurSettings> = self.timers.iter().map(propose).try_collect()?;
 
+        let together = whole.as_ref().map(|_| self.try_patches(patches, &proposed)).transpose()?;
+        if let Some(kept) = together.and_then(Result::ok).filter(Checked::is_faster) {
+            let all = |settings: OurSettings| Chosen { kept: Some(settings), left_out: BTreeMap::new() };
+            let settings = proposed.into_iter().map(all).collect();
+            return self.decided(Chosen { kept: Some(kept), left_out: BTreeMap::new() }, settings);
+        }
+
+        let on_stock = |(timer, proposed): (&Timer, &OurSettings)| self.choose_settings(timer, proposed);
+        let chosen: Vec<_> = self.timers.iter().zip(&proposed).map(on_stock).try_collect()?;
+        let settings = chosen.iter().map(|one| one.kept.clone().unwrap_or_default()).collect_vec();
         let Chosen { kept, left_out } = choose(patches, |patches| self.try_patches(patches, &settings))?;
-        let kept = kept.filter(|kept| kept.verifications.iter().flat_map(|one| &one.tests).any(rounds::is_faster));
-        let installed = kept.as_ref().map_or(self.stock, |kept| &kept.build);
-        let mut outcomes = Vec::new();
-        for (timer, settings, Chosen { left_out, .. }) in izip!(self.timers, settings, chosen) {
-            let given = Setup { build: self.stock, settings: OurSettings::default() };
-            let [ours, last] = [self.stock, installed].map(|build| Setup { build, settings: settings.clone() });
-            let tried = kept.as_ref().map_or(likely, |kept| &kept.build);
-            let contest = timer.contest_for(&Setup { build: tried, settings: settings.clone() })?;
+        self.decided(Chosen { kept: kept.filter(Checked::is_faster), left_out }, chosen)
+    }
+
+    /// `settings` has those of each model.
+    fn decided(&self, patches: Chosen<Patch, Checked>, settings: Vec<Chosen<Setting, OurSettings>>) -> Result<Decided> {
+        let (installed, mut outcomes) = (patches.kept.as_ref().map_or(self.stock, |kept| &kept.build), Vec::new());
+        for (timer, Chosen { kept, left_out }) in self.timers.iter().zip(settings) {
+            let settings = kept.unwrap_or_default();
+            let [given, ours, last] = self.setups(&settings, installed);
+            let contest = timer.contest_for(&last)?;
             contest.take_first_rounds(&[&given, &ours, &last])?;
             let (of_settings, of_both) = (contest.tests(&given, &ours)?, contest.tests(&given, &last)?);
             outcomes.push(Outcome { settings, left_out, of_settings, of_both });
         }
-        Ok(Decided { kept, left_out, outcomes })
+        Ok(Decided { kept: patches.kept, left_out: patches.left_out, outcomes })
+    }
+
+    /// The three columns: stock as it is given, stock with `settings`, and `build` with them.
+    fn setups<'s>(&'s self, settings: &OurSettings, build: &'s Build) -> [Setup<'s>; 3] {
+        [(self.stock, OurSettings::default()), (self.stock, settings.clone()), (build, settings.clone())]
+            .map(|(build, settings)| Setup { build, settings })
     }
 
     /// Stock has been built, so a build that fails is a fault of the patches: a tuned row is compiled here for the first
     /// time in the kernels that no model runs.
-    fn checked(&self, patches: &BTreeSet<Patch>) -> Result<Result<Checked, String>> {
-        match (self.build_and_check)(patches) {
+    fn check(&self, patches: &BTreeSet<Patch>) -> Result<Tried> {
+        if let Some(known) = self.checked.borrow().get(patches) {
+            return Ok(known.clone());
+        }
+        let tried = match (self.build_and_check)(patches) {
             Err(error) if error.is::<Unbuilt>() => {
                 let cause = error.root_cause().to_string();
-                Ok(Err(format!("it does not compile: {}", cause.lines().skip(1).take(2).join("; "))))
+                Err(format!("it does not compile: {}", cause.lines().skip(1).take(2).join("; ")))
             }
-            checked => checked.map(Ok),
-        }
+            checked => self.if_sound(checked?),
+        };
+        self.checked.borrow_mut().insert(patches.clone(), tried.clone());
+        Ok(tried)
     }
 
-    fn choose_settings(&self, timer: &Timer, likely: &Build) -> Result<Chosen<Setting, OurSettings>> {
-        note(&format!("{}: choosing the settings", timer.served.name));
-        let proposed = Screening { timer, build: likely }.propose(self.ubatches)?;
-        let given = Setup { build: self.stock, settings: OurSettings::default() };
+    fn if_sound(&self, checked: Checked) -> Tried {
+        let fault_for = |(timer, verification): (&Timer, &Verification)| {
+            Some(format!("for {}, {}", timer.served.name, verification.faults().into_iter().next()?))
+        };
+        self.timers.iter().zip(&checked.verifications).find_map(fault_for).map_or(Ok(checked), Err)
+    }
+
+    fn choose_settings(&self, timer: &Timer, proposed: &OurSettings) -> Result<Chosen<Setting, OurSettings>> {
         choose(&proposed.0, |some| {
             let settings = OurSettings(some.clone());
-            let [ours, last] = [self.stock, likely].map(|build| Setup { build, settings: settings.clone() });
-            let contest = timer.contest_for(&last)?;
-            // These rounds serve the patches too. A failure shows again in the comparison that it belongs to.
-            _ = fault_of(contest.take_first_rounds(&[&given, &ours, &last]).map(|()| Vec::new()))?;
-            Ok(fault_of(contest.compare(&given, &ours))?.map(|_| settings))
+            note(&format!("trying {} on stock", some.iter().join(" ")));
+            let [given, ours, _] = self.setups(&settings, self.stock);
+            Ok(fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?.map_or(Ok(settings), Err))
         })
     }
 
     /// Each verification gets the tests of its model.
-    fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Result<Checked, String>> {
+    fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Tried> {
         note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
-        let Checked { build, mut verifications } = match self.checked(patches)? {
+        let Checked { build, mut verifications } = match self.check(patches)? {
             Ok(checked) => checked,
-            Err(fault) => return Ok(Err(fault)),
+            fault => return Ok(fault),
         };
         for (timer, settings, verification) in izip!(self.timers, settings, &mut verifications) {
-            let [before, after] = [self.stock, &build].map(|build| Setup { build, settings: settings.clone() });
-            let tried = match verification.faults().into_iter().next() {
-                Some(fault) => Err(fault),
-                None => {
-                    fault_of(timer.contest_for(&after)?.compare(&before, &after)).context(timer.served.name.clone())?
-                }
-            };
-            match tried {
-                Ok(tests) => (verification.tests, verification.server) = (tests, true),
-                Err(fault) => return Ok(Err(format!("for {}, {fault}", timer.served.name))),
+            let [given, ours, last] = self.setups(settings, &build);
+            let (contest, name) = (timer.contest_for(&last)?, &timer.served.name);
+            if let Some(fault) = fault_in(&contest, &[&given, &ours, &last]).context(name.clone())? {
+                return Ok(Err(format!("for {name}, {fault}")));
             }
+            (verification.tests, verification.server) = (contest.tests(&ours, &last)?, true);
         }
         Ok(Ok(Checked { build, verifications }))
     }

@@ -13,12 +13,15 @@ use super::settings::OurSettings;
 use crate::digest::digest;
 use crate::domain::QuantType;
 use crate::domain::stats::Verdict;
+use crate::emit::tokens::gain;
 use crate::journal::verification::{Deep, NEARLY_PERCENT, SLOWER_THAN, Test};
 use crate::verify::Programs;
 use crate::{files, note};
 
 /// So many times the least number of rounds are taken at most. To give up costs more: a build and rounds for each patch.
 const PATIENCE: usize = 8;
+/// A loss counts once it has lasted so many times the least rounds. Of many tests with few rounds, one would seem to lose.
+const DOUBT_OF_A_LOSS: usize = 2;
 
 #[derive(Clone)]
 pub struct Build {
@@ -73,18 +76,6 @@ fn may_be_slower(test: &Test) -> bool {
 
 pub fn is_faster(test: &Test) -> bool {
     Verdict::of(test.estimate()) == Verdict::Faster
-}
-
-/// What speaks against the second side of `tests`.
-pub fn fault(tests: &[Test]) -> Option<String> {
-    let words = |test: &Test| crate::emit::tokens::gain(test);
-    let slower = tests
-        .iter()
-        .find(|test| is_slower(test))
-        .map(|test| format!("it is slower at {}: {}", test.name(), words(test)));
-    let in_doubt = tests.iter().find(|test| may_be_slower(test));
-    slower.or(in_doubt
-        .map(|test| format!("{} rounds rule out no loss at {}: {}", test.stock.len(), test.name(), words(test))))
 }
 
 impl Timer<'_> {
@@ -166,34 +157,49 @@ impl Contest<'_> {
         (1..=self.timer.least_rounds).try_for_each(|round| self.take_turns(setups, &self.timer.jobs, round))
     }
 
-    /// One test for each job. Further rounds have only the jobs that are in doubt.
-    pub fn compare(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
-        self.take_first_rounds(&[before, after])?;
-        for round in self.timer.least_rounds + 1..=PATIENCE * self.timer.least_rounds {
-            let tests = self.tests(before, after)?;
-            if tests.iter().any(is_slower) {
-                break;
+    /// What speaks against the last of `setups`, which lead to it step by step from the line as it is given.
+    ///
+    /// It must be shown not to lose against the first. Nor may a step be shown to lose, though another makes up for that.
+    /// After the least rounds, only the jobs that are in doubt go on.
+    pub fn fault(&self, setups: &[&Setup]) -> Result<Option<String>> {
+        let (Timer { jobs, least_rounds, .. }, mut round) = (self.timer, self.timer.least_rounds);
+        self.take_first_rounds(setups)?;
+        loop {
+            let mut in_doubt = Vec::new();
+            for &job in jobs {
+                let steps = setups.iter().tuple_windows().map(|(before, after)| self.test(before, after, job));
+                let steps: Vec<Test> = steps.try_collect()?;
+                let whole = self.test(setups[0], setups[setups.len() - 1], job)?;
+                let (slower, rounds) = (steps.iter().chain([&whole]).find(|test| is_slower(test)), whole.stock.len());
+                if let Some(test) = slower.filter(|_| rounds >= DOUBT_OF_A_LOSS * least_rounds) {
+                    return Ok(Some(format!("it is slower at {}: {}", test.name(), gain(test))));
+                }
+                if may_be_slower(&whole) && rounds >= PATIENCE * least_rounds {
+                    return Ok(Some(format!("{rounds} rounds rule out no loss at {}: {}", whole.name(), gain(&whole))));
+                }
+                in_doubt.extend((slower.is_some() || may_be_slower(&whole)).then_some(job));
             }
-            let in_doubt =
-                self.timer.jobs.iter().zip(&tests).filter(|(_, test)| may_be_slower(test)).map(|(job, _)| *job);
-            self.take_turns(&[before, after], &in_doubt.collect_vec(), round)?;
+            if in_doubt.is_empty() {
+                return Ok(None);
+            }
+            round += 1;
+            self.take_turns(setups, &in_doubt, round)?;
         }
-        self.tests(before, after)
+    }
+
+    /// One for each job.
+    pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
+        self.timer.jobs.iter().map(|job| self.test(before, after, *job)).collect()
     }
 
     /// From the rounds that both have had.
-    pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
-        let test = |&job: &Job| {
-            let (stock, patched) = self.speeds(before, job)?.into_iter().zip(self.speeds(after, job)?).unzip();
-            let (ubatch, tokens, slots) = match job.work {
-                Work::Prompt { tokens } => {
-                    (Some(tokens.min(after.settings.ubatch(&self.timer.served.line))), tokens, 1)
-                }
-                Work::Generation { tokens, slots } => (None, tokens, slots),
-            };
-            let deep = (job.depth > 0).then_some(Deep { depth: job.depth, cache: self.timer.cache });
-            Ok(Test { ubatch, tokens, deep, slots: (slots > 1).then_some(slots), stock, patched })
+    fn test(&self, before: &Setup, after: &Setup, job: Job) -> Result<Test> {
+        let (stock, patched) = self.speeds(before, job)?.into_iter().zip(self.speeds(after, job)?).unzip();
+        let (ubatch, tokens, slots) = match job.work {
+            Work::Prompt { tokens } => (Some(tokens.min(after.settings.ubatch(&self.timer.served.line))), tokens, 1),
+            Work::Generation { tokens, slots } => (None, tokens, slots),
         };
-        self.timer.jobs.iter().map(test).collect()
+        let deep = (job.depth > 0).then_some(Deep { depth: job.depth, cache: self.timer.cache });
+        Ok(Test { ubatch, tokens, deep, slots: (slots > 1).then_some(slots), stock, patched })
     }
 }

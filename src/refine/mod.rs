@@ -32,7 +32,7 @@ use crate::workload::matrices;
 use bench::{LiveBench, Runnable, State};
 use libraries::Libraries;
 
-pub use options::{LEVERS, Options};
+pub use options::Options;
 
 /// Within a build's own folder.
 const LIBRARY_FOLDER: &str = "variants";
@@ -57,7 +57,7 @@ struct PlannedModel {
 /// Adds what it measures to the run's journal, and writes the patches and the report anew.
 pub fn refine(options: &Options, arguments: Vec<String>) -> Result<Refinement> {
     Settings::parse(&options.settings)?;
-    let list = KnobList::new(options.levers(), options.knobs.as_deref())?;
+    let list = KnobList::new(&options.levers(), options.knobs.as_deref())?;
     let mut opened = Opened::new(&options.run)?;
     ensure!(!opened.run.header.replay, "{} is a replay; refine a sweep of your own card", options.run.display());
     let plan = Plan::new(options, &opened, list)?;

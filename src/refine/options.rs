@@ -8,6 +8,7 @@ use itertools::Itertools;
 
 use crate::arguments::named;
 use crate::domain::{Patch, QuantType, Step};
+use crate::levers::model_knobs;
 use crate::verify::{Machine, Models, Purpose, Settings};
 
 const DEPTHS: [u32; 2] = [8192, 32768];
@@ -23,8 +24,7 @@ pub struct Options {
     pub run: PathBuf,
     #[command(flatten)]
     pub models: Models,
-    /// Which of attention, delta-net, prefetch and norm [default: all; with --knobs, none]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = lever)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = lever, help = help_for_levers())]
     pub levers: Vec<Patch>,
     /// A TOML file of your own knobs
     #[arg(long, value_name = "FILE")]
@@ -45,17 +45,19 @@ pub struct Options {
     pub purpose: Purpose,
 }
 
-/// All but the patch of the user's knobs.
-pub const LEVERS: [Patch; 4] = [Patch::Attention, Patch::DeltaNet, Patch::Prefetch, Patch::Norm];
+fn help_for_levers() -> String {
+    format!("Which of {} [default: all; with --knobs, none]", model_knobs::levers().iter().join(", "))
+}
 
 fn lever(name: &str) -> Result<Patch> {
-    let known = named::<Patch>("lever", name).ok().filter(|patch| LEVERS.contains(patch));
-    known.ok_or_else(|| anyhow::anyhow!(crate::names::unknown("lever", name, LEVERS.map(|patch| patch.to_string()))))
+    let levers = model_knobs::levers();
+    let known = named::<Patch>("lever", name).ok().filter(|patch| levers.contains(patch));
+    known.ok_or_else(|| anyhow::anyhow!(crate::names::unknown("lever", name, levers.iter().map(Patch::to_string))))
 }
 
 impl Options {
-    pub fn levers(&self) -> &[Patch] {
-        if self.levers.is_empty() && self.knobs.is_none() { &LEVERS } else { &self.levers }
+    pub fn levers(&self) -> Vec<Patch> {
+        if self.levers.is_empty() && self.knobs.is_none() { model_knobs::levers() } else { self.levers.clone() }
     }
 
     /// An empty context is always among them, so that no rule reaches it unmeasured.

@@ -6,7 +6,7 @@ use clap::value_parser;
 
 use super::builds::Purpose;
 use super::timing::Timing;
-use crate::arguments::{List, flatten, named, ubatches};
+use crate::arguments::{List, flatten, help_for_patches, named, ubatches};
 use crate::domain::Patch;
 use crate::upstream::Arch;
 
@@ -84,8 +84,8 @@ pub struct Options {
     /// Leave out the unusual uses: all logits, several streams, quantized caches, MLA, scales, float experts, a LoRA and a split
     #[arg(long)]
     pub no_uses: bool,
-    /// Which of table, moe, dense, fused, dispatch, mmvq, few, attention, delta-net, prefetch, norm and knobs [default: all that the run has]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = |name: &str| named::<Patch>("patch", name))]
+    #[arg(help = help_for_patches())]
     pub only: Vec<Patch>,
     #[command(flatten)]
     pub machine: Machine,

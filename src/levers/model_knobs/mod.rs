@@ -44,6 +44,11 @@ pub struct UnfitKnob {
     pub reason: String,
 }
 
+/// Each has a patch of its name.
+pub fn levers() -> Vec<Patch> {
+    OURS.iter().map(|(patch, _)| *patch).collect()
+}
+
 impl KnobList {
     /// Those of our `levers`, and those in the user's file.
     pub fn new(levers: &[Patch], users: Option<&Path>) -> Result<KnobList> {

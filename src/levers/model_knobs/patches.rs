@@ -23,7 +23,7 @@ pub struct Refined<'a> {
 /// `of_sweep` and the patches of `refined`. `tree` has none of them.
 pub fn patches(tree: &Tree, of_sweep: BTreeMap<Patch, String>, refined: &[Refined]) -> Result<BTreeMap<Patch, String>> {
     let mut all = of_sweep;
-    for patch in Patch::OF_REFINE {
+    for patch in Patch::of_refine() {
         let mut source = Edited::new(tree);
         for one in refined.iter().filter(|one| one.knob.patch == patch).sorted_by_key(|one| one.arch.cc()) {
             write(one.knob, one.rules, one.arch, &mut source)

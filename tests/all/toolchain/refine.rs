@@ -5,7 +5,6 @@ use std::process::Command;
 use itertools::Itertools;
 use mmq_tune::domain::{Call, CallRule, ModelKnob, QuantType, Span};
 use mmq_tune::levers::model_knobs::{self, KnobList};
-use mmq_tune::refine::LEVERS;
 use mmq_tune::upstream::Tree;
 use mmq_tune::upstream::edit::Edited;
 use tempfile::TempDir;
@@ -149,7 +148,8 @@ fn compile_rules(knob: &ModelKnob, rules: &[CallRule], arch: &str, archs: &[&str
 
 fn our_knobs(arch: &str) -> Vec<ModelKnob> {
     let tree = Tree::open(Some(&tree(NEWEST_TREE))).unwrap();
-    let offered = KnobList::new(&LEVERS, None).unwrap().offered(&tree, arch.parse().unwrap());
+    let offered =
+        KnobList::new(&mmq_tune::levers::model_knobs::levers(), None).unwrap().offered(&tree, arch.parse().unwrap());
     assert_eq!(offered.left_out.iter().join("; "), "");
     offered.knobs
 }
