@@ -104,7 +104,8 @@ def content(name: str, shape: list[int], blocks: bytes) -> tuple[int, bytes]:
     """A tensor's type, and its weights. `blocks` are more than any matrix has."""
     count = math.prod(shape)
     if len(shape) == 1:
-        return F32, struct.pack("<f", 1) * count
+        # At full strength, random attention would make all tokens alike, and send them to the same experts.
+        return F32, struct.pack("<f", 0.02 if "attn_norm" in name else 1) * count
     if "gate_inp" in name:
         return F32, struct.pack(f"<{count}f", *(random.gauss(0, 0.02) for _ in range(count)))
     size = count // 256 * 144
@@ -171,8 +172,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("binary", nargs="?", default="mmq-tune")
     parser.add_argument("--llama-cpp", metavar="DIR", type=Path, required=True, help="a whole checkout")
-    parser.add_argument("--layers", type=int, default=24, help="of each model [default: 24]")
-    parser.add_argument("--free", metavar="GIB", type=float, default=8, help="GPU memory that stays free [default: 8]")
+    parser.add_argument("--layers", type=int, default=8, help="of each model [default: 8]")
+    parser.add_argument("--free", metavar="GIB", type=float, default=4, help="GPU memory that stays free [default: 4]")
     arguments = parser.parse_args()
     random.seed(0)
     hold_all_but(arguments.free)

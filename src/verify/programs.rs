@@ -17,6 +17,8 @@ use crate::workload::matrices;
 
 /// llama.cpp has no exit code for it, so it is told from the log.
 const OUT_OF_MEMORY: [&str; 3] = ["out of memory", "failed to allocate", "ALLOC_FAILED"];
+/// That is the host's, and ggml goes on without it.
+const PINNED_MEMORY: &str = "of pinned memory";
 
 /// The GPU has too little memory for a model, its context and its ubatch.
 #[derive(Debug)]
@@ -119,7 +121,8 @@ impl Programs {
             return Ok(output);
         }
         let log = String::from_utf8_lossy(&output.stderr);
-        let is_out_of_memory = OUT_OF_MEMORY.iter().any(|words| log.contains(words));
+        let mut complaints = log.lines().filter(|line| !line.contains(PINNED_MEMORY));
+        let is_out_of_memory = complaints.any(|line| OUT_OF_MEMORY.iter().any(|words| line.contains(words)));
         let failure = anyhow!(Failure { side: self.side, status: output.status, log: log.into_owned() });
         Err(if is_out_of_memory { failure.context(OutOfMemory) } else { failure })
     }
