@@ -1,7 +1,7 @@
 // The model bench: times one loaded model under variant libraries, for each line of standard input.
 //
 //   read      probe|time TOKENS DEPTH KEY_TYPE VALUE_TYPE LIBRARY...    with tabs between them
-//   written   one line of JSON. After `time`, the logits of one step are in the file that the command line names
+//   written   one line of JSON. After `time`, the first steps' logits are in the file that the command line names
 #pragma once
 
 #include "redirect.h"
@@ -21,6 +21,9 @@ constexpr int WARM_UP_STEPS = 3;
 // A small batch takes more steps, but stays within one stride of the cache.
 constexpr int LEAST_STEPS = 3, LEAST_SMALL_STEPS = 8, MOST_STEPS = 24;
 constexpr int64_t LEAST_MICROSECONDS = 50000;
+
+// Every request takes as many.
+constexpr int COMPARED_STEPS = WARM_UP_STEPS + LEAST_STEPS;
 
 static std::map<std::string, int> calls;
 
@@ -139,9 +142,9 @@ class model_bench {
         }
     }
 
-    // The tokens depend on their first position alone. Returns the microseconds.
-    int64_t step(const int first, const int count) {
-        std::mt19937 random(first);
+    // Returns the microseconds.
+    int64_t step(const int seed, const int count) {
+        std::mt19937 random(seed);
         std::vector<llama_token> tokens(count);
         std::generate(tokens.begin(), tokens.end(), [&] { return random() % vocabulary; });
         const int64_t start = ggml_time_us();
@@ -164,34 +167,38 @@ class model_bench {
     // A small batch follows the one before it, as in generation. A prompt starts at the depth each time.
     void time() {
         const bool is_small = last.tokens <= LARGEST_SMALL_BATCH;
-        int position = 0;
+        std::vector<float> logits;
+        int steps = 0;
         const auto next_step = [&] {
-            if (position == 0 || !is_small) {
+            if (steps == 0 || !is_small) {
                 go_back_to_depth();
-                position = last.depth;
             }
-            position += last.tokens;
-            return step(position - last.tokens, last.tokens);
+            const int64_t microseconds = step(last.depth + steps, last.tokens);
+            if (++steps <= COMPARED_STEPS) {
+                const float * of_last_token = llama_get_logits_ith(context, -1);
+                logits.insert(logits.end(), of_last_token, of_last_token + vocabulary);
+            }
+            return microseconds;
         };
         for (int i = 0; i < WARM_UP_STEPS; ++i) {
             next_step();
         }
-        write_logits();
         std::vector<int64_t> times;
         const size_t least = is_small ? LEAST_SMALL_STEPS : LEAST_STEPS;
         for (int64_t sum = 0; times.size() < least || (sum < LEAST_MICROSECONDS && times.size() < MOST_STEPS);) {
             sum += times.emplace_back(next_step());
         }
+        write(logits);
         std::sort(times.begin(), times.end());
         const int64_t median = std::max<int64_t>(times[times.size() / 2], 1);
         const int64_t bytes = std::max<int64_t>(free_without_context - free_gpu_bytes(user), 0);
-        printf("{\"speed\": %f, \"gpu_bytes\": %lld}\n", 1e6 * last.tokens / median, (long long)bytes);
+        printf("{\"speed\": %f, \"gpu_bytes\": %lld, \"vocabulary\": %d}\n", 1e6 * last.tokens / median,
+               (long long)bytes, vocabulary);
     }
 
-    void write_logits() const {
+    void write(const std::vector<float> & logits) const {
         FILE * file = fopen(logits_path, "wb");
-        const float * logits = llama_get_logits_ith(context, -1);
-        require(file && fwrite(logits, sizeof(float), vocabulary, file) == size_t(vocabulary) && fclose(file) == 0,
+        require(file && fwrite(logits.data(), sizeof(float), logits.size(), file) == logits.size() && fclose(file) == 0,
                 "cannot write the logits; free some space, or set TMPDIR");
     }
 };

@@ -24,6 +24,9 @@ U32, F32_VALUE, STRING, ARRAY = 4, 6, 8, 9
 VALUE_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
 F32, Q4_K = 0, 12
 ALIGNMENT = 32
+# At full strength, random attention would send all tokens to the same experts, and one flipped choice of expert would
+# change a token's logits far more than a trained model's.
+STRENGTHS = {"attn_norm": 0.02, "ffn_norm": 0.4}
 
 
 @dataclass
@@ -104,8 +107,7 @@ def content(name: str, shape: list[int], blocks: bytes) -> tuple[int, bytes]:
     """A tensor's type, and its weights. `blocks` are more than any matrix has."""
     count = math.prod(shape)
     if len(shape) == 1:
-        # At full strength, random attention would make all tokens alike, and send them to the same experts.
-        return F32, struct.pack("<f", 0.02 if "attn_norm" in name else 1) * count
+        return F32, struct.pack("<f", STRENGTHS.get(name.split(".")[-1], 1)) * count
     if "gate_inp" in name:
         return F32, struct.pack(f"<{count}f", *(random.gauss(0, 0.02) for _ in range(count)))
     size = count // 256 * 144

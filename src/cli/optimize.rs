@@ -38,7 +38,9 @@ pub fn run(options: Options) -> Result<ExitCode> {
 }
 
 fn in_words(Optimized { patches, left_out, models, prefix, run }: &Optimized) -> Result<()> {
-    left_out.iter().try_for_each(|(patch, fault)| say(format!("Left out {}: {fault}.", patch.file_name())))?;
+    for (fault, same) in &left_out.iter().chunk_by(|(_, fault)| *fault) {
+        say(format!("Left out {}: {fault}.", same.map(|(patch, _)| patch.file_name()).join(", ")))?;
+    }
     say(match patches.iter().map(|patch| patch.file_name()).join(", ") {
         none if none.is_empty() => "No patch is shown to make a model faster, so this is stock llama.cpp.".to_owned(),
         all => format!("The build has {all}."),

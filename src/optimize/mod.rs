@@ -7,6 +7,7 @@ mod line;
 mod machine;
 mod options;
 mod owner;
+mod placement;
 mod prefix;
 mod prepare;
 mod rounds;
@@ -29,9 +30,10 @@ use crate::journal::Record;
 use crate::levers::model_knobs;
 use crate::sweep::conclude;
 use crate::sweep::stored::Opened;
-use crate::verify::{self, FIT, Flags, Machine, Models, Programs, Purpose, SERVER, Settings, Side, stamp};
+use crate::verify::{self, Flags, Machine, Models, Programs, Purpose, SERVER, Settings, Side, stamp};
 use crate::{children, emit, note, refine, shareable};
 use owner::{Checked, Decided, Owner};
+use placement::{Placed, Placer};
 use prepare::{Prepared, prepare};
 use rounds::{Build, Timer};
 use script::Script;
@@ -48,8 +50,6 @@ const LOWEST_PRIORITY: i32 = 19;
 const TIMINGS_FOLDER: &str = "timings";
 /// `refine` also times a context that is so many times shorter, since a rule starts only at a depth that was measured.
 const SHALLOWER_BY: u32 = 4;
-/// The largest batch that `refine` and the check of the logits run.
-const LARGEST_CHECKED_BATCH: u32 = 2048;
 
 pub struct Optimized {
     /// Those of the build that was installed.
@@ -74,10 +74,11 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
     let timers: Vec<Timer> = wishes.models.iter().map(|served| prepared.timer(served, &stock)).try_collect()?;
     // Only a command line that works is remembered.
     prefix.keep_wishes(wishes)?;
-    let placed: Vec<_> = timers.iter().map(|timer| prepared.place_on_one_gpu(timer, &stock.programs)).try_collect()?;
-    tuning.parts.iter().try_for_each(|part| prepared.refine(&part.device, &timers, &placed))?;
+    let placers = timers.iter().map(|timer| prepared.placer(timer, &stock)).collect_vec();
+    tuning.parts.iter().try_for_each(|part| prepared.refine(&part.device, &placers))?;
 
     let patches = emit::read_patches(&tuning.folder)?.into_keys().collect();
+    let placed = placers.iter().map(Placer::whole).collect_vec();
     let build_and_check = &|patches: &BTreeSet<Patch>| prepared.build_and_check(patches, &placed);
     let (ubatches, checked) = (&prepared.ubatches, Default::default());
     let owner = Owner { stock: &stock, timers: &timers, ubatches, build_and_check, checked };
@@ -156,58 +157,51 @@ impl Prepared<'_> {
         })
     }
 
-    /// The settings with which our driver runs the model. It has one GPU, so llama.cpp is asked what fits there.
-    fn place_on_one_gpu(&self, timer @ Timer { served, cache, .. }: &Timer, stock: &Programs) -> Result<Vec<String>> {
-        let shared = served.line.shared_words();
-        let mut words = if self.devices.len() > 1 { Settings::without_places(&shared) } else { shared };
-        words.extend(["-ctk".into(), cache[0].to_string(), "-ctv".into(), cache[1].to_string()]);
-        let context = timer.depth() + LARGEST_CHECKED_BATCH;
-        // It sets room aside for the logits of a whole ubatch, which our driver has not. So the usual one leaves enough.
-        let sizes = ["-c", &context.to_string(), "-m", &served.file.to_string_lossy()].map(String::from);
-        let alone = Programs { gpu: self.devices[0].visibility.clone(), ..stock.clone() };
-        // It fails where the owner has placed the weights, and they leave less room than it likes.
-        let fitted = alone.output(FIT, words.iter().chain(&sizes)).ok().filter(|output| output.status.success());
-        if let Some(places) = fitted.and_then(|output| shlex::split(&String::from_utf8_lossy(&output.stdout))) {
-            words = [Settings::without_places(&words), Settings::own_words(&places)].concat();
-        }
-        Ok([words, vec!["-c".into(), context.to_string()]].concat())
+    fn placer<'t>(&self, timer: &'t Timer, stock: &Build) -> Placer<'t> {
+        Placer { timer, stock: Programs { gpu: self.devices[0].visibility.clone(), ..stock.programs.clone() } }
     }
 
     fn machine_on(&self, device: &Device) -> Machine {
         Machine { device: Some(device.ordinal), ..self.machine.clone() }
     }
 
-    fn refine(&self, device: &Device, timers: &[Timer], placed: &[Vec<String>]) -> Result<()> {
+    fn refine(&self, device: &Device, placers: &[Placer]) -> Result<()> {
+        let timers = placers.iter().map(|placer| placer.timer);
         let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.depth().to_string()];
-        let at_depth = |(timer, words): (&Timer, &Vec<String>)| [words.clone(), depth_of(timer)].concat();
-        let options = refine::Options {
-            run: self.tuning.folder.clone(),
-            models: Models::of_files(self.wishes.models.iter().map(|served| served.file.as_path())),
-            levers: model_knobs::levers(),
-            knobs: self.wishes.knobs.clone(),
-            depth: Vec::from_iter(timers.iter().map(|timer| timer.depth() / SHALLOWER_BY).min()),
-            machine: self.machine_on(device),
-            settings: Vec::new(),
-            settings_of_models: timers.iter().zip(placed).map(at_depth).collect(),
-            purpose: Purpose::Install,
-        };
-        let models = options.models.model.iter().map(|file| format!("--model={file}"));
+        let models = timers.clone().map(|timer| format!("--model={}", timer.served.file.display()));
         // Where the weights go varies with the memory that is free, and is no reason to refine again.
         let lasting = |timer: &Timer| [Settings::without_places(&timer.served.line.shared_words()), depth_of(timer)];
-        let settings = timers.iter().flat_map(lasting).flatten();
+        let settings = timers.clone().flat_map(lasting).flatten();
         let start = ["refine".to_owned(), self.tuning.folder.display().to_string()];
         let arguments = shareable::words(start.into_iter().chain(models).chain(["--".to_owned()]).chain(settings));
-        if options.knobs.is_some() || !self.tuning.is_refined(device, &arguments)? {
-            let refinement = refine::refine(&options, arguments)?;
-            refinement.knobs.iter().for_each(|knob| note(&emit::refined::headline(knob)));
+        if self.wishes.knobs.is_none() && self.tuning.is_refined(device, &arguments)? {
+            return Ok(());
         }
+
+        // `cache clear` removes what a killed run leaves within a build.
+        let folder = tempfile::tempdir_in(&placers[0].stock.folder)?;
+        let placed: Vec<Placed> = placers.iter().map(|placer| placer.on_the_gpu(folder.path())).try_collect()?;
+        let at_depth = |(timer, placed): (&Timer, &Placed)| [placed.settings.clone(), depth_of(timer)].concat();
+        let options = refine::Options {
+            run: self.tuning.folder.clone(),
+            models: Models::of_files(placed.iter().map(|placed| placed.file.as_path())),
+            levers: model_knobs::levers(),
+            knobs: self.wishes.knobs.clone(),
+            depth: Vec::from_iter(timers.clone().map(|timer| timer.depth() / SHALLOWER_BY).min()),
+            machine: self.machine_on(device),
+            settings: Vec::new(),
+            settings_of_models: timers.zip(&placed).map(at_depth).collect(),
+            purpose: Purpose::Install,
+        };
+        let refinement = refine::refine(&options, arguments)?;
+        refinement.knobs.iter().for_each(|knob| note(&emit::refined::headline(knob)));
         Ok(())
     }
 
     /// Compares each model's logits with stock's on each architecture, and tries the unusual uses.
-    fn build_and_check(&self, patches: &BTreeSet<Patch>, placed: &[Vec<String>]) -> Result<Checked> {
+    fn build_and_check(&self, patches: &BTreeSet<Patch>, placed: &[Placed]) -> Result<Checked> {
         let (mut verifications, mut build) = (Vec::new(), None);
-        for (served, settings) in self.wishes.models.iter().zip(placed) {
+        for (served, Placed { settings, .. }) in self.wishes.models.iter().zip(placed) {
             let mut on_each = Vec::new();
             for part in &self.tuning.parts {
                 let words = self.options.verify_words(&self.tuning.folder, served, patches, settings)?;

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 
 use super::choose::{Chosen, choose};
-use super::rounds::{self, Build, Contest, Setup, Timer};
+use super::rounds::{self, Build, Contest, Fault, Setup, Timer};
 use super::server::Failed;
 use super::settings::{OurSettings, Screening, Setting};
 use crate::domain::Patch;
@@ -23,7 +23,7 @@ pub struct Checked {
 }
 
 /// A build that has passed so far, or what speaks against it.
-type Tried = Result<Checked, String>;
+type Tried = Result<Checked, Fault>;
 
 /// What became of one model.
 pub struct Outcome {
@@ -54,9 +54,9 @@ pub struct Owner<'a> {
 }
 
 /// A server that fails is a fault of what was tried, since it has run as it was given.
-fn fault_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<String>> {
+fn fault_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<Fault>> {
     match contest.fault(setups) {
-        Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}"))),
+        Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}").into())),
         fault => fault,
     }
 }
@@ -89,7 +89,7 @@ impl Owner<'_> {
         let on_stock = |(timer, proposed): (&Timer, &OurSettings)| self.choose_settings(timer, proposed);
         let chosen: Vec<_> = self.timers.iter().zip(&proposed).map(on_stock).try_collect()?;
         let settings = chosen.iter().map(|one| one.kept.clone().unwrap_or_default()).collect_vec();
-        let Chosen { kept, left_out } = choose(patches, |patches| self.try_patches(patches, &settings))?;
+        let Chosen { kept, left_out } = self.choose_patches(patches, &settings)?;
         self.decided(Chosen { kept: kept.filter(Checked::is_faster), left_out }, chosen)
     }
 
@@ -119,10 +119,11 @@ impl Owner<'_> {
         if let Some(known) = self.checked.borrow().get(patches) {
             return Ok(known.clone());
         }
+        note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
         let tried = match (self.build_and_check)(patches) {
             Err(error) if error.is::<Unbuilt>() => {
                 let cause = error.root_cause().to_string();
-                Err(format!("it does not compile: {}", cause.lines().skip(1).take(2).join("; ")))
+                Err(format!("it does not compile: {}", cause.lines().skip(1).take(2).join("; ")).into())
             }
             checked => self.if_sound(checked?),
         };
@@ -132,7 +133,7 @@ impl Owner<'_> {
 
     fn if_sound(&self, checked: Checked) -> Tried {
         let fault_for = |(timer, verification): (&Timer, &Verification)| {
-            Some(format!("for {}, {}", timer.served.name, verification.faults().into_iter().next()?))
+            Some(format!("for {}, {}", timer.served.name, verification.faults().into_iter().next()?).into())
         };
         self.timers.iter().zip(&checked.verifications).find_map(fault_for).map_or(Ok(checked), Err)
     }
@@ -142,13 +143,21 @@ impl Owner<'_> {
             let settings = OurSettings(some.clone());
             note(&format!("trying {} on stock", some.iter().join(" ")));
             let [given, ours, _] = self.setups(&settings, self.stock);
-            Ok(fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?.map_or(Ok(settings), Err))
+            Ok(fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?.map_or(Ok(settings), |fault| Err(fault.words)))
         })
+    }
+
+    /// Noise would leave each patch in doubt, after a build of its own.
+    fn choose_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Chosen<Patch, Checked>> {
+        let together = (!patches.is_empty()).then(|| self.try_patches(patches, settings)).transpose()?;
+        if let Some(Err(Fault { words, is_noise: true })) = together {
+            return Ok(Chosen { kept: None, left_out: patches.iter().map(|patch| (*patch, words.clone())).collect() });
+        }
+        choose(patches, |patches| Ok(self.try_patches(patches, settings)?.map_err(|fault| fault.words)))
     }
 
     /// Each verification gets the tests of its model.
     fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Tried> {
-        note(&format!("trying {}", patches.iter().map(|patch| patch.file_name()).join(", ")));
         let Checked { build, mut verifications } = match self.check(patches)? {
             Ok(checked) => checked,
             fault => return Ok(fault),
@@ -157,7 +166,7 @@ impl Owner<'_> {
             let [given, ours, last] = self.setups(settings, &build);
             let (contest, name) = (timer.contest_for(&last)?, &timer.served.name);
             if let Some(fault) = fault_in(&contest, &[&given, &ours, &last]).context(name.clone())? {
-                return Ok(Err(format!("for {name}, {fault}")));
+                return Ok(Err(Fault { words: format!("for {name}, {}", fault.words), ..fault }));
             }
             (verification.tests, verification.server) = (contest.tests(&ours, &last)?, true);
         }

@@ -7,12 +7,13 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{self, Job, Work};
+use super::line::ServerLine;
 use super::served::Served;
 use super::server::{Failed, Layout, Server};
 use super::settings::OurSettings;
 use crate::digest::digest;
 use crate::domain::QuantType;
-use crate::domain::stats::Verdict;
+use crate::domain::stats::{Verdict, gain_of, t95};
 use crate::emit::tokens::gain;
 use crate::journal::verification::{Deep, NEARLY_PERCENT, SLOWER_THAN, Test};
 use crate::verify::Programs;
@@ -20,8 +21,8 @@ use crate::{files, note};
 
 /// So many times the least number of rounds are taken at most. To give up costs more: a build and rounds for each patch.
 const PATIENCE: usize = 8;
-/// A loss counts once it has lasted so many times the least rounds. Of many tests with few rounds, one would seem to lose.
-const DOUBT_OF_A_LOSS: usize = 2;
+/// A loss, or too much noise, counts from so many times the least rounds on. Of many tests with few, one would show it.
+const FIRST_VERDICT: usize = 2;
 
 #[derive(Clone)]
 pub struct Build {
@@ -66,12 +67,52 @@ pub struct Contest<'a> {
     key: String,
 }
 
+/// What speaks against a setup.
+#[derive(Clone)]
+pub struct Fault {
+    pub words: String,
+    /// The times vary so much that a harmless change would stay in doubt too.
+    pub is_noise: bool,
+}
+
+/// Of one job, after some rounds.
+enum Standing {
+    Passes,
+    InDoubt,
+    Fails(Fault),
+}
+
+impl From<String> for Fault {
+    fn from(words: String) -> Fault {
+        Fault { words, is_noise: false }
+    }
+}
+
+impl Setup<'_> {
+    /// Whether `job` can run otherwise than with `before`.
+    fn changes(&self, before: &Setup, job: Job, line: &ServerLine) -> bool {
+        let mut new = self.settings.0.symmetric_difference(&before.settings.0);
+        self.build.stamp != before.build.stamp || new.any(|setting| setting.reaches(job, self.settings.ubatch(line)))
+    }
+}
+
 fn is_slower(test: &Test) -> bool {
     test.estimate().high.exp() < SLOWER_THAN
 }
 
+fn is_past_nearly(gain: f64) -> bool {
+    gain < gain_of(-f64::from(NEARLY_PERCENT))
+}
+
 fn may_be_slower(test: &Test) -> bool {
-    test.estimate().low.exp() < 1.0 - f64::from(NEARLY_PERCENT) / 100.0
+    is_past_nearly(test.estimate().low)
+}
+
+/// Whether the interval of so many `rounds` would still be too wide for its gain, or for none.
+fn is_too_noisy(test: &Test, rounds: usize) -> bool {
+    let (estimate, taken, rounds) = (test.estimate(), test.stock.len() as f64, rounds as f64);
+    let narrowed_by = t95(taken - 1.0) / t95(rounds - 1.0) * (rounds / taken).sqrt();
+    is_past_nearly(estimate.gain.max(0.0) - (estimate.gain - estimate.low) / narrowed_by)
 }
 
 pub fn is_faster(test: &Test) -> bool {
@@ -161,23 +202,17 @@ impl Contest<'_> {
     ///
     /// It must be shown not to lose against the first. Nor may a step be shown to lose, though another makes up for that.
     /// After the least rounds, only the jobs that are in doubt go on.
-    pub fn fault(&self, setups: &[&Setup]) -> Result<Option<String>> {
-        let (Timer { jobs, least_rounds, .. }, mut round) = (self.timer, self.timer.least_rounds);
+    pub fn fault(&self, setups: &[&Setup]) -> Result<Option<Fault>> {
         self.take_first_rounds(setups)?;
+        let mut round = self.timer.least_rounds;
         loop {
             let mut in_doubt = Vec::new();
-            for &job in jobs {
-                let steps = setups.iter().tuple_windows().map(|(before, after)| self.test(before, after, job));
-                let steps: Vec<Test> = steps.try_collect()?;
-                let whole = self.test(setups[0], setups[setups.len() - 1], job)?;
-                let (slower, rounds) = (steps.iter().chain([&whole]).find(|test| is_slower(test)), whole.stock.len());
-                if let Some(test) = slower.filter(|_| rounds >= DOUBT_OF_A_LOSS * least_rounds) {
-                    return Ok(Some(format!("it is slower at {}: {}", test.name(), gain(test))));
+            for &job in &self.timer.jobs {
+                match self.standing(setups, job)? {
+                    Standing::Passes => {}
+                    Standing::InDoubt => in_doubt.push(job),
+                    Standing::Fails(fault) => return Ok(Some(fault)),
                 }
-                if may_be_slower(&whole) && rounds >= PATIENCE * least_rounds {
-                    return Ok(Some(format!("{rounds} rounds rule out no loss at {}: {}", whole.name(), gain(&whole))));
-                }
-                in_doubt.extend((slower.is_some() || may_be_slower(&whole)).then_some(job));
             }
             if in_doubt.is_empty() {
                 return Ok(None);
@@ -185,6 +220,33 @@ impl Contest<'_> {
             round += 1;
             self.take_turns(setups, &in_doubt, round)?;
         }
+    }
+
+    fn standing(&self, setups: &[&Setup], job: Job) -> Result<Standing> {
+        let if_changed = |(before, after): (&&Setup, &&Setup)| {
+            after.changes(before, job, &self.timer.served.line).then(|| self.test(before, after, job))
+        };
+        let Some(whole) = setups.first().zip(setups.last()).and_then(if_changed).transpose()? else {
+            return Ok(Standing::Passes);
+        };
+        let steps: Vec<Test> = setups.iter().tuple_windows().filter_map(if_changed).try_collect()?;
+        let slower = steps.iter().chain([&whole]).find(|test| is_slower(test));
+        if slower.is_none() && !may_be_slower(&whole) {
+            return Ok(Standing::Passes);
+        }
+
+        let (rounds, most) = (whole.stock.len(), PATIENCE * self.timer.least_rounds);
+        let result = |test: &Test| format!("at {}: {}", test.name(), gain(test));
+        Ok(match slower {
+            _ if rounds < FIRST_VERDICT * self.timer.least_rounds => Standing::InDoubt,
+            Some(test) => Standing::Fails(format!("it is slower {}", result(test)).into()),
+            None if is_too_noisy(&whole, most) => Standing::Fails(Fault {
+                words: format!("the times vary too much to rule out a loss {}", result(&whole)),
+                is_noise: true,
+            }),
+            None if rounds < most => Standing::InDoubt,
+            None => Standing::Fails(format!("{rounds} rounds rule out no loss {}", result(&whole)).into()),
+        })
     }
 
     /// One for each job.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
 
-use super::jobs::Job;
+use super::jobs::{Job, Work};
 use super::line::ServerLine;
 use super::rounds::{Build, Setup, Timer};
 use super::server::Failed;
@@ -39,6 +39,15 @@ pub enum Setting {
 pub struct OurSettings(pub BTreeSet<Setting>);
 
 impl Setting {
+    /// Whether it can change how `job` runs at this `ubatch`.
+    pub fn reaches(self, job: Job, ubatch: u32) -> bool {
+        match (self, job.work) {
+            (Setting::OffloadFrom(least), Work::Prompt { tokens }) => tokens.min(ubatch) < least,
+            (Setting::OffloadFrom(_), Work::Generation { .. }) => false,
+            _ => true,
+        }
+    }
+
     fn variable(self) -> Option<(&'static str, String)> {
         match self {
             Setting::Ubatch(_) => None,

@@ -58,6 +58,17 @@ fn call_of(knob: &ModelKnob, told: &str) -> Option<Call> {
     Some(Call { kind, sizes: words.map(|size| size.parse().unwrap_or(0)).collect() })
 }
 
+/// That of the middle step. Any rounding can flip one token's choice of expert, which changes its logits as a wrong
+/// kernel would. Logits that are not finite count at any step.
+fn usual_error(expected: &Sample, found: &Sample) -> f32 {
+    let errors = expected.logits.iter().zip(&found.logits).map(|(expected, found)| logits::nmse(expected, found));
+    let errors = errors.sorted_by(f32::total_cmp).collect_vec();
+    errors
+        .get(errors.len().saturating_sub(1) / 2)
+        .filter(|_| !errors.contains(&f32::MAX))
+        .map_or(f32::MAX, |error| *error)
+}
+
 impl<'a> LiveBench<'a> {
     /// The GPU holds one model at a time.
     fn load(&mut self, model: usize) -> Result<&mut Loaded<'a>> {
@@ -96,7 +107,7 @@ impl<'a> LiveBench<'a> {
 
     fn judge(&self, reach: &Reach, sample: Sample) -> Outcome<f32> {
         let (unchanged, tolerance) = (&self.state.unchanged[&reach.step], self.state.tolerances[&reach.model]);
-        let error = logits::nmse(&unchanged.logits, &sample.logits);
+        let error = usual_error(unchanged, &sample);
         let extra_mebibytes = sample.gpu_bytes.saturating_sub(unchanged.gpu_bytes) >> 20;
         if error > tolerance {
             Err(format!("changes the logits: NMSE {error:.1e}, above {tolerance:.1e}"))

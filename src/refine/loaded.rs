@@ -1,6 +1,7 @@
 //! Our end of the driver's model bench, with one model loaded. `kernels/verify/bench.h` has the other.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -26,13 +27,14 @@ const LEAST_TIMEOUT: Duration = Duration::from_secs(60);
 #[serde(untagged)]
 enum Reply {
     Probed { calls: BTreeMap<String, u32> },
-    Timed { speed: f32, gpu_bytes: u64 },
+    Timed { speed: f32, gpu_bytes: u64, vocabulary: NonZeroUsize },
 }
 
 pub struct Sample {
     pub speed: f32,
     pub gpu_bytes: u64,
-    pub logits: Vec<f32>,
+    /// Of the last token of each of the first steps.
+    pub logits: Vec<Vec<f32>>,
 }
 
 pub struct Loaded<'a> {
@@ -66,8 +68,8 @@ impl<'a> Loaded<'a> {
     pub fn time(&mut self, step: Step, libraries: &[PathBuf]) -> Result<Outcome<Sample>> {
         let start = Instant::now();
         let timeout = if libraries.is_empty() { FIRST_TIMEOUT } else { LEAST_TIMEOUT + PATIENCE * self.longest };
-        let (speed, gpu_bytes) = match self.ask("time", step, libraries, timeout)? {
-            Ok(Reply::Timed { speed, gpu_bytes }) => (speed, gpu_bytes),
+        let (speed, gpu_bytes, vocabulary) = match self.ask("time", step, libraries, timeout)? {
+            Ok(Reply::Timed { speed, gpu_bytes, vocabulary }) => (speed, gpu_bytes, vocabulary.get()),
             Ok(Reply::Probed { .. }) => return Ok(Err("gives the wrong answer".into())),
             Err(reason) => return Ok(Err(reason)),
         };
@@ -75,7 +77,8 @@ impl<'a> Loaded<'a> {
             self.longest = self.longest.max(start.elapsed());
         }
         let bytes = std::fs::read(self.logits_file()).context("cannot read the logits")?;
-        let logits = bytes.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes)).collect();
+        let all = bytes.as_chunks().0.iter().map(|bytes| f32::from_ne_bytes(*bytes)).collect_vec();
+        let logits = all.chunks(vocabulary).map(<[f32]>::to_vec).collect();
         Ok(Ok(Sample { speed, gpu_bytes, logits }))
     }
 

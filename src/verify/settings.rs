@@ -35,6 +35,12 @@ enum Flag {
     Threads,
 }
 
+impl Flag {
+    fn is_place(self) -> bool {
+        matches!(self, Flag::GpuLayers | Flag::CpuMoeLayers | Flag::CpuMoe | Flag::Override)
+    }
+}
+
 /// Each with the spelling that we write, and then its others.
 const FLAGS: [(Flag, &[&str]); 11] = [
     (Flag::GpuLayers, &["-ngl", "--n-gpu-layers", "--gpu-layers"]),
@@ -196,9 +202,13 @@ impl Settings {
         picked(words, |_| true)
     }
 
-    /// Without those that say where the weights go.
+    /// Those that say where the weights go.
+    pub fn places(words: &[String]) -> Vec<String> {
+        picked(words, Flag::is_place)
+    }
+
     pub fn without_places(words: &[String]) -> Vec<String> {
-        picked(words, |flag| !matches!(flag, Flag::GpuLayers | Flag::CpuMoeLayers | Flag::CpuMoe | Flag::Override))
+        picked(words, |flag| !flag.is_place())
     }
 
     fn quantizes_values(&self) -> bool {

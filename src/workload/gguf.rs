@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,8 +19,8 @@ const MAX_STRINGS: u64 = 1 << 24;
 /// The keys whose text is kept. They say what kind of file this is.
 const TEXT_KEYS: [&str; 2] = ["general.type", "general.architecture"];
 
-const STRING: u32 = 8;
-const ARRAY: u32 = 9;
+pub(super) const STRING: u32 = 8;
+pub(super) const ARRAY: u32 = 9;
 
 #[derive(Clone, Debug)]
 pub struct Tensor {
@@ -31,8 +32,18 @@ pub struct Tensor {
     pub offset: u64,
 }
 
+#[derive(Clone, Debug)]
+pub struct Key {
+    pub name: String,
+    pub kind: u32,
+    /// Where its value lies in the file.
+    pub value: Range<u64>,
+}
+
 #[derive(Debug, Default)]
 pub struct Header {
+    /// Those of one file, and none after [`Header::extend`].
+    pub keys: Vec<Key>,
     /// The keys with integer values; for an array of integers, its largest.
     pub numbers: BTreeMap<String, u64>,
     /// The values of [`TEXT_KEYS`].
@@ -86,6 +97,11 @@ impl Header {
         Ok(())
     }
 
+    /// Each tensor's weights start at a multiple of it.
+    pub fn alignment(&self) -> u64 {
+        self.numbers.get("general.alignment").map_or(32, |alignment| (*alignment).clamp(1, 1 << 20))
+    }
+
     pub fn architecture(&self) -> Option<&str> {
         self.texts.get("general.architecture").map(String::as_str)
     }
@@ -131,12 +147,13 @@ impl<R: Read + Seek> Reader<R> {
 
         let mut header = Header::default();
         for _ in 0..keys {
-            let (key, kind) = (self.name()?, self.uint(4)? as u32);
-            if kind == STRING && TEXT_KEYS.contains(&key.as_str()) {
-                header.texts.insert(key, self.name()?);
+            let (name, kind, start) = (self.name()?, self.uint(4)? as u32, self.position);
+            if kind == STRING && TEXT_KEYS.contains(&name.as_str()) {
+                header.texts.insert(name.clone(), self.name()?);
             } else {
-                header.numbers.extend(self.value(kind)?.map(|number| (key, number)));
+                header.numbers.extend(self.value(kind)?.map(|number| (name.clone(), number)));
             }
+            header.keys.push(Key { name, kind, value: start..self.position });
         }
         for _ in 0..tensors {
             let (name, rank) = (self.name()?, self.uint(4)?);
@@ -144,7 +161,7 @@ impl<R: Read + Seek> Reader<R> {
             let dimensions = (0..rank).map(|_| self.uint(8)).collect::<Result<_>>()?;
             header.tensors.push(Tensor { name, dimensions, type_id: self.uint(4)? as u32, offset: self.uint(8)? });
         }
-        let alignment = header.numbers.get("general.alignment").map_or(32, |alignment| (*alignment).clamp(1, 1 << 20));
+        let alignment = header.alignment();
         for tensor in &mut header.tensors {
             tensor.offset = tensor.offset.saturating_add(self.position.next_multiple_of(alignment));
         }

@@ -4,6 +4,7 @@ pub mod assemble;
 pub mod catalog;
 mod downloaded;
 mod file_kind;
+pub mod first_layers;
 pub mod gguf;
 mod grid;
 pub mod imatrix;

@@ -203,3 +203,19 @@ fn a_model_of_a_type_that_is_not_tuned_is_told_so_and_types_is_blamed_only_if_it
     assert!(!ran.err.contains("--types"), "{}", ran.err);
     tool_in(&folder, "plan --arch sm_86 --model usual.gguf --types q8_0").fails(1, &["check --types"]);
 }
+
+#[test]
+fn the_first_layers_of_a_model_are_a_model_of_so_many() {
+    use mmq_tune::workload::first_layers::FirstLayers;
+
+    let folder = scratch();
+    let [whole, short] = ["whole.gguf", "short.gguf"].map(|name| folder.path().join(name));
+    std::fs::write(&whole, gguf::tiny_model("mine", 256, 4)).unwrap();
+    for layers in 1..4 {
+        let first = FirstLayers::of(&whole, layers).unwrap().unwrap();
+        first.write_outline(&short).unwrap();
+        first.write_weights(&short).unwrap();
+        assert!(std::fs::read(&short).unwrap() == gguf::tiny_model("mine", 256, layers), "{layers}");
+    }
+    assert!(FirstLayers::of(&whole, 4).unwrap().is_none());
+}

@@ -62,9 +62,8 @@ pub fn imatrix(counts: &[f32]) -> Vec<u8> {
     bytes
 }
 
-/// One layer of experts with random weights, and a tokenizer of single bytes. It is quick on the CPU.
-#[cfg(feature = "hip")]
-pub fn tiny_model(name: &str, feed_forward: u64) -> Vec<u8> {
+/// Layers of experts with random weights, and a tokenizer of single bytes. It is quick on the CPU.
+pub fn tiny_model(name: &str, feed_forward: u64, layers: u64) -> Vec<u8> {
     use rand::{RngExt, SeedableRng};
 
     const WIDTH: u64 = 256;
@@ -73,17 +72,18 @@ pub fn tiny_model(name: &str, feed_forward: u64) -> Vec<u8> {
     let tokens: Vec<String> = words.chain((0..=255).map(|byte| format!("<0x{byte:02X}>"))).collect();
     let vocabulary = tokens.len() as u64;
     let tagged = |tag: u32, value: &[u8]| [&tag.to_le_bytes(), value].concat();
-    let list = |tag: u32, items: Vec<u8>| tagged(9, &tagged(tag, &[&vocabulary.to_le_bytes(), &items[..]].concat()));
+    let list_of = |count: u64, tag: u32, items: &[u8]| tagged(9, &tagged(tag, &[&count.to_le_bytes(), items].concat()));
+    let list = |tag: u32, items: Vec<u8>| list_of(vocabulary, tag, &items);
     let number = |value: u64| tagged(4, &(value as u32).to_le_bytes());
     let token_types = [2i32, 3, 3].into_iter().chain([6; 256]).flat_map(i32::to_le_bytes);
     let keys = [
         ("general.architecture", tagged(8, &string("llama"))),
         ("general.name", tagged(8, &string(name))),
-        ("llama.block_count", number(1)),
+        ("llama.block_count", number(layers)),
         ("llama.context_length", number(4096)),
         ("llama.embedding_length", number(WIDTH)),
         ("llama.feed_forward_length", number(feed_forward)),
-        ("llama.attention.head_count", number(4)),
+        ("llama.attention.head_count", list_of(layers, 4, &4u32.to_le_bytes().repeat(layers as usize))),
         ("llama.attention.layer_norm_rms_epsilon", tagged(6, &1e-5f32.to_le_bytes())),
         ("llama.expert_count", number(EXPERTS)),
         ("llama.expert_used_count", number(2)),
@@ -91,20 +91,23 @@ pub fn tiny_model(name: &str, feed_forward: u64) -> Vec<u8> {
         ("tokenizer.ggml.tokens", list(8, tokens.iter().flat_map(|token| string(token)).collect())),
         ("tokenizer.ggml.token_type", list(5, token_types.collect())),
     ];
-    let tensors: [(&str, &[u64], u32); 12] = [
-        ("token_embd", &[WIDTH, vocabulary], Q4_K),
-        ("output_norm", &[WIDTH], F32),
-        ("blk.0.attn_norm", &[WIDTH], F32),
-        ("blk.0.attn_q", &[WIDTH, WIDTH], Q4_K),
-        ("blk.0.attn_k", &[WIDTH, WIDTH], Q4_K),
-        ("blk.0.attn_v", &[WIDTH, WIDTH], Q4_K),
-        ("blk.0.attn_output", &[WIDTH, WIDTH], Q4_K),
-        ("blk.0.ffn_norm", &[WIDTH], F32),
-        ("blk.0.ffn_gate_inp", &[WIDTH, EXPERTS], F32),
-        ("blk.0.ffn_gate_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
-        ("blk.0.ffn_up_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
-        ("blk.0.ffn_down_exps", &[feed_forward, WIDTH, EXPERTS], Q4_K),
+    let shared: [(&str, &[u64], u32); 2] = [("token_embd", &[WIDTH, vocabulary], Q4_K), ("output_norm", &[WIDTH], F32)];
+    let of_layer: [(&str, &[u64], u32); 10] = [
+        ("attn_norm", &[WIDTH], F32),
+        ("attn_q", &[WIDTH, WIDTH], Q4_K),
+        ("attn_k", &[WIDTH, WIDTH], Q4_K),
+        ("attn_v", &[WIDTH, WIDTH], Q4_K),
+        ("attn_output", &[WIDTH, WIDTH], Q4_K),
+        ("ffn_norm", &[WIDTH], F32),
+        ("ffn_gate_inp", &[WIDTH, EXPERTS], F32),
+        ("ffn_gate_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
+        ("ffn_up_exps", &[WIDTH, feed_forward, EXPERTS], Q4_K),
+        ("ffn_down_exps", &[feed_forward, WIDTH, EXPERTS], Q4_K),
     ];
+    let mut tensors = Vec::from(shared.map(|(name, dimensions, ty)| (name.to_owned(), dimensions, ty)));
+    for layer in 0..layers {
+        tensors.extend(of_layer.map(|(name, dimensions, ty)| (format!("blk.{layer}.{name}"), dimensions, ty)));
+    }
 
     let counts = [tensors.len(), keys.len()].map(|count| (count as u64).to_le_bytes());
     let (mut bytes, mut data) = ([b"GGUF".as_slice(), &3u32.to_le_bytes(), &counts.concat()].concat(), Vec::new());

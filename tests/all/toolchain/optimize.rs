@@ -28,7 +28,7 @@ const GAINING: [(&str, &str); 2] = [("TEST_SPEED", "1500"), ("TEST_HOST_SPEED", 
 fn owners_folder() -> TempDir {
     let folder = toy_bench();
     let path = |name: &str| folder.path().join(name);
-    std::fs::write(path("my model.gguf"), gguf::tiny_model("mine", 256)).unwrap();
+    std::fs::write(path("my model.gguf"), gguf::tiny_model("mine", 256, 1)).unwrap();
     std::fs::write(path("short.toml"), SPEC).unwrap();
     std::fs::create_dir(path("cache")).unwrap();
     std::os::unix::fs::symlink(kept("cache/modules"), path("cache/modules")).unwrap();
@@ -143,7 +143,7 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
     // Another model under the same name is not one that was timed.
     std::fs::copy(path("my model.gguf"), path("download")).unwrap();
     std::fs::rename(path("download"), path("my model.gguf")).unwrap();
-    let noisy = with(1, &[("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "1000"), ("TEST_NOISE", "100")]);
+    let noisy = with(1, &[("TEST_SPEED", "1400"), ("TEST_HOST_SPEED", "983"), ("TEST_NOISE", "28")]);
     has(&noisy.out, &["Left out dispatch.patch: for my-model, 16 rounds rule out no loss at tg8", "1.40x"]);
 
     // Nor is a build with other options, under other variables, or of a tree that has changed outside ggml.
@@ -182,10 +182,34 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
 }
 
 #[test]
+fn a_noisy_host_with_a_small_gpu_keeps_the_setting_that_pays_and_builds_no_more() {
+    let folder = owners_folder();
+    let path = |name: &str| folder.path().join(name);
+    std::fs::write(path("large.gguf"), gguf::tiny_model("large", 256, 3)).unwrap();
+    std::fs::write(path("knobs.toml"), KNOBS).unwrap();
+    let room = gguf::tiny_model("large", 256, 2).len().to_string();
+    let host = [("TEST_SPEED", "1400"), ("TEST_NOISE", "300"), ("TEST_SLOW_BUS", "1"), ("TEST_GPU_BYTES", &room)];
+    let line = "GGML_CUDA_GRAPH_OPT=0 -m large.gguf -ub 512 -c 512 -np 1";
+
+    let ran = optimize(&folder, &format!("--knobs knobs.toml -- {line}"), &host).ok();
+    has(&ran.err, &["large: refining its first 2 layers", "columns: 1 rule(s) in knobs.patch"]);
+    has(
+        &ran.out,
+        &[
+            "Left out table.patch, dispatch.patch, knobs.patch: for large, the times vary too much to rule out a loss at tg8",
+            "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:",
+        ],
+    );
+    assert!(ran.err.matches("building patched").count() == 2 && !ran.err.contains("round 5"), "{}", ran.err);
+    has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
+    assert_eq!(run(Command::new("find").arg(path("cache/builds")).args(["-name", "*.gguf"])).out, "");
+}
+
+#[test]
 fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
     let folder = owners_folder();
     let path = |name: &str| folder.path().join(name);
-    std::fs::write(path("other.gguf"), gguf::tiny_model("other", 512)).unwrap();
+    std::fs::write(path("other.gguf"), gguf::tiny_model("other", 512, 1)).unwrap();
     let slow_at_first = [&GAINING[..], &[("TEST_COLD_START", "1")]].concat();
     let first = optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &slow_at_first).ok();
     has(&first.out, &["The build has table.patch, dispatch.patch."]);

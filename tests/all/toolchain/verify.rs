@@ -218,7 +218,8 @@ fn the_driver_times_a_file_and_an_interrupted_build_resumes() {
     let object = || run(Command::new("find").arg(folder.path()).args(["-name", "driver.cpp.o", "-printf", "%T@"])).out;
     let compiled = object();
     std::fs::write(&shim, whole).unwrap();
-    verify(&folder, SMALL_MODEL, &[("TEST_NO_GPU", "1")]).fails(1, &["finds no GPU"]);
+    let without_gpu = verify(&folder, SMALL_MODEL, &[("TEST_NO_GPU", "1")]).fails(1, &["finds no GPU"]);
+    assert!(!without_gpu.err.contains("the GPU is out of memory"), "{}", without_gpu.err);
     assert!(!compiled.is_empty() && object() == compiled);
 
     let written = std::fs::read_dir(folder.path().join("cache/models")).unwrap().next().unwrap().unwrap().path();

@@ -116,6 +116,7 @@ int32_t llama_set_adapters_lora(llama_context * context, llama_adapter_lora ** a
 }
 
 bool llama_supports_gpu_offload() {
+    fputs("ggml_cuda_host_malloc: failed to allocate 11.01 MiB of pinned memory: out of memory\n", stderr);
     return !getenv("TEST_NO_GPU");
 }
 

@@ -9,5 +9,5 @@ foreach(program llama-server llama-cli)
     set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
 endforeach()
 
-file(CREATE_LINK ${PREBUILT}/bin/llama-fit-params ${CMAKE_BINARY_DIR}/bin/llama-fit-params SYMBOLIC)
+configure_file(llama-fit-params.in ${CMAKE_BINARY_DIR}/bin/llama-fit-params @ONLY FILE_PERMISSIONS OWNER_READ OWNER_EXECUTE)
 add_custom_target(llama-fit-params)

@@ -1,7 +1,8 @@
 // Gives the real llama-server an invented clock, which only llama_decode moves.
 //
 // TEST_SPEED        per mille, of prompts where the table is patched
-// TEST_HOST_SPEED   the same of generation, where mmq.cu is; TEST_NOISE is added and taken away in turns
+// TEST_HOST_SPEED   the same of generation, where mmq.cu is
+// TEST_NOISE        is added to that and taken away in turns, also where GGML_OP_OFFLOAD_MIN_BATCH is raised
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
 // TEST_COLD_START   the first prompt of a patched server takes a second more, by the real clock too
 // TEST_MOST_UBATCH  a larger one finds no memory
@@ -44,7 +45,8 @@ static int noise() {
 }
 
 static int64_t generation_time(const int depth) {
-    static const int speed = HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) + noise() : 1000;
+    static const bool is_noisy = HOST_PATCHED || number("GGML_OP_OFFLOAD_MIN_BATCH", 32) > 32;
+    static const int speed = (HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) : 1000) + (is_noisy ? noise() : 0);
     const int percent = !number("GGML_CUDA_GRAPH_OPT", 0) ? 100 : depth < LONG_CONTEXT ? 90 : 120;
     return 120 * percent * 1000 / speed;
 }
