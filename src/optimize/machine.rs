@@ -13,11 +13,13 @@ const COMPILER_BYTES: u64 = 1 << 30;
 const FIRST_BUILDS_BYTES: u64 = 4 << 30;
 pub const BUILD_BYTES: u64 = 1 << 30;
 
-/// What an H100 host showed with ggml 1.0: see docs/figures.md. The patched build compiles only what the patches touch.
-const STOCK_CORE_SECONDS: u64 = 3400;
-const PATCHED_CORE_SECONDS: u64 = 2000;
+/// What a host showed with ggml 1.0: see docs/figures.md. The first is what is left of that build after the sweep.
+const STOCK_CORE_SECONDS: u64 = 5300;
+const PATCHED_CORE_SECONDS: u64 = 1600;
+/// One for `refine`, and one with its patches.
+const PATCHED_BUILDS: u64 = 2;
 /// A guess, for `refine` and the servers of one model.
-const MODEL_SECONDS: u64 = 300;
+const MODEL_SECONDS: u64 = 400;
 
 /// Whether an earlier run, for any model, has built this stock llama.cpp.
 #[derive(Clone, Copy)]
@@ -63,9 +65,10 @@ pub fn check_disk(folder: &Path, bytes: u64, flag: &str) -> Result<()> {
 
 /// The sweep and the stock build share the cores.
 pub fn expected_time(sweep: Duration, stock: StockBuild, models: usize, jobs: usize) -> Duration {
-    let core_seconds = match stock {
-        StockBuild::Cached => PATCHED_CORE_SECONDS,
-        StockBuild::ToDo => STOCK_CORE_SECONDS + PATCHED_CORE_SECONDS,
+    let of_stock = match stock {
+        StockBuild::Cached => 0,
+        StockBuild::ToDo => STOCK_CORE_SECONDS,
     };
+    let core_seconds = of_stock + PATCHED_BUILDS * PATCHED_CORE_SECONDS;
     sweep + Duration::from_secs(core_seconds / jobs as u64 + MODEL_SECONDS * models as u64)
 }

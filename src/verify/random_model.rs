@@ -4,7 +4,6 @@ use std::io::{BufWriter, Write};
 use std::rc::Rc;
 
 use anyhow::Result;
-use byteorder::{LE, WriteBytesExt};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
@@ -12,6 +11,8 @@ use super::blueprint::{Blueprint, Fill, Tensor, Value, WEIGHT_RANGE};
 use super::programs::Programs;
 use super::weights::Weights;
 use crate::upstream::TypeInfo;
+use crate::workload::gguf;
+use crate::workload::new_header::{NewKey, new_header, text_bytes};
 
 /// The tree's quantizers are slow, so matrices are drawn from the blocks of this many weights.
 const SAMPLE_WEIGHTS: u64 = 1 << 18;
@@ -87,23 +88,18 @@ pub struct RandomModel<'a> {
     contents: Vec<Content>,
 }
 
-fn write_text(out: &mut Vec<u8>, text: &str) -> std::io::Result<()> {
-    out.write_u64::<LE>(text.len() as u64)?;
-    out.write_all(text.as_bytes())
-}
-
-/// The kinds are GGUF's: 4 is u32, 5 i32, 6 f32, 8 a string and 9 an array.
-fn write_value(out: &mut Vec<u8>, value: &Value) -> std::io::Result<()> {
-    match value {
-        Value::Number(number) => out.write_u32::<LE>(4).and_then(|()| out.write_u32::<LE>(*number)),
-        Value::Float(number) => out.write_u32::<LE>(6).and_then(|()| out.write_f32::<LE>(*number)),
-        Value::Text(text) => out.write_u32::<LE>(8).and_then(|()| write_text(out, text)),
+/// The kinds are GGUF's: 4 is u32, 5 i32 and 6 f32.
+fn new_key<'k>(name: &'k str, value: &Value) -> NewKey<'k> {
+    let (kind, value) = match value {
+        Value::Number(number) => (4, number.to_le_bytes().into()),
+        Value::Float(number) => (6, number.to_le_bytes().into()),
+        Value::Text(text) => (gguf::STRING, text_bytes(text)),
         Value::Numbers(numbers) => {
-            [9, 5].into_iter().try_for_each(|kind| out.write_u32::<LE>(kind))?;
-            out.write_u64::<LE>(numbers.len() as u64)?;
-            numbers.iter().try_for_each(|number| out.write_u32::<LE>(*number))
+            let head = 5u32.to_le_bytes().into_iter().chain((numbers.len() as u64).to_le_bytes());
+            (gguf::ARRAY, head.chain(numbers.iter().flat_map(|number| number.to_le_bytes())).collect())
         }
-    }
+    };
+    NewKey { name, kind, value }
 }
 
 impl<'a> RandomModel<'a> {
@@ -132,9 +128,7 @@ impl<'a> RandomModel<'a> {
     pub fn write(&self, file: impl Write) -> std::io::Result<()> {
         let padding = |bytes: u64| vec![0; (bytes.next_multiple_of(ALIGNMENT) - bytes) as usize];
         let (mut out, mut random) = (BufWriter::with_capacity(4 << 20, file), Pcg64Mcg::seed_from_u64(2));
-        let header = self.header()?;
-        out.write_all(&header)?;
-        out.write_all(&padding(header.len() as u64))?;
+        out.write_all(&self.header()?)?;
         for (tensor, content) in self.blueprint.tensors.iter().zip(&self.contents) {
             content.write(content.bytes(tensor) as usize, &mut random, &mut out)?;
             out.write_all(&padding(content.bytes(tensor)))?;
@@ -143,22 +137,13 @@ impl<'a> RandomModel<'a> {
     }
 
     fn header(&self) -> std::io::Result<Vec<u8>> {
-        let Blueprint { keys, tensors, .. } = self.blueprint;
-        let (mut header, mut offset) = (b"GGUF\x03\0\0\0".to_vec(), 0);
-        header.write_u64::<LE>(tensors.len() as u64)?;
-        header.write_u64::<LE>(keys.len() as u64)?;
-        for (key, value) in keys {
-            write_text(&mut header, key)?;
-            write_value(&mut header, value)?;
-        }
-        for (tensor, content) in tensors.iter().zip(&self.contents) {
-            write_text(&mut header, &tensor.name)?;
-            header.write_u32::<LE>(tensor.dimensions.len() as u32)?;
-            tensor.dimensions.iter().try_for_each(|length| header.write_u64::<LE>((*length).into()))?;
-            header.write_u32::<LE>(content.type_id())?;
-            header.write_u64::<LE>(offset)?;
+        let keys = Vec::from_iter(self.blueprint.keys.iter().map(|(name, value)| new_key(name, value)));
+        let (mut tensors, mut offset) = (Vec::new(), 0);
+        for (tensor, content) in self.blueprint.tensors.iter().zip(&self.contents) {
+            let dimensions = tensor.dimensions.iter().copied().map(u64::from).collect();
+            tensors.push(gguf::Tensor { name: tensor.name.clone(), dimensions, type_id: content.type_id(), offset });
             offset += content.bytes(tensor).next_multiple_of(ALIGNMENT);
         }
-        Ok(header)
+        new_header(&keys, &tensors, ALIGNMENT)
     }
 }

@@ -5,12 +5,13 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
-use byteorder::{LE, ReadBytesExt, WriteBytesExt};
+use anyhow::Result;
+use byteorder::{LE, ReadBytesExt};
 use itertools::Itertools;
 
 use super::gguf::{ARRAY, Header, Key, STRING, Tensor};
 use super::matrices;
+use super::new_header::{NewKey, new_header};
 
 /// These follow the architecture's name. The layers that predict further tokens come last, and are never kept.
 const LAYERS: &str = "block_count";
@@ -37,11 +38,6 @@ fn open_at(path: &Path, bytes: &Range<u64>) -> Result<impl Read + use<>> {
     let mut file = File::open(path)?;
     file.seek(SeekFrom::Start(bytes.start))?;
     Ok(file.take(bytes.end - bytes.start))
-}
-
-fn write_text(out: &mut Vec<u8>, text: &str) -> std::io::Result<()> {
-    out.write_u64::<LE>(text.len() as u64)?;
-    out.write_all(text.as_bytes())
 }
 
 impl FirstLayers {
@@ -89,25 +85,15 @@ impl FirstLayers {
     /// Up to the first weights.
     fn new_header(&self) -> Result<Vec<u8>> {
         let is_kept = |key: &&Key| !key.name.starts_with("split.") && self.own_name(key) != Some(PREDICTING_LAYERS);
-        let keys = self.header.keys.iter().filter(is_kept).collect_vec();
-        let (mut out, mut offset) = (b"GGUF\x03\0\0\0".to_vec(), 0);
-        out.write_u64::<LE>(self.weights.len() as u64)?;
-        out.write_u64::<LE>(keys.len() as u64)?;
-        for key in keys {
-            write_text(&mut out, &key.name)?;
-            out.write_u32::<LE>(key.kind)?;
-            out.write_all(&self.new_value(key).with_context(|| format!("cannot shorten {}", key.name))?)?;
+        let (mut keys, mut tensors, mut offset) = (Vec::new(), Vec::new(), 0);
+        for key in self.header.keys.iter().filter(is_kept) {
+            keys.push(NewKey { name: &key.name, kind: key.kind, value: self.new_value(key)? });
         }
-        for weights @ Weights { tensor, .. } in &self.weights {
-            write_text(&mut out, &tensor.name)?;
-            out.write_u32::<LE>(tensor.dimensions.len() as u32)?;
-            tensor.dimensions.iter().try_for_each(|length| out.write_u64::<LE>(*length))?;
-            out.write_u32::<LE>(tensor.type_id)?;
-            out.write_u64::<LE>(offset)?;
+        for weights in &self.weights {
+            tensors.push(Tensor { offset, ..weights.tensor.clone() });
             offset += self.room_of(weights);
         }
-        out.resize((out.len() as u64).next_multiple_of(self.header.alignment()) as usize, 0);
-        Ok(out)
+        Ok(new_header(&keys, &tensors, self.header.alignment())?)
     }
 
     /// What follows the architecture's name.

@@ -19,8 +19,8 @@ const MAX_STRINGS: u64 = 1 << 24;
 /// The keys whose text is kept. They say what kind of file this is.
 const TEXT_KEYS: [&str; 2] = ["general.type", "general.architecture"];
 
-pub(super) const STRING: u32 = 8;
-pub(super) const ARRAY: u32 = 9;
+pub const STRING: u32 = 8;
+pub const ARRAY: u32 = 9;
 
 #[derive(Clone, Debug)]
 pub struct Tensor {

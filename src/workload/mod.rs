@@ -12,6 +12,7 @@ pub mod llama_sources;
 pub mod matrices;
 pub mod mix;
 pub mod model_file;
+pub mod new_header;
 pub mod shape;
 pub mod spec;
 pub mod type_names;

@@ -117,11 +117,12 @@ impl Table {
                 }));
             } else if let Some(statement) = statement {
                 let later = of_type().find(|entry| (!entry.fallback, entry.j) > (!edit.fallback, edit.j));
-                let ends_type = edits.get(index + 1).is_none_or(|next| next.ty != edit.ty);
+                // A table that starts empty has too few rows of each type to set them apart.
+                let ends_group = !self.entries.is_empty() && edits.get(index + 1).is_none_or(|next| next.ty != edit.ty);
                 let (at, gap) = match (later, of_type().next_back()) {
                     (Some(entry), _) => (self.whole_line(&entry.span).start, ""),
                     (None, Some(last)) => (self.whole_line(&last.span).end, ""),
-                    (None, None) => (self.indent_start(self.end), if ends_type { "\n" } else { "" }),
+                    (None, None) => (self.indent_start(self.end), if ends_group { "\n" } else { "" }),
                 };
                 splices.push((at..at, in_line_endings_of(&self.text, &format!("    {statement}\n{gap}"))));
             }
