@@ -16,6 +16,7 @@ mod served;
 mod server;
 mod settings;
 mod tuning;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;

@@ -7,9 +7,10 @@ use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 
 use super::choose::{Chosen, choose};
-use super::rounds::{self, Build, Contest, Fault, Setup, Timer};
+use super::rounds::{Build, Contest, Setup, Timer};
 use super::server::Failed;
 use super::settings::{OurSettings, Screening, Setting};
+use super::verdict::{self, Fault};
 use crate::domain::Patch;
 use crate::journal::verification::{Test, Verification};
 use crate::note;
@@ -63,7 +64,7 @@ fn fault_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<Fault>> {
 
 impl Checked {
     fn is_faster(&self) -> bool {
-        self.verifications.iter().flat_map(|one| &one.tests).any(rounds::is_faster)
+        self.verifications.iter().flat_map(|one| &one.tests).any(verdict::is_faster)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Times one model's server in rounds, until a loss is shown or ruled out. Each round starts every server anew.
+//! Times one model's server in rounds. Each round starts every server anew.
 
 use std::path::PathBuf;
 
@@ -7,22 +7,14 @@ use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{self, Job, Work};
-use super::line::ServerLine;
 use super::served::Served;
 use super::server::{Failed, Layout, Server};
 use super::settings::OurSettings;
 use crate::digest::digest;
 use crate::domain::QuantType;
-use crate::domain::stats::{Verdict, gain_of, t95};
-use crate::emit::tokens::gain;
-use crate::journal::verification::{Deep, NEARLY_PERCENT, SLOWER_THAN, Test};
+use crate::journal::verification::{Deep, Test};
 use crate::verify::Programs;
 use crate::{files, note};
-
-/// So many times the least number of rounds are taken at most. To give up costs more: a build and rounds for each patch.
-const PATIENCE: usize = 8;
-/// A loss, or too much noise, counts from so many times the least rounds on. Of many tests with few, one would show it.
-const FIRST_VERDICT: usize = 2;
 
 #[derive(Clone)]
 pub struct Build {
@@ -60,63 +52,11 @@ pub struct Timer<'a> {
 
 /// Rounds in which servers take turns. A sample counts in no other, since the machine drifts.
 pub struct Contest<'a> {
-    timer: &'a Timer<'a>,
+    pub timer: &'a Timer<'a>,
     /// What the user is told that one of its rounds is.
     stage: &'static str,
     /// Of the setup that it is held for.
     key: String,
-}
-
-/// What speaks against a setup.
-#[derive(Clone)]
-pub struct Fault {
-    pub words: String,
-    /// The times vary so much that a harmless change would stay in doubt too.
-    pub is_noise: bool,
-}
-
-/// Of one job, after some rounds.
-enum Standing {
-    Passes,
-    InDoubt,
-    Fails(Fault),
-}
-
-impl From<String> for Fault {
-    fn from(words: String) -> Fault {
-        Fault { words, is_noise: false }
-    }
-}
-
-impl Setup<'_> {
-    /// Whether `job` can run otherwise than with `before`.
-    fn changes(&self, before: &Setup, job: Job, line: &ServerLine) -> bool {
-        let mut new = self.settings.0.symmetric_difference(&before.settings.0);
-        self.build.stamp != before.build.stamp || new.any(|setting| setting.reaches(job, self.settings.ubatch(line)))
-    }
-}
-
-fn is_slower(test: &Test) -> bool {
-    test.estimate().high.exp() < SLOWER_THAN
-}
-
-fn is_past_nearly(gain: f64) -> bool {
-    gain < gain_of(-f64::from(NEARLY_PERCENT))
-}
-
-fn may_be_slower(test: &Test) -> bool {
-    is_past_nearly(test.estimate().low)
-}
-
-/// Whether the interval of so many `rounds` would still be too wide for its gain, or for none.
-fn is_too_noisy(test: &Test, rounds: usize) -> bool {
-    let (estimate, taken, rounds) = (test.estimate(), test.stock.len() as f64, rounds as f64);
-    let narrowed_by = t95(taken - 1.0) / t95(rounds - 1.0) * (rounds / taken).sqrt();
-    is_past_nearly(estimate.gain.max(0.0) - (estimate.gain - estimate.low) / narrowed_by)
-}
-
-pub fn is_faster(test: &Test) -> bool {
-    Verdict::of(test.estimate()) == Verdict::Faster
 }
 
 impl Timer<'_> {
@@ -186,7 +126,7 @@ impl Contest<'_> {
     }
 
     /// The order turns round each time, so that drift hits all alike.
-    fn take_turns(&self, setups: &[&Setup], jobs: &[Job], round: usize) -> Result<()> {
+    pub fn take_turns(&self, setups: &[&Setup], jobs: &[Job], round: usize) -> Result<()> {
         let mut order = setups.to_vec();
         if round.is_multiple_of(2) {
             order.reverse();
@@ -198,64 +138,13 @@ impl Contest<'_> {
         (1..=self.timer.least_rounds).try_for_each(|round| self.take_turns(setups, &self.timer.jobs, round))
     }
 
-    /// What speaks against the last of `setups`, which lead to it step by step from the line as it is given.
-    ///
-    /// It must be shown not to lose against the first. Nor may a step be shown to lose, though another makes up for that.
-    /// After the least rounds, only the jobs that are in doubt go on.
-    pub fn fault(&self, setups: &[&Setup]) -> Result<Option<Fault>> {
-        self.take_first_rounds(setups)?;
-        let mut round = self.timer.least_rounds;
-        loop {
-            let mut in_doubt = Vec::new();
-            for &job in &self.timer.jobs {
-                match self.standing(setups, job)? {
-                    Standing::Passes => {}
-                    Standing::InDoubt => in_doubt.push(job),
-                    Standing::Fails(fault) => return Ok(Some(fault)),
-                }
-            }
-            if in_doubt.is_empty() {
-                return Ok(None);
-            }
-            round += 1;
-            self.take_turns(setups, &in_doubt, round)?;
-        }
-    }
-
-    fn standing(&self, setups: &[&Setup], job: Job) -> Result<Standing> {
-        let if_changed = |(before, after): (&&Setup, &&Setup)| {
-            after.changes(before, job, &self.timer.served.line).then(|| self.test(before, after, job))
-        };
-        let Some(whole) = setups.first().zip(setups.last()).and_then(if_changed).transpose()? else {
-            return Ok(Standing::Passes);
-        };
-        let steps: Vec<Test> = setups.iter().tuple_windows().filter_map(if_changed).try_collect()?;
-        let slower = steps.iter().chain([&whole]).find(|test| is_slower(test));
-        if slower.is_none() && !may_be_slower(&whole) {
-            return Ok(Standing::Passes);
-        }
-
-        let (rounds, most) = (whole.stock.len(), PATIENCE * self.timer.least_rounds);
-        let result = |test: &Test| format!("at {}: {}", test.name(), gain(test));
-        Ok(match slower {
-            _ if rounds < FIRST_VERDICT * self.timer.least_rounds => Standing::InDoubt,
-            Some(test) => Standing::Fails(format!("it is slower {}", result(test)).into()),
-            None if is_too_noisy(&whole, most) => Standing::Fails(Fault {
-                words: format!("the times vary too much to rule out a loss {}", result(&whole)),
-                is_noise: true,
-            }),
-            None if rounds < most => Standing::InDoubt,
-            None => Standing::Fails(format!("{rounds} rounds rule out no loss {}", result(&whole)).into()),
-        })
-    }
-
     /// One for each job.
     pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
         self.timer.jobs.iter().map(|job| self.test(before, after, *job)).collect()
     }
 
     /// From the rounds that both have had.
-    fn test(&self, before: &Setup, after: &Setup, job: Job) -> Result<Test> {
+    pub fn test(&self, before: &Setup, after: &Setup, job: Job) -> Result<Test> {
         let (stock, patched) = self.speeds(before, job)?.into_iter().zip(self.speeds(after, job)?).unzip();
         let (ubatch, tokens, slots) = match job.work {
             Work::Prompt { tokens } => (Some(tokens.min(after.settings.ubatch(&self.timer.served.line))), tokens, 1),
