@@ -152,7 +152,7 @@ impl Verification {
 
     /// What speaks against the patches, in plain words.
     pub fn faults(&self) -> Vec<String> {
-        let slower = self.tests.iter().filter(|test| test.estimate().high.exp() < SLOWER_THAN);
+        let slower = self.tests.iter().filter(|test| test.is_slower());
         let slower = slower.map(|test| format!("it is slower at {test}: {:.2}x", test.estimate().gain.exp()));
         let failing = self.backend_ops.iter().filter(|ops| ops.passed < ops.total).map(|ops| {
             let example = ops.failed.first().map_or(String::new(), |test| format!(", such as {test}"));
@@ -176,6 +176,11 @@ impl Test {
     pub fn estimate(&self) -> Estimate {
         let gain = |(stock, patched): (&f32, &f32)| f64::from(patched / stock).ln();
         stats::student(&self.stock.iter().zip(&self.patched).map(gain).collect::<Vec<_>>())
+    }
+
+    /// By its whole interval.
+    pub fn is_slower(&self) -> bool {
+        self.estimate().high.exp() < SLOWER_THAN
     }
 
     /// The geometric means of stock and patched.

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
+use super::verdict::Fault;
+
 pub struct Chosen<Change, Trial> {
     /// The trial of those that are kept. `None` if there is none.
     pub kept: Option<Trial>,
@@ -12,16 +14,22 @@ pub struct Chosen<Change, Trial> {
 }
 
 /// Tries all changes together, which is one trial. Only if that has a fault are they added one by one, to find those that
-/// bring it. `try_with` gives a trial, or its fault.
+/// bring it; noise would leave each in doubt, and so leaves all out. `try_with` gives a trial, or its fault.
 pub fn choose<Change: Copy + Ord, Trial>(
     changes: &BTreeSet<Change>,
-    try_with: impl Fn(&BTreeSet<Change>) -> Result<Result<Trial, String>>,
+    try_with: impl Fn(&BTreeSet<Change>) -> Result<Result<Trial, Fault>>,
 ) -> Result<Chosen<Change, Trial>> {
     let mut chosen = Chosen { kept: None, left_out: BTreeMap::new() };
     if changes.len() > 1 {
-        chosen.kept = try_with(changes)?.ok();
-        if chosen.kept.is_some() {
-            return Ok(chosen);
+        match try_with(changes)? {
+            Ok(trial) => return Ok(Chosen { kept: Some(trial), ..chosen }),
+            Err(Fault { words, is_noise: true }) => {
+                return Ok(Chosen {
+                    left_out: changes.iter().map(|change| (*change, words.clone())).collect(),
+                    ..chosen
+                });
+            }
+            Err(_) => {}
         }
     }
     let mut sound = BTreeSet::new();
@@ -29,7 +37,7 @@ pub fn choose<Change: Copy + Ord, Trial>(
         let with_it = sound.iter().copied().chain([change]).collect();
         match try_with(&with_it)? {
             Ok(trial) => (sound, chosen.kept) = (with_it, Some(trial)),
-            Err(fault) => _ = chosen.left_out.insert(change, fault),
+            Err(fault) => _ = chosen.left_out.insert(change, fault.words),
         }
     }
     Ok(chosen)

@@ -90,7 +90,7 @@ impl Owner<'_> {
         let on_stock = |(timer, proposed): (&Timer, &OurSettings)| self.choose_settings(timer, proposed);
         let chosen: Vec<_> = self.timers.iter().zip(&proposed).map(on_stock).try_collect()?;
         let settings = chosen.iter().map(|one| one.kept.clone().unwrap_or_default()).collect_vec();
-        let Chosen { kept, left_out } = self.choose_patches(patches, &settings)?;
+        let Chosen { kept, left_out } = choose(patches, |patches| self.try_patches(patches, &settings))?;
         self.decided(Chosen { kept: kept.filter(Checked::is_faster), left_out }, chosen)
     }
 
@@ -144,17 +144,10 @@ impl Owner<'_> {
             let settings = OurSettings(some.clone());
             note(&format!("trying {} on stock", some.iter().join(" ")));
             let [given, ours, _] = self.setups(&settings, self.stock);
-            Ok(fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?.map_or(Ok(settings), |fault| Err(fault.words)))
+            let fault = fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?;
+            // Each is worth a try of its own, since it may not reach the noisy job.
+            Ok(fault.map_or(Ok(settings), |fault| Err(Fault { is_noise: false, ..fault })))
         })
-    }
-
-    /// Noise would leave each patch in doubt, after a build of its own.
-    fn choose_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Chosen<Patch, Checked>> {
-        let together = (!patches.is_empty()).then(|| self.try_patches(patches, settings)).transpose()?;
-        if let Some(Err(Fault { words, is_noise: true })) = together {
-            return Ok(Chosen { kept: None, left_out: patches.iter().map(|patch| (*patch, words.clone())).collect() });
-        }
-        choose(patches, |patches| Ok(self.try_patches(patches, settings)?.map_err(|fault| fault.words)))
     }
 
     /// Each verification gets the tests of its model.

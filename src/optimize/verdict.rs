@@ -8,7 +8,7 @@ use super::line::ServerLine;
 use super::rounds::{Contest, Setup};
 use crate::domain::stats::{Verdict, gain_of, t95};
 use crate::emit::tokens::gain;
-use crate::journal::verification::{NEARLY_PERCENT, SLOWER_THAN, Test};
+use crate::journal::verification::{NEARLY_PERCENT, Test};
 
 /// So many times the least number of rounds are taken at most. To give up costs more: a build and rounds for each patch.
 const PATIENCE: usize = 8;
@@ -42,10 +42,6 @@ impl Setup<'_> {
         let mut new = self.settings.0.symmetric_difference(&before.settings.0);
         self.build.stamp != before.build.stamp || new.any(|setting| setting.reaches(job, self.settings.ubatch(line)))
     }
-}
-
-fn is_slower(test: &Test) -> bool {
-    test.estimate().high.exp() < SLOWER_THAN
 }
 
 fn is_past_nearly(gain: f64) -> bool {
@@ -100,7 +96,7 @@ impl Contest<'_> {
             return Ok(Finding::Passes);
         };
         let of_neighbours: Vec<Test> = setups.iter().tuple_windows().filter_map(if_changed).try_collect()?;
-        let slower = of_neighbours.iter().chain([&whole]).find(|test| is_slower(test));
+        let slower = of_neighbours.iter().chain([&whole]).find(|test| test.is_slower());
         if slower.is_none() && !may_be_slower(&whole) {
             return Ok(Finding::Passes);
         }

@@ -65,6 +65,6 @@ fn is_draft(header: &Header) -> bool {
 
 /// A model's multi-token prediction (MTP) layers may come in a file of their own, under the model's architecture.
 fn has_only_mtp_layers(header: &Header) -> bool {
-    let Some(first) = header.first_of_last_layers("nextn_predict_layers") else { return false };
+    let Some(first) = header.first_of_last_layers(super::gguf::PREDICTING_LAYERS) else { return false };
     header.tensors.iter().filter_map(|tensor| tensor.layer()).all(|layer| layer >= first)
 }

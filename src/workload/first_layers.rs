@@ -9,13 +9,10 @@ use anyhow::Result;
 use byteorder::{LE, ReadBytesExt};
 use itertools::Itertools;
 
-use super::gguf::{ARRAY, Header, Key, STRING, Tensor};
+use super::gguf::{ARRAY, Header, Key, LAYERS, PREDICTING_LAYERS, STRING, Tensor};
 use super::matrices;
 use super::new_header::{NewKey, new_header};
 
-/// These follow the architecture's name. The layers that predict further tokens come last, and are never kept.
-const LAYERS: &str = "block_count";
-const PREDICTING_LAYERS: &str = "nextn_predict_layers";
 /// An array starts with the kind and the count of its items.
 const ARRAY_HEAD_BYTES: usize = 12;
 
@@ -41,7 +38,7 @@ fn open_at(path: &Path, bytes: &Range<u64>) -> Result<impl Read + use<>> {
 }
 
 impl FirstLayers {
-    /// `None` unless the model has more than so many.
+    /// `None` unless the model has more than so many, beside those that predict further tokens.
     pub fn of(source: &Path, layers: u64) -> Result<Option<FirstLayers>> {
         let (header, mut weights) = (Header::read(source)?, Vec::new());
         if header.first_of_last_layers(PREDICTING_LAYERS).or(header.model_number(LAYERS)) <= Some(layers) {

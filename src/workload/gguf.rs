@@ -19,6 +19,10 @@ const MAX_STRINGS: u64 = 1 << 24;
 /// The keys whose text is kept. They say what kind of file this is.
 const TEXT_KEYS: [&str; 2] = ["general.type", "general.architecture"];
 
+/// These keys follow the architecture's name. The layers that predict further tokens come last.
+pub const LAYERS: &str = "block_count";
+pub const PREDICTING_LAYERS: &str = "nextn_predict_layers";
+
 pub const STRING: u32 = 8;
 pub const ARRAY: u32 = 9;
 
@@ -42,7 +46,7 @@ pub struct Key {
 
 #[derive(Debug, Default)]
 pub struct Header {
-    /// Those of one file, and none after [`Header::extend`].
+    /// Those of one file: [`Header::extend`] adds none.
     pub keys: Vec<Key>,
     /// The keys with integer values; for an array of integers, its largest.
     pub numbers: BTreeMap<String, u64>,
@@ -109,7 +113,7 @@ impl Header {
     /// Where the last layers begin, whose number is the value of the key `<architecture>.name`.
     pub fn first_of_last_layers(&self, name: &str) -> Option<u64> {
         let layers = self.model_number(name).filter(|layers| *layers > 0)?;
-        self.model_number("block_count")?.checked_sub(layers)
+        self.model_number(LAYERS)?.checked_sub(layers)
     }
 
     /// The value of the key `<architecture>.name`.

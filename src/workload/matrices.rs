@@ -112,7 +112,7 @@ pub fn read(path: &Path, name: Option<&str>, tree: &Tree) -> Result<Matrices> {
         tree,
         table: TensorTable::read(tree)?,
         // A file that has no other layers runs them all.
-        first_mtp_layer: header.first_of_last_layers("nextn_predict_layers").filter(|first| *first > 0),
+        first_mtp_layer: header.first_of_last_layers(super::gguf::PREDICTING_LAYERS).filter(|first| *first > 0),
         first_sharing_layer: header.first_of_last_layers("attention.shared_kv_layers"),
     };
     let (mut shapes, mut skipped) = (BTreeMap::<&str, Shape>::new(), BTreeMap::<Skipped, Vec<&str>>::new());
