@@ -1,19 +1,15 @@
 //! What a patch's lines cost, in the unit of the fit: the weighted time that the commonest type takes under stock.
 
-use crate::domain::{Condition, RowTable};
+use crate::domain::Condition;
 use crate::levers::{MOST_NAMED_TYPES, RuleForm};
 
 /// What each must save to be worth a maintainer's reading.
 const RULE: f64 = 0.004;
 const CONDITION: f64 = 0.001;
 pub const TYPE_NAME: f64 = 0.0002;
+pub const ROW: f64 = 0.001;
 /// A table of our own brings new files, about a hundred lines.
 pub const OWN_TABLE: f64 = 0.005;
-
-/// The same for a row. One of our own tables is also a kernel or more in every build for this GPU.
-pub fn of_row(table: RowTable) -> f64 {
-    if table == RowTable::Shared { 0.0005 } else { 0.001 }
-}
 
 /// Of two rows that time alike, this makes the one with the lower occupancy win in every run.
 pub const OCCUPANCY_STEP: f64 = 0.00005;

@@ -65,7 +65,7 @@ impl<'a> SetOptions<'a> {
         let rows = self.current(tuning);
         let of_setting =
             |j: u32| rows.get(&j).map_or(0.0, |setting| price::OCCUPANCY_STEP * f64::from(setting.occupancy));
-        changed_widths(&self.stock, rows).map(|j| price::of_row(self.rows.set.table) + of_setting(j)).sum()
+        changed_widths(&self.stock, rows).map(|j| price::ROW + of_setting(j)).sum()
     }
 
     pub fn current<'t>(&'t self, tuning: &'t TypeTuning) -> &'t Rows {
