@@ -149,8 +149,23 @@ fn decide(cards: &[Card], known: &[Vec<Known>], policy: &Policy) -> Vec<Decision
     decisions
 }
 
+/// The decisions for one run's samples, tree and policy, by the first card of each group. A fit of all types takes many
+/// seconds, and what is measured after the sweep cannot change it.
+#[derive(Default)]
+pub struct Decided(BTreeMap<usize, Vec<Decision>>);
+
 /// Decides under `asked`. A lever whose anchors the tree lacks is left out, and the rest decided without it.
 pub fn conclude<'a>(run: &'a Run, basis: &'a Basis, asked: &Policy) -> Result<Conclusion<'a>> {
+    conclude_from(run, basis, asked, &mut Decided::default())
+}
+
+/// The same, but it makes only the decisions that `decided` lacks, and adds them to it.
+pub fn conclude_from<'a>(
+    run: &'a Run,
+    basis: &'a Basis,
+    asked: &Policy,
+    decided: &mut Decided,
+) -> Result<Conclusion<'a>> {
     let groups = basis.groups(run, asked.scope);
     let mut generations = Vec::new();
     for cards in &groups {
@@ -160,7 +175,8 @@ pub fn conclude<'a>(run: &'a Run, basis: &'a Basis, asked: &Policy) -> Result<Co
             allowed.levers.retain(|lever| swept.contains(lever));
         }
         let name = (groups.len() > 1).then(|| cards[0].target.arch.generation());
-        generations.push(Findings { asked: asked.clone(), name, ..findings(run, cards, &basis.stock, allowed)? });
+        let found = findings(run, cards, &basis.stock, allowed, decided)?;
+        generations.push(Findings { asked: asked.clone(), name, ..found });
     }
     let patches = match &generations[..] {
         [only] => only.patches.clone(),
@@ -189,7 +205,13 @@ pub fn with_refined(
 }
 
 /// The one decision that `cards` of the run `whole` share.
-fn findings<'a>(whole: &'a Run, cards: &[Card<'a>], stock: &'a Stock, mut allowed: Policy) -> Result<Findings<'a>> {
+fn findings<'a>(
+    whole: &'a Run,
+    cards: &[Card<'a>],
+    stock: &'a Stock,
+    mut allowed: Policy,
+    decided: &mut Decided,
+) -> Result<Findings<'a>> {
     let (tree, first) = (&stock.bare, cards[0].target);
     // Generations that share a table have nothing else in common: the other patches name one generation.
     if !cards.iter().map(|card| card.target.arch.generation()).all_equal() {
@@ -204,9 +226,9 @@ fn findings<'a>(whole: &'a Run, cards: &[Card<'a>], stock: &'a Stock, mut allowe
     let done = done_types(cards)?;
     let known: Vec<Vec<Known>> = cards.iter().map(|card| known(card.run, &done)).try_collect()?;
     // All types are decided even if only some are written, so that those get the rules that were audited.
-    let decisions = decide(cards, &known, &policy);
+    let decisions = &*decided.0.entry(cards[0].index).or_insert_with(|| decide(cards, &known, &policy));
     let mut tuning: Tuning = first.standing.clone();
-    let written = done.iter().zip(&decisions).filter(|(ty, _)| policy.writes(**ty));
+    let written = done.iter().zip(decisions).filter(|(ty, _)| policy.writes(**ty));
     tuning.extend(written.map(|(ty, decision)| (*ty, decision.tuning.clone())));
     let patches = stock.patches(&[Patcher { tree, target: first, tuning: &tuning, scope: policy.scope }])?;
     let is_own = |arch: Arch| cards.iter().any(|card| card.target.arch.generation() == arch.generation());

@@ -1,11 +1,12 @@
 //! A run folder as it is. Its patches may be those of another release, or edited, and are taken as they are.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::conclude::{Basis, conclude, with_refined};
+use super::conclude::{Basis, Decided, conclude, conclude_from, with_refined};
 use crate::domain::{Patch, Policy};
 use crate::emit::{self, Conclusion, Earlier, Outputs, PatchSet};
 use crate::journal::refinement::Refinement;
@@ -23,6 +24,7 @@ pub struct Opened {
     pub patches: BTreeMap<Patch, String>,
     /// What they were decided under.
     pub policy: Policy,
+    decided: RefCell<Decided>,
 }
 
 impl Opened {
@@ -35,12 +37,14 @@ impl Opened {
         let run = run.with_context(empty)?;
         let policy = policy_of(folder, &run)?;
         emit::amend::check_report(folder)?;
-        Ok(Opened { folder: folder.to_owned(), journal, is_appending: false, run, patches, policy })
+        let decided = RefCell::default();
+        Ok(Opened { folder: folder.to_owned(), journal, is_appending: false, run, patches, policy, decided })
     }
 
-    /// Today's decision, if it comes to the folder's patches.
+    /// Today's decision, if it comes to the folder's patches. `basis` is of the tree that the run measured.
     pub fn conclusion<'a>(&'a self, basis: &'a Basis) -> Option<Conclusion<'a>> {
-        conclude(&self.run, basis, &self.policy).ok().filter(|conclusion| conclusion.patches == self.patches)
+        let conclusion = conclude_from(&self.run, basis, &self.policy, &mut self.decided.borrow_mut());
+        conclusion.ok().filter(|conclusion| conclusion.patches == self.patches)
     }
 
     /// Adds a record to the journal alone.
