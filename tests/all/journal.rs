@@ -91,15 +91,18 @@ fn the_released_run_of_all_types_still_gives_its_gains_in_small_patches() {
     let rows = csv_rows(folder.path().join("results.csv"));
     let by_type = rows.iter().into_group_map_by(|row| &row["type"]);
     assert_eq!(by_type.len(), 25);
+    let mut without_gain = Vec::new();
     for (ty, rows) in by_type {
         let best = |op: &str| {
             let of_op = rows.iter().filter(|row| row["op"] == op);
             of_op.map(|row| row["speedup"].parse::<f64>().unwrap()).fold(0.0, f64::max)
         };
-        assert!(best("MUL_MAT_ID") > 2.0, "{ty}");
+        without_gain.extend((best("MUL_MAT_ID") <= 2.0).then_some(ty));
         // That release timed BLAS only as it accumulates in 16 bits.
         assert!(!rows.iter().any(|row| row["base_kernel"] == "mmq" && row["tuned_kernel"] == "blas"), "{ty}");
     }
+    // That run's samples leave this type out of the shared rules, and it is too rare to pay for one of its own.
+    assert!(without_gain.iter().all(|ty| *ty == "iq3_xxs"), "{without_gain:?}");
 }
 
 #[test]

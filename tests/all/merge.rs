@@ -45,7 +45,7 @@ fn all_shards_merge_into_the_whole_run_and_a_missing_or_repeated_one_is_named() 
 #[test]
 fn a_card_like_the_first_keeps_its_changes_and_one_that_they_harm_vetoes_them() {
     let folder = scratch();
-    tool_in(&folder, "sweep --replay --types q4_K,q6_K --out first").ok();
+    tool_in(&folder, "sweep --replay --types q4_K,q8_0 --out first").ok();
     let of_first = |name: &str| read(folder.path().join("first").join(name));
     let first = of_first("run.jsonl");
     let other = |name: &str, blas_takes: u64| {
