@@ -120,7 +120,9 @@ fn real_runs_have_small_patches_and_report_their_unseen_shapes_and_what_those_na
         crate::support::patches::assert_is_small(&patch.file_name(), &text);
     }
     let report = read(MEASURED_DENSE.join("report.md"));
-    has(&report, &["**Checks.**", "39 points that they change were drawn", "4 of 40 points of earlier draws lost"]);
+    has(&report, &["**Checks.**", "19 points that they change were drawn", "4 of 60 points of earlier draws lost"]);
+    // The run drew q4_K's last points under rows that the fit does not take, so they vouch for nothing.
+    has(&report, &["None were drawn for these rules of q4_K", "An audit of all patches together, for q4_K"]);
     assert!(!report.contains("The best rules for these types together lack"));
 }
 
