@@ -88,6 +88,11 @@ pub fn text(text: &str) -> String {
     ANY_HOME.replace_all(&without_ssh_login(&restorable(text)), "${before}/home/SOMEONE").into_owned()
 }
 
+/// A program's complaint, in which a file's name says enough.
+pub fn without_folders(complaint: &str) -> String {
+    regex(r#"[^\s"]*/"#).replace_all(&text(complaint), "").into_owned()
+}
+
 pub fn words(words: impl IntoIterator<Item = String>) -> Vec<String> {
     words.into_iter().map(|word| text(&word)).collect()
 }
@@ -97,6 +102,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_complaint_keeps_the_names_of_its_files_and_its_quotes() {
+        let of_nvcc = r#"/tmp/a/fattn.cuh(7): error: oops; 1 error detected in the compilation of "/tmp/a/unit.cu"."#;
+        let expected = r#"fattn.cuh(7): error: oops; 1 error detected in the compilation of "unit.cu"."#;
+        assert_eq!(without_folders(of_nvcc), expected);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig {

@@ -137,8 +137,7 @@ impl<'a> Libraries<'a> {
             match self.compile(&source, &units, &library).map_err(|error| error.downcast::<Rejected>()) {
                 Ok(()) => {}
                 Err(Ok(Rejected(words))) => {
-                    let without_folders = regex(r"\S*/").replace_all(&words, "");
-                    crate::files::write_atomically(&complaint, without_folders.as_bytes())?;
+                    crate::files::write_atomically(&complaint, crate::shareable::without_folders(&words).as_bytes())?;
                 }
                 Err(Err(error)) => return Err(error),
             }

@@ -93,6 +93,6 @@ impl<'a> Loaded<'a> {
         process.send_line(&[verb.to_owned()].into_iter().chain(numbers).chain(paths).join("\t"));
         let reply = process.receive(timeout);
         self.process = reply.is_ok().then_some(process);
-        Ok(reply.map_err(|reason| crate::patterns::regex(r"\S*/").replace_all(&reason, "").into_owned()))
+        Ok(reply.map_err(|reason| crate::shareable::without_folders(&reason)))
     }
 }

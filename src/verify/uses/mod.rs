@@ -13,7 +13,7 @@ use super::programs::{Answer, Failure, Programs};
 use super::random_model::RandomModel;
 use crate::journal::uses::{Outcome, TriedUse};
 use crate::patterns::regex;
-use crate::{children, names};
+use crate::{children, names, shareable};
 use list::Use;
 
 pub use list::{Bench, all};
@@ -89,5 +89,5 @@ fn cause(error: &anyhow::Error) -> String {
         let complaint = regex(r"(?m)^.*(GGML_ASSERT|\berror\b).*$").find(log);
         complaint.map_or(status.to_string(), |line| line.as_str().to_owned())
     });
-    names::shorten(regex(r"\S*/").replace_all(&line, "").trim())
+    names::shorten(shareable::without_folders(&line).trim())
 }
