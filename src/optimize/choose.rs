@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 
-use super::verdict::Fault;
+use super::verdict::Objection;
 
 pub struct Chosen<Change, Trial> {
     /// The trial of those that are kept. `None` if there is none.
@@ -13,17 +13,17 @@ pub struct Chosen<Change, Trial> {
     pub left_out: BTreeMap<Change, String>,
 }
 
-/// Tries all changes together, which is one trial. Only if that has a fault are they added one by one, to find those that
-/// bring it; noise would leave each in doubt, and so leaves all out. `try_with` gives a trial, or its fault.
+/// Tries all changes together, which is one trial. Only on an objection are they added one by one, to find those that
+/// bring it; noise would leave each in doubt, and so leaves all out. `try_with` gives a trial, or the objection.
 pub fn choose<Change: Copy + Ord, Trial>(
     changes: &BTreeSet<Change>,
-    try_with: impl Fn(&BTreeSet<Change>) -> Result<Result<Trial, Fault>>,
+    try_with: impl Fn(&BTreeSet<Change>) -> Result<Result<Trial, Objection>>,
 ) -> Result<Chosen<Change, Trial>> {
     let mut chosen = Chosen { kept: None, left_out: BTreeMap::new() };
     if changes.len() > 1 {
         match try_with(changes)? {
             Ok(trial) => return Ok(Chosen { kept: Some(trial), ..chosen }),
-            Err(Fault { words, is_noise: true }) => {
+            Err(Objection { words, is_noise: true }) => {
                 return Ok(Chosen {
                     left_out: changes.iter().map(|change| (*change, words.clone())).collect(),
                     ..chosen
@@ -37,7 +37,7 @@ pub fn choose<Change: Copy + Ord, Trial>(
         let with_it = sound.iter().copied().chain([change]).collect();
         match try_with(&with_it)? {
             Ok(trial) => (sound, chosen.kept) = (with_it, Some(trial)),
-            Err(fault) => _ = chosen.left_out.insert(change, fault.words),
+            Err(objection) => _ = chosen.left_out.insert(change, objection.words),
         }
     }
     Ok(chosen)

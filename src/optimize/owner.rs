@@ -10,7 +10,7 @@ use super::choose::{Chosen, choose};
 use super::rounds::{Build, Contest, Setup, Timer};
 use super::server::Failed;
 use super::settings::{OurSettings, Screening, Setting};
-use super::verdict::{self, Fault};
+use super::verdict::{self, Objection};
 use crate::domain::Patch;
 use crate::journal::verification::{Test, Verification};
 use crate::note;
@@ -24,7 +24,7 @@ pub struct Checked {
 }
 
 /// A build that has passed so far, or what speaks against it.
-type Tried = Result<Checked, Fault>;
+type Tried = Result<Checked, Objection>;
 
 /// What became of one model.
 pub struct Outcome {
@@ -54,11 +54,11 @@ pub struct Owner<'a> {
     pub checked: RefCell<BTreeMap<BTreeSet<Patch>, Tried>>,
 }
 
-/// A server that fails is a fault of what was tried, since it has run as it was given.
-fn fault_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<Fault>> {
-    match contest.fault(setups) {
+/// A server that fails speaks against what was tried, since it has run as it was given.
+fn objection_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<Objection>> {
+    match contest.objection(setups) {
         Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}").into())),
-        fault => fault,
+        objection => objection,
     }
 }
 
@@ -114,7 +114,7 @@ impl Owner<'_> {
             .map(|(build, settings)| Setup { build, settings })
     }
 
-    /// Stock has been built, so a build that fails is a fault of the patches: a tuned row is compiled here for the first
+    /// Stock has been built, so a build that fails speaks against the patches: a tuned row is compiled here for the first
     /// time in the kernels that no model runs.
     fn check(&self, patches: &BTreeSet<Patch>) -> Result<Tried> {
         if let Some(known) = self.checked.borrow().get(patches) {
@@ -133,10 +133,10 @@ impl Owner<'_> {
     }
 
     fn if_sound(&self, checked: Checked) -> Tried {
-        let fault_for = |(timer, verification): (&Timer, &Verification)| {
+        let objection_for = |(timer, verification): (&Timer, &Verification)| {
             Some(format!("for {}, {}", timer.served.name, verification.faults().into_iter().next()?).into())
         };
-        self.timers.iter().zip(&checked.verifications).find_map(fault_for).map_or(Ok(checked), Err)
+        self.timers.iter().zip(&checked.verifications).find_map(objection_for).map_or(Ok(checked), Err)
     }
 
     fn choose_settings(&self, timer: &Timer, proposed: &OurSettings) -> Result<Chosen<Setting, OurSettings>> {
@@ -144,9 +144,9 @@ impl Owner<'_> {
             let settings = OurSettings(some.clone());
             note(&format!("trying {} on stock", some.iter().join(" ")));
             let [given, ours, _] = self.setups(&settings, self.stock);
-            let fault = fault_in(&timer.contest_for(&ours)?, &[&given, &ours])?;
+            let objection = objection_in(&timer.contest_for(&ours)?, &[&given, &ours])?;
             // Each is worth a try of its own, since it may not reach the noisy job.
-            Ok(fault.map_or(Ok(settings), |fault| Err(Fault { is_noise: false, ..fault })))
+            Ok(objection.map_or(Ok(settings), |objection| Err(Objection { is_noise: false, ..objection })))
         })
     }
 
@@ -154,13 +154,13 @@ impl Owner<'_> {
     fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Tried> {
         let Checked { build, mut verifications } = match self.check(patches)? {
             Ok(checked) => checked,
-            fault => return Ok(fault),
+            objection => return Ok(objection),
         };
         for (timer, settings, verification) in izip!(self.timers, settings, &mut verifications) {
             let [given, ours, last] = self.setups(settings, &build);
             let (contest, name) = (timer.contest_for(&last)?, &timer.served.name);
-            if let Some(fault) = fault_in(&contest, &[&given, &ours, &last]).context(name.clone())? {
-                return Ok(Err(Fault { words: format!("for {name}, {}", fault.words), ..fault }));
+            if let Some(objection) = objection_in(&contest, &[&given, &ours, &last]).context(name.clone())? {
+                return Ok(Err(Objection { words: format!("for {name}, {}", objection.words), ..objection }));
             }
             (verification.tests, verification.server) = (contest.tests(&ours, &last)?, true);
         }

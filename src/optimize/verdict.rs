@@ -17,22 +17,22 @@ const FIRST_VERDICT: usize = 2;
 
 /// What speaks against a setup.
 #[derive(Clone)]
-pub struct Fault {
+pub struct Objection {
     pub words: String,
     /// The times vary so much that a harmless change would stay in doubt too.
     pub is_noise: bool,
 }
 
 /// Of one job, after some rounds.
-enum Finding {
+enum Ruling {
     Passes,
     InDoubt,
-    Fails(Fault),
+    Fails(Objection),
 }
 
-impl From<String> for Fault {
-    fn from(words: String) -> Fault {
-        Fault { words, is_noise: false }
+impl From<String> for Objection {
+    fn from(words: String) -> Objection {
+        Objection { words, is_noise: false }
     }
 }
 
@@ -68,16 +68,16 @@ impl Contest<'_> {
     ///
     /// It must be shown not to lose against the first. Nor may any be shown to lose against the one before it.
     /// After the least rounds, only the jobs that are in doubt go on.
-    pub fn fault(&self, setups: &[&Setup]) -> Result<Option<Fault>> {
+    pub fn objection(&self, setups: &[&Setup]) -> Result<Option<Objection>> {
         self.take_first_rounds(setups)?;
         let mut round = self.timer.least_rounds;
         loop {
             let mut in_doubt = Vec::new();
             for &job in &self.timer.jobs {
-                match self.finding(setups, job)? {
-                    Finding::Passes => {}
-                    Finding::InDoubt => in_doubt.push(job),
-                    Finding::Fails(fault) => return Ok(Some(fault)),
+                match self.ruling(setups, job)? {
+                    Ruling::Passes => {}
+                    Ruling::InDoubt => in_doubt.push(job),
+                    Ruling::Fails(objection) => return Ok(Some(objection)),
                 }
             }
             if in_doubt.is_empty() {
@@ -88,30 +88,30 @@ impl Contest<'_> {
         }
     }
 
-    fn finding(&self, setups: &[&Setup], job: Job) -> Result<Finding> {
+    fn ruling(&self, setups: &[&Setup], job: Job) -> Result<Ruling> {
         let if_changed = |(before, after): (&&Setup, &&Setup)| {
             after.changes(before, job, &self.timer.served.line).then(|| self.test(before, after, job))
         };
         let Some(whole) = setups.first().zip(setups.last()).and_then(if_changed).transpose()? else {
-            return Ok(Finding::Passes);
+            return Ok(Ruling::Passes);
         };
         let of_neighbours: Vec<Test> = setups.iter().tuple_windows().filter_map(if_changed).try_collect()?;
         let slower = of_neighbours.iter().chain([&whole]).find(|test| test.is_slower());
         if slower.is_none() && !may_be_slower(&whole) {
-            return Ok(Finding::Passes);
+            return Ok(Ruling::Passes);
         }
 
         let (rounds, most) = (whole.stock.len(), PATIENCE * self.timer.least_rounds);
         let result = |test: &Test| format!("at {}: {}", test.name(), gain(test));
         Ok(match slower {
-            _ if rounds < FIRST_VERDICT * self.timer.least_rounds => Finding::InDoubt,
-            Some(test) => Finding::Fails(format!("it is slower {}", result(test)).into()),
-            None if is_too_noisy(&whole, most) => Finding::Fails(Fault {
+            _ if rounds < FIRST_VERDICT * self.timer.least_rounds => Ruling::InDoubt,
+            Some(test) => Ruling::Fails(format!("it is slower {}", result(test)).into()),
+            None if is_too_noisy(&whole, most) => Ruling::Fails(Objection {
                 words: format!("the times vary too much to rule out a loss {}", result(&whole)),
                 is_noise: true,
             }),
-            None if rounds < most => Finding::InDoubt,
-            None => Finding::Fails(format!("{rounds} rounds rule out no loss {}", result(&whole)).into()),
+            None if rounds < most => Ruling::InDoubt,
+            None => Ruling::Fails(format!("{rounds} rounds rule out no loss {}", result(&whole)).into()),
         })
     }
 }
