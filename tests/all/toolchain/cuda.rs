@@ -20,7 +20,14 @@ pub static RUNTIME: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
+/// Sweeps that start together would each compile it.
+static HARNESS: LazyLock<Ran> = LazyLock::new(|| {
+    let line = "build --arch sm_90 --harness --stock --types q4_K --no-grid --shape m=256,n=32,k=512 --llama-cpp";
+    run(command(line).arg(tree(NEWEST_TREE)).envs(UNOPTIMIZED)).ok()
+});
+
 pub fn on_test_cuda(folder: impl AsRef<Path>, line: &str) -> Command {
+    LazyLock::force(&HARNESS);
     let mut command = command(line);
     command.current_dir(&folder).env("LD_PRELOAD", RUNTIME.join("libcuda.so")).env("TMPDIR", folder.as_ref());
     command.env_remove("CUDA_VISIBLE_DEVICES").envs(UNOPTIMIZED);

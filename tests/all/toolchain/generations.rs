@@ -179,10 +179,7 @@ fn shared_tree(other: &str) -> TempDir {
 fn in_one_cuda_build_each_device_launches_what_its_own_run_says_and_another_what_stock_does() {
     let folder = shared_tree("sm_100");
     let archs = [&NVIDIA[..], &["sm_100"]].concat();
-    // The host code knows a build's architectures by this list alone, and each more would be parsed once more.
-    let list = "#undef __CUDA_ARCH_LIST__\n#define __CUDA_ARCH_LIST__ 800, 900, 1000, 1200\n";
-    std::fs::write(folder.path().join("list.h"), list).unwrap();
-    build(folder.path(), &["sm_90"], &TYPES, &["-include", "list.h"]);
+    build(folder.path(), &archs, &TYPES);
     archs.iter().for_each(|arch| built_tree_agrees(folder.path(), arch, &["mmvq fused", "mmq32 "]));
 }
 
@@ -190,7 +187,7 @@ fn in_one_cuda_build_each_device_launches_what_its_own_run_says_and_another_what
 fn in_one_hip_build_each_device_launches_what_its_own_run_says_and_another_what_stock_does() {
     let folder = shared_tree("gfx1151");
     let archs = [&AMD[..], &["gfx1151"]].concat();
-    build(folder.path(), &archs, &TYPES, &[]);
+    build(folder.path(), &archs, &TYPES);
     archs.iter().for_each(|arch| built_tree_agrees(folder.path(), arch, &["mmvq", "mmq32 "]));
 }
 

@@ -19,25 +19,44 @@ use super::{amd, cuda};
 pub const TYPES: [&str; 4] = ["q4_K", "q6_K", "q8_0", "iq3_s"];
 
 /// Links the back end's host code with `launches.cpp`. No device code is generated, so this is quick.
-pub fn build(root: &Path, archs: &[&str], types: &[&str], flags: &[&str]) {
-    let arch = archs[0];
+/// With no `archs`, it is for CUDA, by a compiler that does not list them.
+pub fn build(root: &Path, archs: &[&str], types: &[&str]) {
+    let is_amd = is_amd(archs);
     write_version_header(root);
     keep_small_batch_kernels(root, types);
     let patched = ["ggml-cuda", "mmq", "mmq-moe", "mmq-fused", "mmq-few", "mmvq", "mmvf", "mmf", "convert"];
     let instances = types.iter().map(|ty| format!("template-instances/mmq-instance-{}", ty.to_lowercase()));
-    compile_host_code(root, archs, patched.into_iter().map(String::from).chain(instances), flags);
+    compile_host_code(root, archs, patched.into_iter().map(String::from).chain(instances));
     let script = "g++ -Iggml/include \"$0\" *.o \"$2\"/*.o \"$2\"/ggml/src/*.o \"$1\" -no-pie \
                   -Wl,-z,muldefs,--unresolved-symbols=ignore-all -o launches";
-    let runtime = if arch.starts_with("gfx") { amd::RUNTIME.clone() } else { cuda::RUNTIME.join("libcuda.so") };
+    let runtime = if is_amd { amd::RUNTIME.clone() } else { cuda::RUNTIME.join("libcuda.so") };
     let program = repository("tests/all/toolchain/support/launches.cpp");
-    let shared = unpatched_objects(root, arch.starts_with("gfx"));
+    let shared = unpatched_objects(root, is_amd);
     run(Command::new("sh").args(["-c", script]).arg(program).arg(runtime).arg(shared).current_dir(root)).ok();
 }
 
-fn compile_host_code(root: &Path, archs: &[&str], units: impl Iterator<Item = String>, flags: &[&str]) {
-    let mut compiler = gpu_compiler(root, archs);
-    compiler.arg(if archs[0].starts_with("gfx") { "--cuda-host-only" } else { "-fdevice-syntax-only" });
-    compiler.args(["-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]).args(flags);
+fn is_amd(archs: &[&str]) -> bool {
+    archs.iter().any(|arch| arch.starts_with("gfx"))
+}
+
+/// It reads a file once, and so takes a third of nvcc's time. The audits in `cuda.rs` run host code from nvcc.
+fn clang_for_cuda(root: &Path, archs: &[&str]) -> Command {
+    let toolkit = toolchains().join("cuda-13/targets/x86_64-linux");
+    // Clang includes this header of cuRAND in every file. It also registers kernels only if it is given device code.
+    let empty = "curand_mtgp32_kernel.h";
+    std::fs::write(root.join(empty), "").unwrap();
+    let mut clang = Command::new(toolchains().join("clang-22/bin/clang++-22"));
+    clang.args(["-x", "cuda", "-fPIC", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", empty]);
+    clang.arg(format!("--cuda-path={}", toolkit.display())).arg("-I").arg(toolkit.join("include/cccl"));
+    clang.args(archs.iter().map(|arch| format!("--offload-arch={arch}")));
+    clang.args(archs.is_empty().then_some("-U__CUDA_ARCH_LIST__"));
+    clang.arg("-I.").args(SOURCE_FLAGS).current_dir(root);
+    clang
+}
+
+fn compile_host_code(root: &Path, archs: &[&str], units: impl Iterator<Item = String>) {
+    let mut compiler = if is_amd(archs) { gpu_compiler(root, archs) } else { clang_for_cuda(root, archs) };
+    compiler.args(["--cuda-host-only", "-w", "-DGGML_CUDA_NO_VMM", "-DGGML_CUDA_PEER_MAX_BATCH_SIZE=128", "-c"]);
     run(compiler.args(units.map(|unit| root.join(CUDA_DIR).join(unit + ".cu")).filter(|unit| unit.exists()))).ok();
 }
 
@@ -52,7 +71,7 @@ fn unpatched_objects(root: &Path, is_amd: bool) -> PathBuf {
         run(Command::new("cp").arg("-r").arg(sources.path()).arg(&folder)).ok();
         write_version_header(&folder);
         let units = ["mmid", "quantize", "unary", "binbcast", "add-id", "fwht", "getrows"].map(String::from);
-        compile_host_code(&folder, &[if is_amd { "gfx1100" } else { "sm_90" }], units.into_iter(), &[]);
+        compile_host_code(&folder, &[if is_amd { "gfx1100" } else { "sm_90" }], units.into_iter());
         let flags = "-c -fPIC -D_GNU_SOURCE -DGGML_SCHED_MAX_COPIES=1 -I../include -include ggml-version.h";
         let base = ["ggml.c", "ggml-alloc.c", "ggml-backend.cpp", "ggml-backend-meta.cpp", "ggml-threading.cpp"];
         run(Command::new("gcc").args(flags.split(' ')).args(base).current_dir(folder.join("ggml/src"))).ok();
@@ -92,7 +111,7 @@ pub fn in_plain_words(printed: &str) -> String {
 
 /// Holds the `mmq_config.rs` in `root` against the tree there, and sees that each of `kernels` came up.
 fn agree(root: &Path, arch: &str, kernels: &[&str]) {
-    build(root, &[arch], &TYPES, &[]);
+    build(root, &[arch], &TYPES);
     built_tree_agrees(root, arch, kernels);
 }
 

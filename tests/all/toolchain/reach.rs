@@ -34,8 +34,8 @@ const DENSE: (u32, u32) = (0, 0);
 struct BackEnd(TempDir);
 
 impl BackEnd {
-    /// With the widest rules for sm_90 in `patches`, compiled for `arch`.
-    fn new(patches: &[Patch], arch: &str, flags: &[&str]) -> BackEnd {
+    /// With the widest rules for sm_90 in `patches`, compiled for `archs`.
+    fn new(patches: &[Patch], archs: &[&str]) -> BackEnd {
         let folder = checkout(NEWEST_TREE);
         let tree = Tree::open(Some(folder.path())).unwrap();
         let target = target(&tree, "sm_90");
@@ -45,8 +45,7 @@ impl BackEnd {
             std::fs::write(folder.path().join("one.patch"), text).unwrap();
             run(std::process::Command::new("git").args(["apply", "one.patch"]).current_dir(&folder)).ok();
         }
-        std::fs::write(folder.path().join("no_list.h"), "#undef __CUDA_ARCH_LIST__\n").unwrap();
-        build(folder.path(), &[arch], &TYPES, flags);
+        build(folder.path(), archs, &TYPES);
         BackEnd(folder)
     }
 
@@ -74,8 +73,8 @@ fn all_but_the_table() -> Vec<Patch> {
     Patch::OF_SWEEP.iter().copied().filter(|patch| *patch != Patch::Table).collect()
 }
 
-static STOCK: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&[], "sm_90", &[]));
-static PATCHED: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&all_but_the_table(), "sm_90", &[]));
+static STOCK: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&[], &["sm_90"]));
+static PATCHED: LazyLock<BackEnd> = LazyLock::new(|| BackEnd::new(&all_but_the_table(), &["sm_90"]));
 
 fn cases(types: &[&'static str], experts: &[(u32, u32)], operations: &[Operation]) -> Vec<Case> {
     let (sizes, tokens) = ([(2048, 256), (4096, 4096)], [1, 2, 5, 8, 12, 24, 32, 100, 512, 2048]);
@@ -137,7 +136,7 @@ fn a_later_gpu_gets_no_rule_and_gets_stream_k_s_blocks_with_the_rows_that_they_a
     assert_same(&usual, STOCK.launches("11", &usual), PATCHED.launches("11", &usual));
 
     let (table, at_the_row) =
-        (BackEnd::new(&[Patch::Table], "sm_90", &[]), [("q6_K", (4096, 4096), 32, DENSE, Operation::Alone)]);
+        (BackEnd::new(&[Patch::Table], &["sm_90"]), [("q6_K", (4096, 4096), 32, DENSE, Operation::Alone)]);
     assert_ne!(table.launches("9", &at_the_row), STOCK.launches("9", &at_the_row));
     assert_eq!(table.launches("9", &at_the_row), table.launches("11", &at_the_row));
 }
@@ -147,13 +146,13 @@ fn a_later_gpu_gets_no_rule_and_gets_stream_k_s_blocks_with_the_rows_that_they_a
 fn a_build_for_an_older_gpu_launches_on_the_tuned_one_what_stock_does() {
     let mut cases = usual_cases();
     cases.push(("bf16", (512, 256), 64, (32, 4), Operation::Alone));
-    let launches = |patches: &[Patch]| BackEnd::new(patches, "sm_75", &[]).launches("9", &cases);
+    let launches = |patches: &[Patch]| BackEnd::new(patches, &["sm_75"]).launches("9", &cases);
     assert_same(&cases, launches(&[]), launches(&Patch::OF_SWEEP));
 }
 
 #[test]
 fn a_compiler_that_lists_no_architectures_gets_upstreams_kernels_for_experts_and_fused_ones() {
-    let own_tables = BackEnd::new(&[Patch::Moe, Patch::Fused], "sm_90", &["-include", "no_list.h"]);
+    let own_tables = BackEnd::new(&[Patch::Moe, Patch::Fused], &[]);
     assert_same(&usual_cases(), STOCK.launches("9", &usual_cases()), own_tables.launches("9", &usual_cases()));
 }
 

@@ -54,6 +54,9 @@ pub fn checkout(version: &str) -> TempDir {
     folder
 }
 
+/// For a compiler in a checkout's root.
+pub const SOURCE_FLAGS: [&str; 5] = ["-std=c++17", "-O0", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"];
+
 /// nvcc or HIP's clang, set up as the tree's CMake files would, in the checkout's root.
 pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
     let rocm = toolchains().join("rocm");
@@ -72,7 +75,7 @@ pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
         command.arg("--Ofast-compile=max");
         command.args(archs.iter().map(|arch| format!("-gencode=arch={},code={arch}", arch.replace("sm", "compute"))));
     }
-    command.args(["-std=c++17", "-O0", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"]).current_dir(checkout);
+    command.args(SOURCE_FLAGS).current_dir(checkout);
     command
 }
 

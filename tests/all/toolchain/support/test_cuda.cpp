@@ -241,6 +241,12 @@ cudaError_t __cudaLaunchKernel(const void * handle, dim3 grid, dim3 block, void 
     return launch(handle, grid, block, arguments, shared);
 }
 
+// What clang calls in place of that.
+cudaError_t cudaLaunchKernel(const void * function, dim3 grid, dim3 block, void ** arguments, size_t shared,
+                             cudaStream_t) {
+    return launch(function, grid, block, arguments, shared);
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t * config, const void * function, void ** arguments) {
     return launch(function, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes);
 }

@@ -1,4 +1,4 @@
-// Gives the real llama-server an invented clock, which only llama_decode moves.
+// Gives the real llama-server an invented clock, which only llama_decode moves. Prompts are not computed.
 //
 // TEST_SPEED        per mille, of prompts where the table is patched
 // TEST_HOST_SPEED   the same of generation, where mmq.cu is
@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <dlfcn.h>
 #include <fstream>
 #include <string>
@@ -26,6 +27,7 @@ constexpr int LARGEST_SMALL_BATCH = 24;
 constexpr int LONG_CONTEXT = 256;
 
 static std::atomic<int64_t> now = 1;
+static bool is_small = true;
 
 const char * describe_build() {
     return "table " TEXT(PATCHED) ", host " TEXT(HOST_PATCHED) OPTION;
@@ -71,7 +73,7 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 }
 
 int32_t llama_decode(llama_context * context, llama_batch batch) {
-    const bool is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
+    is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
     static bool is_cold = PATCHED && getenv("TEST_COLD_START");
     if (!is_small && std::exchange(is_cold, false)) {
         sleep(1);
@@ -80,4 +82,14 @@ int32_t llama_decode(llama_context * context, llama_batch batch) {
     now +=
         is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
     return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
+}
+
+ggml_status ggml_backend_sched_graph_compute_async(ggml_backend_sched_t scheduler, ggml_cgraph * graph) {
+    if (is_small) {
+        const auto compute = dlsym(RTLD_NEXT, "ggml_backend_sched_graph_compute_async");
+        return ((decltype(&ggml_backend_sched_graph_compute_async))compute)(scheduler, graph);
+    }
+    const ggml_tensor * logits = ggml_graph_node(graph, -1);
+    memset(logits->data, 0, ggml_nbytes(logits));
+    return GGML_STATUS_SUCCESS;
 }
