@@ -20,6 +20,8 @@ const SAMPLE_WEIGHTS: u64 = 1 << 18;
 /// The blocks are shuffled once into a pool, and matrices are copied from it in stretches.
 const POOL_BYTES: usize = 64 << 20;
 const STRETCH_BLOCKS: usize = 1021;
+/// A float's block is one weight, and to shuffle them singly takes seconds.
+const LEAST_SHUFFLED_WEIGHTS: usize = 16;
 
 const ALIGNMENT: u64 = 32;
 const F32: u32 = 0;
@@ -39,8 +41,9 @@ impl Blocks {
         let count = (SAMPLE_WEIGHTS / u64::from(info.block)) as usize;
         anyhow::ensure!(sample.len() >= count, "the tree's quantizer gave no {} blocks", info.ty);
         let (bytes_each, mut random, mut pool) = (sample.len() / count, Pcg64Mcg::seed_from_u64(1), Vec::new());
+        let together = LEAST_SHUFFLED_WEIGHTS.div_ceil(info.block as usize);
         while pool.len() < POOL_BYTES {
-            pool.extend(&sample[random.random_range(0..count) * bytes_each..][..bytes_each]);
+            pool.extend(&sample[random.random_range(0..count + 1 - together) * bytes_each..][..together * bytes_each]);
         }
         Ok(Blocks { info, range, bytes_each, pool })
     }

@@ -48,10 +48,14 @@ fn every_subset_applies_on_every_age_of_tree_and_leaves_other_gpus_their_tables(
         let further = [version != OLD_TREE, version != OLD_TREE, fuses, has_few].map(usize::from);
         assert_eq!(patches.len(), 3 + further.iter().sum::<usize>(), "{version} {arch}");
         // Patches get in each other's way two at a time.
-        for subset in patches.values().permutations(2).chain([patches.values().collect()]) {
-            subset.iter().for_each(|patch| apply_text(folder.path(), patch, &[]));
-            subset.iter().rev().for_each(|patch| apply_text(folder.path(), patch, &["-R"]));
+        for first in patches.values() {
+            apply_text(folder.path(), first, &[]);
+            let others = patches.values().filter(|other| *other != first);
+            others.for_each(|second| apply_text(folder.path(), second, &["--check"]));
+            apply_text(folder.path(), first, &["-R"]);
         }
+        patches.values().for_each(|patch| apply_text(folder.path(), patch, &[]));
+        patches.values().rev().for_each(|patch| apply_text(folder.path(), patch, &["-R"]));
         let stock = Tree::open(Some(folder.path())).unwrap();
         assert_eq!(stock.sources(), Tree::open(Some(&tree(version))).unwrap().sources());
 

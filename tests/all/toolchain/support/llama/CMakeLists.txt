@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.14)
 project("llama.cpp" CXX)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/bin)
+set(CMAKE_CXX_FLAGS_RELEASE -O0)
 set(PREBUILT $ENV{MMQ_TUNE_TOOLCHAINS}/llama-cpu)
 
 file(READ stock.cuh STOCK)

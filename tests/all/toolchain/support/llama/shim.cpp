@@ -1,7 +1,8 @@
 // Passes the CPU for a GPU. With TEST_LOGITS, the patched side has that number added to some of its logits.
 // A context with a ubatch past TEST_MOST_UBATCH finds no memory.
-// The small models of the unusual uses compute only the first tokens of a prompt. With TEST_HARM, the patched side
-// aborts on a cache of iq4_nl without flash attention, takes 600 MiB for all logits, and gets a LoRA wrong.
+// All but the tiniest models compute only the first token of each stream, since this build of ggml has no vector code.
+// With TEST_HARM, on the small models of the unusual uses, the patched side aborts on a cache of iq4_nl without flash
+// attention, takes 600 MiB for all logits, and gets a LoRA wrong.
 // With TEST_ONE_CACHE, no use can run but those with a cache of iq4_nl, which is much quicker.
 // With the toy kernel, a step takes the time that it invents, and a prompt computes only its first token.
 #include "llama.h"
@@ -11,10 +12,16 @@
 #include <cstdlib>
 #include <cstring>
 #include <dlfcn.h>
+#include <vector>
 
-constexpr int COMPUTED_TOKENS = 4;
+constexpr uint64_t MOST_TINY_WEIGHTS = 10'000'000;
 static bool is_small_model = false;
 static size_t taken_bytes = 0;
+
+// Of a batch. 0 is all of them.
+static int computed_tokens(const llama_context * context) {
+    return llama_model_n_params(llama_get_model(context)) > MOST_TINY_WEIGHTS ? llama_n_seq_max(context) : 0;
+}
 
 static bool does_harm() {
     return PATCHED && is_small_model && getenv("TEST_HARM");
@@ -81,7 +88,7 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 #endif
     if (is_small_model) {
         params.n_ctx = 256 * params.n_seq_max;
-        params.n_batch = params.n_ubatch = 2 * COMPUTED_TOKENS;
+        params.n_batch = params.n_ubatch = 2 * params.n_seq_max;
     }
     return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
 }
@@ -97,9 +104,9 @@ int32_t llama_decode(llama_context * context, llama_batch batch) {
     if (does_harm() && batch.n_tokens > 100 && batch.logits[0] && batch.logits[1]) {
         taken_bytes = 600 << 20;
     }
-    if (is_small_model) {
-        batch.n_tokens = COMPUTED_TOKENS;
-        std::fill_n(batch.logits, COMPUTED_TOKENS, 1);
+    if (batch.pos && computed_tokens(context)) {
+        batch.n_tokens = computed_tokens(context);
+        std::fill_n(batch.logits, batch.n_tokens, 1);
     }
     return ((decltype(&llama_decode))dlsym(RTLD_NEXT, "llama_decode"))(context, batch);
 }
@@ -128,19 +135,20 @@ llama_model * llama_model_load_from_file(const char * path, llama_model_params p
         return nullptr;
     }
     is_small_model = strstr(path, "small-model.gguf");
-    params.use_extra_bufts &= !is_small_model;  // Repacking the weights takes longer than four tokens.
     params.split_mode = LLAMA_SPLIT_MODE_LAYER; // the only one that needs no GPU
     return ((decltype(&llama_model_load_from_file))dlsym(RTLD_NEXT, "llama_model_load_from_file"))(path, params);
 }
 
 float * llama_get_logits_ith(llama_context * context, int32_t i) {
-    i = is_small_model ? i % COMPUTED_TOKENS : i;
-    float * logits = ((decltype(&llama_get_logits_ith))dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
+    i = i > 0 && computed_tokens(context) ? i % computed_tokens(context) : i;
+    const float * real = ((decltype(&llama_get_logits_ith))dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
+    static std::vector<float> logits;
+    logits.assign(real, real + llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context))));
     for (int token = 0; PATCHED && !is_small_model && getenv("TEST_LOGITS") && token < 250; ++token) {
         logits[token] += atof(getenv("TEST_LOGITS"));
     }
 #ifdef HAS_TOY
     logits[0] += toy_error;
 #endif
-    return logits;
+    return logits.data();
 }
