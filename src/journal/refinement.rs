@@ -14,6 +14,9 @@ pub struct Refinement {
     pub arch: Arch,
     pub card: String,
     pub models: Vec<String>,
+    /// Whether its knobs were timed without the sweep's patches.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub on_stock: bool,
     /// The hash of each file that its rules edit, by path below ggml's root.
     pub files: BTreeMap<String, String>,
     pub knobs: Vec<RefinedKnob>,

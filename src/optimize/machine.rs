@@ -16,8 +16,6 @@ pub const BUILD_BYTES: u64 = 1 << 30;
 /// What a host showed with ggml 1.0: see docs/figures.md. The first is what is left of that build after the sweep.
 const STOCK_CORE_SECONDS: u64 = 5300;
 const PATCHED_CORE_SECONDS: u64 = 1600;
-/// One for `refine`, and one with its patches.
-const PATCHED_BUILDS: u64 = 2;
 /// A guess, for `refine` and the servers of one model.
 const MODEL_SECONDS: u64 = 400;
 
@@ -69,6 +67,6 @@ pub fn expected_time(sweep: Duration, stock: StockBuild, models: usize, jobs: us
         StockBuild::Cached => 0,
         StockBuild::ToDo => STOCK_CORE_SECONDS,
     };
-    let core_seconds = of_stock + PATCHED_BUILDS * PATCHED_CORE_SECONDS;
+    let core_seconds = of_stock + PATCHED_CORE_SECONDS;
     sweep + Duration::from_secs(core_seconds / jobs as u64 + MODEL_SECONDS * models as u64)
 }

@@ -166,6 +166,7 @@ impl Prepared<'_> {
         Machine { device: Some(device.ordinal), ..self.machine.clone() }
     }
 
+    /// On stock, which spares a build, and whose samples still count when another model joins and the patches change.
     fn refine(&self, device: &Device, placers: &[Placer]) -> Result<()> {
         let timers = placers.iter().map(|placer| placer.timer);
         let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.depth().to_string()];
@@ -173,7 +174,7 @@ impl Prepared<'_> {
         // Where the weights go varies with the memory that is free, and is no reason to refine again.
         let lasting = |timer: &Timer| [Settings::without_places(&timer.served.line.shared_words()), depth_of(timer)];
         let settings = timers.clone().flat_map(lasting).flatten();
-        let start = ["refine".to_owned(), self.tuning.folder.display().to_string()];
+        let start = ["refine".to_owned(), self.tuning.folder.display().to_string(), "--on-stock".to_owned()];
         let arguments = shareable::words(start.into_iter().chain(models).chain(["--".to_owned()]).chain(settings));
         if self.wishes.knobs.is_none() && self.tuning.is_refined(device, &arguments)? {
             return Ok(());
@@ -189,6 +190,7 @@ impl Prepared<'_> {
             levers: model_knobs::levers(),
             knobs: self.wishes.knobs.clone(),
             depth: Vec::from_iter(timers.clone().map(|timer| timer.depth() / SHALLOWER_BY).min()),
+            on_stock: true,
             machine: self.machine_on(device),
             settings: Vec::new(),
             settings_of_models: timers.zip(&placed).map(at_depth).collect(),

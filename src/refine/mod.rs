@@ -1,4 +1,4 @@
-//! Tunes knobs on whole models, on top of a sweep's patches, in the build that `verify` makes too.
+//! Tunes knobs on whole models, on stock or on top of a sweep's patches, in a build that `verify` makes too.
 
 mod bench;
 mod libraries;
@@ -41,8 +41,9 @@ const LIBRARY_FOLDER: &str = "variants";
 struct Plan {
     /// As the sweep measured it.
     measured: Tree,
-    /// With the sweep's patches.
-    patched: Tree,
+    /// The build that the knobs are timed in, with its tree and its sources.
+    side: Side,
+    built: Tree,
     sources: Sources,
     models: Vec<PlannedModel>,
     list: KnobList,
@@ -73,6 +74,7 @@ pub fn refine(options: &Options, arguments: Vec<String>) -> Result<Refinement> {
         arch,
         card: builds.device.name.clone(),
         models: plan.models.iter().map(|model| model.subject.title()).collect(),
+        on_stock: options.on_stock,
         files: BTreeMap::new(),
         knobs: Vec::new(),
         left_out: left_out.iter().map(ToString::to_string).collect(),
@@ -109,7 +111,11 @@ impl Plan {
         let tree = conclude::tree_of(run, options.machine.llama_cpp.as_deref(), options.machine.cache.as_deref())?;
         let measured = conclude::as_measured(run, &tree, patches)?;
         let checkout = Checkout::new(&tree, patches).measured_as(&run.sources_in(&tree));
-        let of_sweep: BTreeSet<Patch> = patches.keys().copied().filter(|patch| patch.is_of_sweep()).collect();
+        let (side, applied) = if options.on_stock {
+            (Side::Stock, BTreeSet::new())
+        } else {
+            (Side::Patched, patches.keys().copied().filter(|patch| patch.is_of_sweep()).collect())
+        };
         crate::emit::amend::check_patches(&options.run)?;
         let planned = |(index, subject): (usize, Subject)| -> Result<PlannedModel> {
             let settings = Settings::parse(options.settings_of_models.get(index).unwrap_or(&options.settings))?;
@@ -117,8 +123,9 @@ impl Plan {
             Ok(PlannedModel { subject, steps: options.steps(&settings)?, flags })
         };
         Ok(Plan {
-            patched: checkout.with_patches(&of_sweep)?,
-            sources: Sources::open(tree.root.as_deref())?.with(checkout.changes(&of_sweep)?),
+            side,
+            built: checkout.with_patches(&applied)?,
+            sources: Sources::open(tree.root.as_deref())?.with(checkout.changes(&applied)?),
             models: options.models.subjects(opened, &tree)?.into_iter().enumerate().map(planned).try_collect()?,
             measured,
             list,
@@ -146,7 +153,7 @@ impl Plan {
         for part in runs.iter().flat_map(|run| matrices::parts(&run.file)) {
             ids.extend(Header::read(&part)?.tensors.iter().map(|tensor| tensor.type_id));
         }
-        let of_weights = self.patched.types.iter().filter(|info| ids.contains(&info.id)).map(|info| info.ty);
+        let of_weights = self.built.types.iter().filter(|info| ids.contains(&info.id)).map(|info| info.ty);
         Ok(of_weights
             .chain(self.models.iter().flat_map(|model| &model.steps).flat_map(|step| step.cache))
             .unique()
@@ -161,7 +168,7 @@ fn measure(
     opened: &mut Opened,
     refinement: &mut Refinement,
 ) -> Result<()> {
-    let build = builds.build(Side::Patched, &plan.sources, Flags::default())?;
+    let build = builds.build(plan.side, &plan.sources, Flags::default())?;
     let written = builds.cache.folder(Part::Models);
     let runnable = |PlannedModel { subject, flags, .. }: &PlannedModel| -> Result<Runnable> {
         Ok(Runnable {
@@ -170,11 +177,11 @@ fn measure(
         })
     };
     let runs: Vec<Runnable> = plan.models.iter().map(runnable).try_collect()?;
-    let (_held, compiler) = builds.variant_compiler(&plan.sources)?;
+    let (_held, compiler) = builds.variant_compiler(plan.side, &plan.sources)?;
     let libraries = Libraries {
         compiler,
         arch: refinement.arch,
-        tree: &plan.patched,
+        tree: &plan.built,
         sources: &plan.sources,
         types: plan.types_in(&runs)?,
         folder: build.folder.join(LIBRARY_FOLDER),

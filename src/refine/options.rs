@@ -32,6 +32,9 @@ pub struct Options {
     /// The tokens that are in the context before a step, beside 0 [default: 8192,32768]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = value_parser!(u32).range(..=1 << 20))]
     pub depth: Vec<u32>,
+    /// Time the knobs without the sweep's patches, in stock's build
+    #[arg(long)]
+    pub on_stock: bool,
     #[command(flatten)]
     pub machine: Machine,
     /// Your settings of llama.cpp, after `--`, as for `verify`; -ctk and -ctv name the one cache to time [default: f16 and q8_0]

@@ -99,9 +99,9 @@ impl Builds {
     }
 
     /// It compiles as the build of `sources` has, for as long as the folder is held.
-    pub fn variant_compiler(&self, sources: &Sources) -> Result<(BuildFolder, VariantCompiler<'_>)> {
+    pub fn variant_compiler(&self, side: Side, sources: &Sources) -> Result<(BuildFolder, VariantCompiler<'_>)> {
         let folder = self.build_folder()?;
-        let configured = folder.configure(sources, &self.programs(Side::Patched, sources))?;
+        let configured = folder.configure(sources, &self.programs(side, sources))?;
         Ok((folder, VariantCompiler::new(&*self.compiler, self.device.arch()?, &configured)?))
     }
 

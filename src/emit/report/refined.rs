@@ -26,8 +26,10 @@ pub fn knobs(set: PatchSet) -> String {
     let refinements = latest.iter().map(|one| one.of).dedup().collect_vec();
     let models = refinements.iter().flat_map(|one| &one.models).unique().join("; ");
     let cards = refinements.iter().map(|one| &one.card).unique().join(" and ");
+    let builds = refinements.iter().map(|one| if one.on_stock { "on stock" } else { "on top of the sweep's patches" });
+    let builds = builds.unique().join(" or ");
     let intro = format!(
-        "{HEADING}\n\nEach knob alone, on top of the sweep's patches, in fresh rounds within one process. On {}: {}.\n\n",
+        "{HEADING}\n\nEach knob alone, {builds}, in fresh rounds within one process. On {}: {}.\n\n",
         escape(&cards),
         escape(&models)
     );

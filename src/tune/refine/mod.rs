@@ -1,6 +1,6 @@
 //! The search of model knobs: find where each is reached, screen its values, fit rules, and prove those afresh.
 //!
-//! Each knob is timed alone, on top of the sweep's patches. It asks only for what the journal lacks, and so resumes.
+//! Each knob is timed alone. It asks only for what the journal lacks, and so resumes.
 
 mod evidence;
 mod fit;

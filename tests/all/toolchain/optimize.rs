@@ -5,6 +5,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
+use itertools::Itertools;
+use mmq_tune::domain::ModelObservation::{Calls, Trial};
+use mmq_tune::journal::Run;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -65,6 +68,13 @@ fn answer_of(folder: &TempDir, script: &str) -> String {
     starts(folder).pop().unwrap()
 }
 
+/// How many pairs of a model and a build `refine` has taken samples of.
+fn stamps_of_refined(folder: &TempDir) -> usize {
+    let run = Run::open(&folder.path().join("bin/tuning")).unwrap();
+    let stamps = run.of_models.iter().map(|(Calls { model, .. } | Trial { model, .. })| model);
+    stamps.unique().count()
+}
+
 fn printed_script(ran: &Ran) -> &str {
     ran.out.lines().last().unwrap()
 }
@@ -101,7 +111,7 @@ fn a_pasted_command_line_gets_settings_patches_and_a_script() {
     let is_ours = |start: &String| start.contains("[--host] [127.0.0.1]") && !start.contains("[9]");
     assert!(timed[..timed.len() - 1].iter().all(|start| is_ours(start) && start.contains("[-np] [2]")), "{timed:?}");
     let shared = [read(path("bin/tuning/report.md")), read(path("bin/tuning/run.jsonl")), first.err.clone()];
-    has(&shared[0], &["by llama-server", "## Tuned on whole models"]);
+    has(&shared[0], &["by llama-server", "## Tuned on whole models\n\nEach knob alone, on stock,", "--on-stock"]);
     assert!(shared.iter().all(|text| !text.contains("k3y")));
     let mode = |name: &str| path(name).metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!([mode("bin/start-my-model"), mode("bin/.mmq-tune-models")], [0o700, 0o600]);
@@ -200,7 +210,7 @@ fn a_noisy_host_with_a_small_gpu_keeps_the_setting_that_pays_and_builds_no_more(
             "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:",
         ],
     );
-    assert!(ran.err.matches("building patched").count() == 2 && !ran.err.contains("round 5"), "{}", ran.err);
+    assert!(ran.err.matches("building patched").count() == 1 && !ran.err.contains("round 5"), "{}", ran.err);
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
     assert_eq!(run(Command::new("find").arg(path("cache/builds")).args(["-name", "*.gguf"])).out, "");
 }
@@ -211,19 +221,26 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
     let path = |name: &str| folder.path().join(name);
     std::fs::write(path("other.gguf"), gguf::tiny_model("other", 512, 1)).unwrap();
     let slow_at_first = [&GAINING[..], &[("TEST_COLD_START", "1")]].concat();
-    let first = optimize(&folder, &format!("--model 'my model.gguf' -- {SETTLED}"), &slow_at_first).ok();
-    has(&first.out, &["The build has table.patch, dispatch.patch."]);
+    std::fs::write(path("knobs.toml"), KNOBS).unwrap();
+    let first = optimize(&folder, &format!("--knobs knobs.toml --model 'my model.gguf' -- {SETTLED}"), &slow_at_first);
+    has(&first.ok().out, &["The build has table.patch, dispatch.patch, knobs.patch."]);
+    let refined_alone = stamps_of_refined(&folder);
     let line = format!("LLAMA_ARG_CACHE_TYPE_K=q4_0 LLAMA_ARG_CACHE_TYPE_V=q8_0 {SETTLED} -ctv f16");
     let joined = optimize(&folder, &format!("--model other.gguf -- {line}"), &GAINING).ok();
     has(&joined.out, &["\nmy-model, with", "\nother, with", "q4_0 and f16 cache"]);
     has(&read(path("bin/tuning/results.csv")), &["MUL_MAT_ID,q4_K,256,256,", "MUL_MAT_ID,q4_K,256,512,"]);
+    // The first model's samples of the knob still count, although the build has changed.
+    assert_eq!((refined_alone, stamps_of_refined(&folder)), (1, 2));
     let mine = answer_of(&folder, path("bin/start-my-model").to_str().unwrap());
     assert!(mine.contains("table 1, host 1") && !mine.contains("q4_0"), "{mine}");
 
     edit(path("llama é").join(CUDA_DIR).join("quantize.cu"), "#include", "static int pulled;\n#include");
     optimize(&folder, "", &GAINING).fails(1, &["have changed since they were tuned; pass --update"]);
     let updated = optimize(&folder, "--update", &GAINING).ok();
-    has(&updated.out, &["The build has table.patch, dispatch.patch.", "\nmy-model, with", "\nother, with"]);
+    has(
+        &updated.out,
+        &["The build has table.patch, dispatch.patch, knobs.patch.", "\nmy-model, with", "\nother, with"],
+    );
     has(&read(path("bin/tuning/report.md")), &["--from=bin/tuning/carried"]);
 
     std::fs::remove_file(path("other.gguf")).unwrap();
