@@ -210,7 +210,8 @@ fn a_noisy_host_with_a_small_gpu_keeps_the_setting_that_pays_and_builds_no_more(
             "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:",
         ],
     );
-    assert!(ran.err.matches("building patched").count() == 1 && !ran.err.contains("round 5"), "{}", ran.err);
+    let builds = ["building stock", "building patched"].map(|words| ran.err.matches(words).count());
+    assert!(builds == [1, 1] && !ran.err.contains("round 5"), "{}", ran.err);
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
     assert_eq!(run(Command::new("find").arg(path("cache/builds")).args(["-name", "*.gguf"])).out, "");
 }
