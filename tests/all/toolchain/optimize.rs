@@ -225,12 +225,15 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
     std::fs::write(path("knobs.toml"), KNOBS).unwrap();
     let first = optimize(&folder, &format!("--knobs knobs.toml --model 'my model.gguf' -- {SETTLED}"), &slow_at_first);
     has(&first.ok().out, &["The build has table.patch, dispatch.patch, knobs.patch."]);
-    let refined_alone = stamps_of_refined(&folder);
+    let (refined_alone, first_table) = (stamps_of_refined(&folder), read(path("bin/tuning/table.patch")));
+    // This batch reaches another row.
+    edit(path("short.toml"), "[64, 8192]", "[64, 128, 8192]");
     let line = format!("LLAMA_ARG_CACHE_TYPE_K=q4_0 LLAMA_ARG_CACHE_TYPE_V=q8_0 {SETTLED} -ctv f16");
     let joined = optimize(&folder, &format!("--model other.gguf -- {line}"), &GAINING).ok();
     has(&joined.out, &["\nmy-model, with", "\nother, with", "q4_0 and f16 cache"]);
     has(&read(path("bin/tuning/results.csv")), &["MUL_MAT_ID,q4_K,256,256,", "MUL_MAT_ID,q4_K,256,512,"]);
     // The first model's samples of the knob still count, although the build has changed.
+    assert_ne!(read(path("bin/tuning/table.patch")), first_table);
     assert_eq!((refined_alone, stamps_of_refined(&folder)), (1, 2));
     let mine = answer_of(&folder, path("bin/start-my-model").to_str().unwrap());
     assert!(mine.contains("table 1, host 1") && !mine.contains("q4_0"), "{mine}");
