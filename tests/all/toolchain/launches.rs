@@ -35,10 +35,6 @@ pub fn build(root: &Path, archs: &[&str], types: &[&str]) {
     run(Command::new("sh").args(["-c", script]).arg(program).arg(runtime).arg(shared).current_dir(root)).ok();
 }
 
-fn is_amd(archs: &[&str]) -> bool {
-    archs.iter().any(|arch| arch.starts_with("gfx"))
-}
-
 /// It reads a file once, and so takes a third of nvcc's time. The audits in `cuda.rs` run host code from nvcc.
 fn clang_for_cuda(root: &Path, archs: &[&str]) -> Command {
     let toolkit = toolchains().join("cuda-13/targets/x86_64-linux");

@@ -54,6 +54,10 @@ pub fn checkout(version: &str) -> TempDir {
     folder
 }
 
+pub fn is_amd(archs: &[&str]) -> bool {
+    archs.iter().any(|arch| arch.starts_with("gfx"))
+}
+
 /// For a compiler in a checkout's root.
 pub const SOURCE_FLAGS: [&str; 5] = ["-std=c++17", "-O0", "-Iggml/include", "-Iggml/src", "-Iggml/src/ggml-cuda"];
 
@@ -61,7 +65,7 @@ pub const SOURCE_FLAGS: [&str; 5] = ["-std=c++17", "-O0", "-Iggml/include", "-Ig
 pub fn gpu_compiler(checkout: &Path, archs: &[&str]) -> Command {
     let rocm = toolchains().join("rocm");
     let mut command;
-    if archs[0].starts_with("gfx") {
+    if is_amd(archs) {
         command = Command::new(rocm.join("llvm/bin/clang++"));
         command.args(["-x", "hip", "-DGGML_USE_HIP", "-DGGML_HIP_NO_VMM", "-D__HIP_PLATFORM_AMD__", "-fPIC"]);
         command
