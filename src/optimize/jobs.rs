@@ -28,6 +28,8 @@ const WORDS: &str = "A quick brown fox jumps over the lazy dog, then naps for 10
 /// a first run loads kernels, and for some models the server saves checkpoints to fresh memory.
 const TIME_PER_JOB: Duration = Duration::from_secs(1);
 const MOST_RUNS: usize = 4;
+/// A first run counts alone only if it is so long that those delays are little.
+const LONG_RUN: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Job {
@@ -100,7 +102,8 @@ pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Resu
             caller.go_on(job.depth, 1)?;
         }
         let start = Instant::now();
-        let runs = (0..MOST_RUNS).take_while(|run| *run == 0 || start.elapsed() < TIME_PER_JOB);
+        let has_time = |run: &usize| start.elapsed() < if *run < 2 { LONG_RUN } else { TIME_PER_JOB };
+        let runs = (0..MOST_RUNS).take_while(has_time);
         runs.map(|_| caller.run(*job)).fold_ok(0.0, f32::max)
     };
     // Generation goes first: after the prompts it would be the deeper, the more often a server has repeated them.

@@ -107,6 +107,12 @@ impl ServerLine {
         })
     }
 
+    /// For `file` in the model's place, with llama.cpp left to place its weights.
+    pub fn for_gpu_part(&self, file: &Path) -> Result<ServerLine> {
+        let words = Settings::all_but_places(&without(&self.words, &REPOSITORY));
+        ServerLine { words, ..self.clone() }.with_model(file)
+    }
+
     /// The settings that `verify` and `refine` take too. A flag overrules its variable, and so comes later.
     pub fn shared_words(&self) -> Vec<String> {
         let of_variable =

@@ -6,20 +6,23 @@ mod jobs;
 mod line;
 mod machine;
 mod options;
+mod outcome;
 mod owner;
 mod placement;
 mod prefix;
 mod prepare;
 mod rounds;
+mod screening;
 mod script;
 mod served;
 mod server;
 mod settings;
+mod spill;
 mod tuning;
 mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
@@ -39,11 +42,12 @@ use prepare::{Prepared, prepare};
 use rounds::{Build, Timer};
 use script::Script;
 use served::{Served, Wishes};
-use server::Server;
+use server::{Failed, Layout, Server};
 use settings::OurSettings;
+use spill::Spill;
 
 pub use options::Options;
-pub use owner::Outcome;
+pub use outcome::{Outcome, Row};
 
 /// The least that Linux has.
 const LOWEST_PRIORITY: i32 = 19;
@@ -76,18 +80,24 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
     // Only a command line that works is remembered.
     prefix.keep_wishes(wishes)?;
     let placers = timers.iter().map(|timer| prepared.placer(timer, &stock)).collect_vec();
-    tuning.parts.iter().try_for_each(|part| prepared.refine(&part.device, &placers))?;
+    // `cache clear` removes what a killed run leaves within a build.
+    let copies = tempfile::tempdir_in(&stock.programs.folder)?;
+    let gpu_parts: Vec<Placed> = placers.iter().map(|placer| placer.gpu_part(copies.path())).try_collect()?;
+    tuning.parts.iter().try_for_each(|part| prepared.refine(&part.device, &timers, &gpu_parts))?;
 
     let patches = emit::read_patches(&tuning.folder)?.into_keys().collect();
     let placed = placers.iter().map(Placer::whole).collect_vec();
+    let timers = timers.iter().zip(&gpu_parts).map(|(timer, part)| prepared.with_gpu_part(timer, &part.file, &stock));
+    let timers: Vec<Timer> = timers.try_collect()?;
     let build_and_check = &|patches: &BTreeSet<Patch>| prepared.build_and_check(patches, &placed);
     let (ubatches, checked) = (&prepared.ubatches, Default::default());
     let owner = Owner { stock: &stock, timers: &timers, ubatches, build_and_check, checked };
     let Decided { kept, left_out, outcomes } = owner.decide(&patches)?;
     kept.iter().try_for_each(|kept| prepared.add_to_report(kept))?;
 
-    let script =
-        |(served, outcome): (&Served, &Outcome)| Script::new(served, &outcome.settings, &prepared.gpus, &prefix.folder);
+    let script = |(served, outcome): (&Served, &Outcome)| {
+        Script::new(served, &outcome.choice.settings, &prepared.gpus, &prefix.folder)
+    };
     let scripts: Vec<Script> = wishes.models.iter().zip(&outcomes).map(script).try_collect()?;
     prefix.install(&kept.as_ref().map_or(&stock, |kept| &kept.build).programs.folder, &scripts)?;
     prefix.check_starts(SERVER, &prepared.gpus)?;
@@ -138,24 +148,51 @@ impl Prepared<'_> {
         Ok(Build { programs: Programs { gpu: self.gpus.clone(), ..programs }, stamp: digest(stamps) })
     }
 
-    /// Starts the stock server with the line as it is given, and so has it refuse one that cannot work.
-    fn timer<'t>(&'t self, served: &'t Served, stock: &Build) -> Result<Timer<'t>> {
+    /// Starts the stock server with the line as it is given.
+    fn try_out(&self, served: &Served, stock: &Build) -> Result<(Layout, Spill)> {
         let _gpus = gpu::lock::reserve(&self.devices, note, || true);
-        let started = Server::start(&stock.programs, served, &OurSettings::default());
-        let layout = started.and_then(|mut server| server.with_client(jobs::try_out));
-        let layout =
-            layout.with_context(|| format!("stock {SERVER} cannot serve {} with this command line", served.name))?;
+        let mut server = Server::start(&stock.programs, served, &OurSettings::default())?;
+        Ok((server.with_client(jobs::try_out)?, Spill::of(&served.file, &server.log())?))
+    }
+
+    /// Has the stock server refuse a line that cannot work.
+    fn timer(&self, served: &Served, stock: &Build) -> Result<Timer<'_>> {
+        let refusal = || format!("stock {SERVER} cannot serve {} with this command line", served.name);
+        let (layout, spill) = self.try_out(served, stock).with_context(refusal)?;
         let longest_prompt = self.ubatches.iter().copied().max().unwrap_or(0);
+        let line = serde_json::to_string(&(served.line.words_for_timing(), &served.line.environment))?;
         Ok(Timer {
-            served,
+            served: served.clone(),
             devices: &self.devices,
-            model_stamp: verify::stamp_of(&served.file)?,
+            stamp: digest([verify::stamp_of(&served.file)?, line]),
             layout,
+            spill,
             cache: Settings::parse(&served.line.shared_words())?.cache()?,
             jobs: layout.jobs(longest_prompt, layout.depth(served.line.depth)),
             least_rounds: self.options.rounds as usize,
             folder: stock.programs.folder.join(TIMINGS_FOLDER),
+            of_gpu_part: None,
         })
+    }
+
+    /// `file` counts as the GPU part only if the server runs it, and spills less then. An adapter may need every layer.
+    fn with_gpu_part<'t>(&self, timer: &Timer<'t>, file: &Path, stock: &Build) -> Result<Timer<'t>> {
+        let (whole, line) = (&timer.served, timer.served.line.for_gpu_part(file)?);
+        let name = if file == whole.file {
+            format!("{}-on-the-gpu", whole.name)
+        } else {
+            file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+        };
+        let served = Served { name, file: file.to_owned(), line, folder: whole.folder.clone() };
+        if served.line == whole.line {
+            return Ok(timer.clone());
+        }
+        let spill = match self.try_out(&served, stock) {
+            Err(error) if error.is::<Failed>() => return Ok(timer.clone()),
+            tried => tried?.1,
+        };
+        let part = Timer { stamp: digest([&timer.stamp, &served.name]), served, spill, ..timer.clone() };
+        Ok(Timer { of_gpu_part: timer.spill.beyond(spill).map(|_| Box::new(part)), ..timer.clone() })
     }
 
     fn placer<'t>(&self, timer: &'t Timer, stock: &Build) -> Placer<'t> {
@@ -167,8 +204,8 @@ impl Prepared<'_> {
     }
 
     /// On stock, which spares a build, and whose samples still count when another model joins and the patches change.
-    fn refine(&self, device: &Device, placers: &[Placer]) -> Result<()> {
-        let timers = placers.iter().map(|placer| placer.timer);
+    fn refine(&self, device: &Device, timers: &[Timer], placed: &[Placed]) -> Result<()> {
+        let timers = timers.iter();
         let depth_of = |timer: &Timer| vec!["-d".to_owned(), timer.depth().to_string()];
         let models = timers.clone().map(|timer| format!("--model={}", timer.served.file.display()));
         // Where the weights go varies with the memory that is free, and is no reason to refine again.
@@ -180,9 +217,6 @@ impl Prepared<'_> {
             return Ok(());
         }
 
-        // `cache clear` removes what a killed run leaves within a build.
-        let folder = tempfile::tempdir_in(&placers[0].stock.folder)?;
-        let placed: Vec<Placed> = placers.iter().map(|placer| placer.on_the_gpu(folder.path())).try_collect()?;
         let at_depth = |(timer, placed): (&Timer, &Placed)| [placed.settings.clone(), depth_of(timer)].concat();
         let options = refine::Options {
             run: self.tuning.folder.clone(),
@@ -193,7 +227,7 @@ impl Prepared<'_> {
             on_stock: true,
             machine: self.machine_on(device),
             settings: Vec::new(),
-            settings_of_models: timers.zip(&placed).map(at_depth).collect(),
+            settings_of_models: timers.zip(placed).map(at_depth).collect(),
             purpose: Purpose::Install,
         };
         let refinement = refine::refine(&options, arguments)?;

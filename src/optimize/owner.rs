@@ -7,12 +7,15 @@ use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 
 use super::choose::{Chosen, choose};
+use super::outcome::Outcome;
 use super::rounds::{Build, Contest, Setup, Timer};
+use super::screening::{Choice, Screening};
 use super::server::Failed;
-use super::settings::{OurSettings, Screening, Setting};
-use super::verdict::{self, Objection};
+use super::settings::OurSettings;
+use super::verdict::{Cleared, Objection, is_faster};
+use crate::digest::digest;
 use crate::domain::Patch;
-use crate::journal::verification::{Test, Verification};
+use crate::journal::verification::Verification;
 use crate::note;
 use crate::verify::Unbuilt;
 
@@ -26,14 +29,11 @@ pub struct Checked {
 /// A build that has passed so far, or what speaks against it.
 type Tried = Result<Checked, Objection>;
 
-/// What became of one model.
-pub struct Outcome {
-    pub settings: OurSettings,
-    pub left_out: BTreeMap<Setting, String>,
-    /// Stock as it is given, against stock with our settings.
-    pub of_settings: Vec<Test>,
-    /// The same, against the installed build with our settings.
-    pub of_both: Vec<Test>,
+/// A build that slows no model. Each verification has the tests of its model.
+struct Timed {
+    checked: Checked,
+    /// Whether its patches are shown to gain in any test.
+    is_faster: bool,
 }
 
 pub struct Decided {
@@ -55,63 +55,50 @@ pub struct Owner<'a> {
 }
 
 /// A server that fails speaks against what was tried, since it has run as it was given.
-fn objection_in(contest: &Contest, setups: &[&Setup]) -> Result<Option<Objection>> {
-    match contest.objection(setups) {
-        Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}").into())),
-        objection => objection,
-    }
-}
-
-impl Checked {
-    fn is_faster(&self) -> bool {
-        self.verifications.iter().flat_map(|one| &one.tests).any(verdict::is_faster)
+fn judge(contest: &Contest) -> Result<Result<Cleared, Objection>> {
+    match contest.judge(&contest.timer.jobs) {
+        Err(error) if error.is::<Failed>() => Ok(Err(format!("with it, the server fails: {error}").into())),
+        judged => judged,
     }
 }
 
 impl Owner<'_> {
     /// All patches and settings are tried together. Only if that fails are the settings tried on stock, and the patches on top.
     pub fn decide(&self, patches: &BTreeSet<Patch>) -> Result<Decided> {
-        // The best settings are those for the build that is likely to be installed.
         let whole = (!patches.is_empty()).then(|| self.check(patches)).transpose()?.and_then(Result::ok);
-        let likely = whole.as_ref().map_or(self.stock, |whole| &whole.build);
-        let propose = |timer: &Timer| {
-            note(&format!("{}: choosing the settings", timer.served.name));
-            Screening { timer, build: likely }.propose(self.ubatches)
-        };
-        let proposed: Vec<OurSettings> = self.timers.iter().map(propose).try_collect()?;
-
+        let proposed = self.propose(whole.as_ref().map_or(self.stock, |whole| &whole.build))?;
         let together = whole.as_ref().map(|_| self.try_patches(patches, &proposed)).transpose()?;
-        if let Some(kept) = together.and_then(Result::ok).filter(Checked::is_faster) {
-            let all = |settings: OurSettings| Chosen { kept: Some(settings), left_out: BTreeMap::new() };
-            let settings = proposed.into_iter().map(all).collect();
-            return self.decided(Chosen { kept: Some(kept), left_out: BTreeMap::new() }, settings);
+        if let Some(kept) = together.and_then(Result::ok).filter(|timed| timed.is_faster) {
+            return self.decided(Chosen { kept: Some(kept), left_out: BTreeMap::new() }, proposed);
         }
 
-        let on_stock = |(timer, proposed): (&Timer, &OurSettings)| self.choose_settings(timer, proposed);
-        let chosen: Vec<_> = self.timers.iter().zip(&proposed).map(on_stock).try_collect()?;
-        let settings = chosen.iter().map(|one| one.kept.clone().unwrap_or_default()).collect_vec();
-        let Chosen { kept, left_out } = choose(patches, |patches| self.try_patches(patches, &settings))?;
-        self.decided(Chosen { kept: kept.filter(Checked::is_faster), left_out }, chosen)
+        let on_stock = |(timer, proposed): (&Timer, Choice)| self.choose_settings(timer, proposed);
+        let chosen: Vec<Choice> = self.timers.iter().zip(proposed).map(on_stock).try_collect()?;
+        let Chosen { kept, left_out } = choose(patches, |patches| self.try_patches(patches, &chosen))?;
+        self.decided(Chosen { kept: kept.filter(|timed| timed.is_faster), left_out }, chosen)
     }
 
-    /// `settings` has those of each model.
-    fn decided(&self, patches: Chosen<Patch, Checked>, settings: Vec<Chosen<Setting, OurSettings>>) -> Result<Decided> {
-        let (installed, mut outcomes) = (patches.kept.as_ref().map_or(self.stock, |kept| &kept.build), Vec::new());
-        for (timer, Chosen { kept, left_out }) in self.timers.iter().zip(settings) {
-            let settings = kept.unwrap_or_default();
-            let [given, ours, last] = self.setups(&settings, installed);
-            let contest = timer.contest_for(&last)?;
-            contest.take_first_rounds(&[&given, &ours, &last])?;
-            let (of_settings, of_both) = (contest.tests(&given, &ours)?, contest.tests(&given, &last)?);
-            outcomes.push(Outcome { settings, left_out, of_settings, of_both });
-        }
-        Ok(Decided { kept: patches.kept, left_out: patches.left_out, outcomes })
+    /// The best settings are those for the build that is `likely` to be installed.
+    fn propose(&self, likely: &Build) -> Result<Vec<Choice>> {
+        // A model's trials still count when another joins, and the patches change a little.
+        let build = &Build { stamp: digest([&self.stock.stamp, likely.programs.side]), ..likely.clone() };
+        self.timers.iter().map(|timer| Screening { timer, build }.propose(self.ubatches)).collect()
     }
 
-    /// The three columns: stock as it is given, stock with `settings`, and `build` with them.
-    fn setups<'s>(&'s self, settings: &OurSettings, build: &'s Build) -> [Setup<'s>; 3] {
-        [(self.stock, OurSettings::default()), (self.stock, settings.clone()), (build, settings.clone())]
-            .map(|(build, settings)| Setup { build, settings })
+    /// `choices` has one for each model.
+    fn decided(&self, Chosen { kept, left_out }: Chosen<Patch, Timed>, choices: Vec<Choice>) -> Result<Decided> {
+        let kept = kept.map(|timed| timed.checked);
+        let installed = kept.as_ref().map_or(self.stock, |kept| &kept.build);
+        let outcome =
+            |(timer, choice): (&Timer, Choice)| Outcome::of(&self.contest(timer, &choice.settings, installed), choice);
+        let outcomes = self.timers.iter().zip(choices).map(outcome).try_collect()?;
+        Ok(Decided { kept, left_out, outcomes })
+    }
+
+    /// Of the three columns: stock as it is given, stock with `settings`, and `build` with them.
+    fn contest<'s>(&'s self, timer: &'s Timer, settings: &OurSettings, build: &'s Build) -> Contest<'s> {
+        let columns = [(self.stock, OurSettings::default()), (self.stock, settings.clone()), (build, settings.clone())];
+        timer.contest(&columns.map(|(build, settings)| Setup { build, settings }))
     }
 
     /// Stock has been built, so a build that fails speaks against the patches: a tuned row is compiled here for the first
@@ -139,31 +126,36 @@ impl Owner<'_> {
         self.timers.iter().zip(&checked.verifications).find_map(objection_for).map_or(Ok(checked), Err)
     }
 
-    fn choose_settings(&self, timer: &Timer, proposed: &OurSettings) -> Result<Chosen<Setting, OurSettings>> {
-        choose(&proposed.0, |some| {
+    fn choose_settings(&self, timer: &Timer, proposed: Choice) -> Result<Choice> {
+        let Chosen { kept, mut left_out } = choose(&proposed.settings.0, |some| {
             let settings = OurSettings(some.clone());
             note(&format!("trying {} on stock", some.iter().join(" ")));
-            let [given, ours, _] = self.setups(&settings, self.stock);
-            let objection = objection_in(&timer.contest_for(&ours)?, &[&given, &ours])?;
+            let judged = judge(&self.contest(timer, &settings, self.stock))?;
             // Each is worth a try of its own, since it may not reach the noisy job.
-            Ok(objection.map_or(Ok(settings), |objection| Err(Objection { is_noise: false, ..objection })))
-        })
+            Ok(judged.map(|_| settings).map_err(|objection| Objection { is_noise: false, ..objection }))
+        })?;
+        left_out.extend(proposed.left_out);
+        Ok(Choice { settings: kept.unwrap_or_default(), left_out })
     }
 
-    /// Each verification gets the tests of its model.
-    fn try_patches(&self, patches: &BTreeSet<Patch>, settings: &[OurSettings]) -> Result<Tried> {
+    fn try_patches(&self, patches: &BTreeSet<Patch>, choices: &[Choice]) -> Result<Result<Timed, Objection>> {
         let Checked { build, mut verifications } = match self.check(patches)? {
             Ok(checked) => checked,
-            objection => return Ok(objection),
+            Err(objection) => return Ok(Err(objection)),
         };
-        for (timer, settings, verification) in izip!(self.timers, settings, &mut verifications) {
-            let [given, ours, last] = self.setups(settings, &build);
-            let (contest, name) = (timer.contest_for(&last)?, &timer.served.name);
-            if let Some(objection) = objection_in(&contest, &[&given, &ours, &last]).context(name.clone())? {
-                return Ok(Err(Objection { words: format!("for {name}, {}", objection.words), ..objection }));
+        let mut of_patches = Vec::new();
+        for (timer, choice, verification) in izip!(self.timers, choices, &mut verifications) {
+            let (contest, name) = (self.contest(timer, &choice.settings, &build), &timer.served.name);
+            let cleared = match judge(&contest).context(name.clone())? {
+                Ok(cleared) => cleared,
+                Err(objection) => return Ok(Err(objection.after(&format!("for {name}")))),
+            };
+            (verification.tests, verification.server) = (contest.last_steps(&timer.jobs)?, true);
+            of_patches.extend(verification.tests.clone());
+            if let Some(part) = contest.on_gpu_part() {
+                of_patches.extend(part.last_steps(&cleared.by_gpu_part)?);
             }
-            (verification.tests, verification.server) = (contest.tests(&ours, &last)?, true);
         }
-        Ok(Ok(Checked { build, verifications }))
+        Ok(Ok(Timed { checked: Checked { build, verifications }, is_faster: of_patches.iter().any(is_faster) }))
     }
 }

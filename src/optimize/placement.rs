@@ -41,9 +41,12 @@ impl Placer<'_> {
 
     /// The model, or else as many of its first layers as fit, which are written into `folder`.
     /// The CPU's share of a step would vary by more than a kernel gains.
-    pub fn on_the_gpu(&self, folder: &Path) -> Result<Placed> {
-        let (served, settings) = (self.timer.served, Settings::without_places(&self.settings()));
-        let fits = |file: &Path| self.fit(file, &settings).is_some_and(|places| places == ["-ngl", "-1"]);
+    pub fn gpu_part(&self, folder: &Path) -> Result<Placed> {
+        let (served, settings) = (&self.timer.served, Settings::without_places(&self.settings()));
+        // A server runs it too, with the owner's context.
+        let context = Settings::parse(&served.line.shared_words())?.context().unwrap_or(0).max(self.context());
+        let for_both = [settings.clone(), vec!["-c".into(), context.to_string()]].concat();
+        let fits = |file: &Path| self.fit(file, &for_both).is_some_and(|places| places == ["-ngl", "-1"]);
         if fits(&served.file) {
             return Ok(Placed { file: served.file.clone(), settings });
         }
@@ -53,7 +56,7 @@ impl Placer<'_> {
             let failure = || format!("cannot write {}; free some space, or pass --cache DIR", file.display());
             first.write_outline(&file).with_context(failure)?;
             if fits(&file) {
-                note(&format!("{}: refining its first {layers} layers, which fit the GPU", served.name));
+                note(&format!("{}: its first {layers} layers fit the GPU", served.name));
                 first.write_weights(&file).with_context(failure)?;
                 return Ok(Placed { file, settings });
             }
@@ -61,9 +64,14 @@ impl Placer<'_> {
         Ok(self.whole())
     }
 
+    /// The driver's.
+    fn context(&self) -> u32 {
+        self.timer.depth() + LARGEST_BATCH
+    }
+
     /// The owner's, with the driver's context.
     fn settings(&self) -> Vec<String> {
-        let ([keys, values], context) = (self.timer.cache, self.timer.depth() + LARGEST_BATCH);
+        let ([keys, values], context) = (self.timer.cache, self.context());
         let own = ["-ctk", &keys.to_string(), "-ctv", &values.to_string(), "-c", &context.to_string()];
         [self.timer.served.line.shared_words(), own.map(String::from).into()].concat()
     }

@@ -10,6 +10,7 @@ use super::jobs::{self, Job, Work};
 use super::served::Served;
 use super::server::{Failed, Layout, Server};
 use super::settings::OurSettings;
+use super::spill::Spill;
 use crate::digest::digest;
 use crate::domain::QuantType;
 use crate::journal::verification::{Deep, Test};
@@ -29,34 +30,59 @@ pub struct Setup<'a> {
     pub settings: OurSettings,
 }
 
-/// One setup's tokens per second in one job, by round.
+/// What one setup has shown in one contest.
+#[derive(Default, Serialize, Deserialize)]
+struct Shown {
+    jobs: Vec<Samples>,
+    /// The least of its starts, since another program may take some memory for a while.
+    spill: Option<Spill>,
+}
+
+/// Tokens per second, by round.
 #[derive(Serialize, Deserialize)]
 struct Samples {
     job: Job,
     speeds: Vec<f32>,
 }
 
+#[derive(Clone)]
 pub struct Timer<'a> {
-    pub served: &'a Served,
+    pub served: Served,
     pub devices: &'a [crate::gpu::Device],
-    /// Of the model's files.
-    pub model_stamp: String,
-    /// As stock has it, with the line as it is given.
+    /// Of the model's files and its line.
+    pub stamp: String,
+    /// As stock has them, with the line as it is given.
     pub layout: Layout,
+    pub spill: Spill,
     pub cache: [QuantType; 2],
     pub jobs: Vec<Job>,
     pub least_rounds: usize,
     /// Where the samples are kept, so that a run resumes.
     pub folder: PathBuf,
+    /// If the model spills: the same for a server with as much of it as fits the GPU.
+    pub of_gpu_part: Option<Box<Timer<'a>>>,
 }
 
 /// Rounds in which servers take turns. A sample counts in no other, since the machine drifts.
 pub struct Contest<'a> {
     pub timer: &'a Timer<'a>,
+    /// Steps that lead to the one that it is held for.
+    pub setups: Vec<Setup<'a>>,
     /// What the user is told that one of its rounds is.
     stage: &'static str,
-    /// Of the setup that it is held for.
-    key: String,
+}
+
+/// One start of one setup, which no comparison uses.
+pub struct Trial {
+    /// One for each job.
+    pub speeds: Vec<f32>,
+    pub spill: Spill,
+}
+
+impl Setup<'_> {
+    fn key(&self) -> Result<String> {
+        Ok(digest([&self.build.stamp, &serde_json::to_string(&self.settings)?]))
+    }
 }
 
 impl Timer<'_> {
@@ -64,87 +90,117 @@ impl Timer<'_> {
         self.layout.depth(self.served.line.depth)
     }
 
-    /// That which decides on `setup`.
-    pub fn contest_for(&self, setup: &Setup) -> Result<Contest<'_>> {
-        Ok(Contest { timer: self, stage: "round", key: self.key_of(setup)? })
+    pub fn contest<'a>(&'a self, setups: &[Setup<'a>]) -> Contest<'a> {
+        Contest { timer: self, setups: setups.to_vec(), stage: "round" }
     }
 
-    /// One sample of each job, which no comparison uses.
-    pub fn screen(&self, setup: &Setup, jobs: &[Job]) -> Result<Vec<f32>> {
-        let alone = Contest { timer: self, stage: "trial", key: self.key_of(setup)? };
-        alone.take_round(setup, jobs, 1)?;
-        jobs.iter().map(|job| Ok(alone.speeds(setup, *job)?[0])).collect()
-    }
-
-    fn key_of(&self, Setup { build, settings }: &Setup) -> Result<String> {
-        let line = (self.served.line.words_for_timing(), &self.served.line.environment, settings);
-        Ok(digest([&build.stamp, &self.model_stamp, &serde_json::to_string(&line)?]))
+    /// `number` counts the trials of a job from 1.
+    pub fn trial(&self, setup: &Setup, jobs: &[Job], number: usize) -> Result<Trial> {
+        let alone = Contest { timer: self, setups: vec![setup.clone()], stage: "trial" };
+        alone.take_round(setup, jobs, number)?;
+        let speeds = jobs.iter().map(|job| anyhow::Ok(alone.speeds(setup, *job)?[number - 1])).try_collect()?;
+        Ok(Trial { speeds, spill: alone.spill(setup)? })
     }
 }
 
-impl Contest<'_> {
+impl<'a> Contest<'a> {
+    /// The same contest for the model's GPU part, if it spills.
+    pub fn on_gpu_part(&self) -> Option<Contest<'a>> {
+        self.timer.of_gpu_part.as_ref().map(|part| part.contest(&self.setups))
+    }
+
+    /// The first setup, and each that can run `job` otherwise than the one before it. Only these are timed on it.
+    pub fn entrants(&self, job: Job) -> Vec<&Setup<'a>> {
+        let changes = |(before, after): &(&Setup, &Setup)| {
+            let ubatch = after.settings.ubatch(&self.timer.served.line);
+            let mut new = after.settings.0.symmetric_difference(&before.settings.0);
+            after.build.stamp != before.build.stamp || new.any(|setting| setting.reaches(job, ubatch))
+        };
+        let later = self.setups.iter().tuple_windows().filter(changes).map(|(_, after)| after);
+        self.setups.first().into_iter().chain(later).collect()
+    }
+
     fn path(&self, setup: &Setup) -> Result<PathBuf> {
-        let key = digest([self.stage, &self.key, &self.timer.key_of(setup)?]);
+        let held_for = self.setups.last().unwrap_or(setup);
+        let key = digest([self.stage, &self.timer.stamp, &held_for.key()?, &setup.key()?]);
         Ok(self.timer.folder.join(format!("{key}.json")))
     }
 
-    fn samples(&self, setup: &Setup) -> Result<Vec<Samples>> {
+    fn shown(&self, setup: &Setup) -> Result<Shown> {
         let text = std::fs::read(self.path(setup)?).unwrap_or_default();
         Ok(serde_json::from_slice(&text).unwrap_or_default())
     }
 
     fn speeds(&self, setup: &Setup, job: Job) -> Result<Vec<f32>> {
-        Ok(self.samples(setup)?.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
+        Ok(self.shown(setup)?.jobs.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
+    }
+
+    pub fn spill(&self, setup: &Setup) -> Result<Spill> {
+        Ok(self.shown(setup)?.spill.unwrap_or(self.timer.spill))
     }
 
     /// Has each of `jobs` that has fewer than `rounds` samples take one more.
     fn take_round(&self, setup: &Setup, jobs: &[Job], rounds: usize) -> Result<()> {
-        let mut all = self.samples(setup)?;
-        let has_enough = |job: &Job| all.iter().any(|one| one.job == *job && one.speeds.len() >= rounds);
+        let (mut shown, Timer { served, layout, .. }) = (self.shown(setup)?, self.timer);
+        let has_enough = |job: &Job| shown.jobs.iter().any(|one| one.job == *job && one.speeds.len() >= rounds);
         let jobs = jobs.iter().copied().filter(|job| !has_enough(job)).collect_vec();
         if jobs.is_empty() {
             return Ok(());
         }
         let Setup { build: Build { programs, .. }, settings } = setup;
-        note(format!("  {} {rounds}: {} {}", self.stage, programs.side, settings.0.iter().join(" ")).trim_end());
+        let words = settings.0.iter().map(|setting| format!(" {setting}")).join("");
+        note(&format!("  {}, {} {rounds}: {}{words}", served.name, self.stage, programs.side));
         let _gpus = crate::gpu::lock::reserve(self.timer.devices, note, || true);
-        let mut server = Server::start(programs, self.timer.served, settings)?;
+        let mut server = Server::start(programs, served, settings)?;
         let context = server.with_client(|client| client.layout())?.context;
-        if context < self.timer.layout.context {
-            bail!(Failed(format!("it leaves room for {context} tokens, and not for {}", self.timer.layout.context)));
+        if context < layout.context {
+            bail!(Failed(format!("it leaves room for {context} tokens, and not for {}", layout.context)));
         }
-        let speeds = server.with_client(|client| jobs::time(client, self.timer.layout, &jobs, rounds))?;
+        let speeds = server.with_client(|client| jobs::time(client, *layout, &jobs, rounds))?;
         for (&job, speed) in jobs.iter().zip(speeds) {
-            match all.iter_mut().find(|one| one.job == job) {
+            match shown.jobs.iter_mut().find(|one| one.job == job) {
                 Some(samples) => samples.speeds.push(speed),
-                None => all.push(Samples { job, speeds: vec![speed] }),
+                None => shown.jobs.push(Samples { job, speeds: vec![speed] }),
             }
         }
+        let spill = Spill::of(&served.file, &server.log())?;
+        shown.spill = Some(shown.spill.map_or(spill, |earlier| earlier.least(spill)));
         std::fs::create_dir_all(&self.timer.folder)
             .with_context(|| format!("cannot create {}", self.timer.folder.display()))?;
-        files::write_atomically(&self.path(setup)?, serde_json::to_vec(&all)?.as_slice())
+        files::write_atomically(&self.path(setup)?, serde_json::to_vec(&shown)?.as_slice())
     }
 
     /// The order turns round each time, so that drift hits all alike.
-    pub fn take_turns(&self, setups: &[&Setup], jobs: &[Job], round: usize) -> Result<()> {
-        let mut order = setups.to_vec();
+    pub fn take_turns(&self, jobs: &[Job], round: usize) -> Result<()> {
+        let mut order = self.setups.iter().collect_vec();
         if round.is_multiple_of(2) {
             order.reverse();
         }
-        order.into_iter().try_for_each(|setup| self.take_round(setup, jobs, round))
+        for setup in order {
+            let is_its_own = |job: &Job| self.entrants(*job).into_iter().any(|one| std::ptr::eq(one, setup));
+            self.take_round(setup, &jobs.iter().copied().filter(is_its_own).collect_vec(), round)?;
+        }
+        Ok(())
     }
 
-    pub fn take_first_rounds(&self, setups: &[&Setup]) -> Result<()> {
-        (1..=self.timer.least_rounds).try_for_each(|round| self.take_turns(setups, &self.timer.jobs, round))
+    /// From each entrant to the next.
+    pub fn steps(&self, job: Job) -> Result<Vec<Test>> {
+        self.entrants(job).into_iter().tuple_windows().map(|(before, after)| self.test(before, after, job)).collect()
     }
 
-    /// One for each job.
-    pub fn tests(&self, before: &Setup, after: &Setup) -> Result<Vec<Test>> {
-        self.timer.jobs.iter().map(|job| self.test(before, after, *job)).collect()
+    /// For each of `jobs` that has two entrants.
+    pub fn last_steps(&self, jobs: &[Job]) -> Result<Vec<Test>> {
+        jobs.iter().map(|job| self.steps(*job).map(|mut steps| steps.pop())).flatten_ok().collect()
+    }
+
+    /// From the first entrant to the last, which may be the same.
+    pub fn whole(&self, job: Job) -> Result<Test> {
+        let entrants = self.entrants(job);
+        self.test(entrants[0], entrants[entrants.len() - 1], job)
     }
 
     /// From the rounds that both have had.
-    pub fn test(&self, before: &Setup, after: &Setup, job: Job) -> Result<Test> {
+    fn test(&self, before: &Setup, after: &Setup, job: Job) -> Result<Test> {
         let (stock, patched) = self.speeds(before, job)?.into_iter().zip(self.speeds(after, job)?).unzip();
         let (ubatch, tokens, slots) = match job.work {
             Work::Prompt { tokens } => (Some(tokens.min(after.settings.ubatch(&self.timer.served.line))), tokens, 1),

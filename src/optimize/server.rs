@@ -15,7 +15,9 @@ use serde_json::{Value, json};
 use super::line::ServerLine;
 use super::served::Served;
 use super::settings::OurSettings;
+use super::spill::VERBOSITY;
 use crate::digest::digest;
+use crate::patterns::regex;
 use crate::verify::{Programs, SERVER};
 
 /// A large model on a slow disk, or a long prompt on the CPU, takes minutes.
@@ -105,7 +107,7 @@ impl Server {
         let own = ["--host", "127.0.0.1", "--port", &port.to_string(), "--offline"].map(String::from);
         let words = [served.line.words_for_timing(), settings.words(&served.line), own.into()].concat();
         let mut command = build.command(SERVER, words)?;
-        command.envs(&served.line.environment).envs(settings.variables());
+        command.envs(&served.line.environment).envs(settings.variables()).envs([VERBOSITY]);
         for name in ServerLine::variables_of_the_service() {
             command.env_remove(name);
         }
@@ -132,12 +134,19 @@ impl Server {
         work(&self.client).map_err(|error| self.failure(error))
     }
 
-    fn failure(&mut self, error: anyhow::Error) -> anyhow::Error {
+    /// Ends the server.
+    pub fn log(&mut self) -> String {
+        _ = self.child.kill();
         let mut bytes = Vec::new();
         _ = self.log.rewind().and_then(|()| self.log.read_to_end(&mut bytes));
-        let log = String::from_utf8_lossy(&bytes);
-        let complaint = crate::patterns::regex(r"(?i)\berror\b|failed|invalid|GGML_ASSERT|^\S+ E ");
-        let complaints = log.lines().filter(|line| complaint.is_match(line)).take(3).collect_vec();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    fn failure(&mut self, error: anyhow::Error) -> anyhow::Error {
+        let (log, information) = (self.log(), regex(r"^\S+ I "));
+        let complaint = regex(r"(?i)\berror\b|failed|invalid|GGML_ASSERT|^\S+ E ");
+        let is_complaint = |line: &&str| complaint.is_match(line) && !information.is_match(line);
+        let complaints = log.lines().filter(is_complaint).take(3).collect_vec();
         let lines = crate::arguments::or(complaints, log.lines().tail(3).collect());
         anyhow!(Failed(format!("{error:#}: {}", lines.iter().map(|line| line.trim()).join("; "))))
     }

@@ -1,11 +1,9 @@
 //! Has a contest go on until a loss is shown or ruled out.
 
 use anyhow::Result;
-use itertools::Itertools;
 
 use super::jobs::Job;
-use super::line::ServerLine;
-use super::rounds::{Contest, Setup};
+use super::rounds::Contest;
 use crate::domain::stats::{Verdict, gain_of, t95};
 use crate::emit::tokens::gain;
 use crate::journal::verification::{NEARLY_PERCENT, Test};
@@ -23,10 +21,19 @@ pub struct Objection {
     pub is_noise: bool,
 }
 
+/// No loss of any job is left in doubt.
+#[derive(Default)]
+pub struct Cleared {
+    /// The jobs for which it took the model's GPU part to show that.
+    pub by_gpu_part: Vec<Job>,
+}
+
 /// Of one job, after some rounds.
 enum Ruling {
     Passes,
     InDoubt,
+    /// The CPU's noise hides what has changed on the GPU.
+    AskGpuPart,
     Fails(Objection),
 }
 
@@ -36,11 +43,9 @@ impl From<String> for Objection {
     }
 }
 
-impl Setup<'_> {
-    /// Whether `job` can run otherwise than with `before`.
-    fn changes(&self, before: &Setup, job: Job, line: &ServerLine) -> bool {
-        let mut new = self.settings.0.symmetric_difference(&before.settings.0);
-        self.build.stamp != before.build.stamp || new.any(|setting| setting.reaches(job, self.settings.ubatch(line)))
+impl Objection {
+    pub fn after(self, opening: &str) -> Objection {
+        Objection { words: format!("{opening}, {}", self.words), ..self }
     }
 }
 
@@ -64,47 +69,55 @@ pub fn is_faster(test: &Test) -> bool {
 }
 
 impl Contest<'_> {
-    /// What speaks against the last of `setups`, which lead to it from the line as it is given.
-    ///
-    /// It must be shown not to lose against the first. Nor may any be shown to lose against the one before it.
+    /// The last setup must be shown not to lose against the first. Nor may any be shown to lose against the one before it.
     /// After the least rounds, only the jobs that are in doubt go on.
-    pub fn objection(&self, setups: &[&Setup]) -> Result<Option<Objection>> {
-        self.take_first_rounds(setups)?;
-        let mut round = self.timer.least_rounds;
+    pub fn judge(&self, jobs: &[Job]) -> Result<Result<Cleared, Objection>> {
+        let mut round = 0;
         loop {
-            let mut in_doubt = Vec::new();
-            for &job in &self.timer.jobs {
-                match self.ruling(setups, job)? {
+            let (mut in_doubt, mut for_gpu_part) = (Vec::new(), Vec::new());
+            for &job in jobs {
+                match self.ruling(job)? {
                     Ruling::Passes => {}
                     Ruling::InDoubt => in_doubt.push(job),
-                    Ruling::Fails(objection) => return Ok(Some(objection)),
+                    Ruling::AskGpuPart => for_gpu_part.push(job),
+                    Ruling::Fails(objection) => return Ok(Err(objection)),
                 }
             }
             if in_doubt.is_empty() {
-                return Ok(None);
+                return self.judge_gpu_part(for_gpu_part);
             }
             round += 1;
-            self.take_turns(setups, &in_doubt, round)?;
+            self.take_turns(&in_doubt, round)?;
         }
     }
 
-    fn ruling(&self, setups: &[&Setup], job: Job) -> Result<Ruling> {
-        let if_changed = |(before, after): (&&Setup, &&Setup)| {
-            after.changes(before, job, &self.timer.served.line).then(|| self.test(before, after, job))
-        };
-        let Some(whole) = setups.first().zip(setups.last()).and_then(if_changed).transpose()? else {
-            return Ok(Ruling::Passes);
-        };
-        let of_neighbours: Vec<Test> = setups.iter().tuple_windows().filter_map(if_changed).try_collect()?;
-        let slower = of_neighbours.iter().chain([&whole]).find(|test| test.is_slower());
+    fn judge_gpu_part(&self, jobs: Vec<Job>) -> Result<Result<Cleared, Objection>> {
+        if let Some(part) = self.on_gpu_part()
+            && let Err(objection) = part.judge(&jobs)?
+        {
+            return Ok(Err(objection.after(&format!("timed as {}", part.timer.served.name))));
+        }
+        Ok(Ok(Cleared { by_gpu_part: jobs }))
+    }
+
+    fn ruling(&self, job: Job) -> Result<Ruling> {
+        let (steps, whole) = (self.steps(job)?, self.whole(job)?);
+        let (least, most) = (self.timer.least_rounds, PATIENCE * self.timer.least_rounds);
+        let Some(rounds) = steps.iter().map(|step| step.stock.len()).min() else { return Ok(Ruling::Passes) };
+        if rounds < least {
+            return Ok(Ruling::InDoubt);
+        }
+        let slower = steps.iter().chain([&whole]).find(|test| test.is_slower());
         if slower.is_none() && !may_be_slower(&whole) {
             return Ok(Ruling::Passes);
         }
+        if slower.is_none() && self.can_ask_gpu_part(job)? {
+            return Ok(Ruling::AskGpuPart);
+        }
 
-        let (rounds, most) = (whole.stock.len(), PATIENCE * self.timer.least_rounds);
         let result = |test: &Test| format!("at {}: {}", test.name(), gain(test));
         Ok(match slower {
-            _ if rounds < FIRST_VERDICT * self.timer.least_rounds => Ruling::InDoubt,
+            _ if rounds < FIRST_VERDICT * least => Ruling::InDoubt,
             Some(test) => Ruling::Fails(format!("it is slower {}", result(test)).into()),
             None if is_too_noisy(&whole, most) => Ruling::Fails(Objection {
                 words: format!("the times vary too much to rule out a loss {}", result(&whole)),
@@ -113,5 +126,14 @@ impl Contest<'_> {
             None if rounds < most => Ruling::InDoubt,
             None => Ruling::Fails(format!("{rounds} rounds rule out no loss {}", result(&whole)).into()),
         })
+    }
+
+    /// If the CPU's work stays the same and the GPU's is not slower, the whole is not slower either.
+    fn can_ask_gpu_part(&self, job: Job) -> Result<bool> {
+        let (Some(_), [first, .., last]) = (&self.timer.of_gpu_part, &self.setups[..]) else { return Ok(false) };
+        let moves_work = last.settings.moves_to_cpu(job, &self.timer.served.line);
+        let spills_more = self.spill(last)?.beyond(self.spill(first)?).is_some();
+        let looks_slower = is_past_nearly(self.whole(job)?.estimate().gain);
+        Ok(!moves_work && !spills_more && !looks_slower)
     }
 }

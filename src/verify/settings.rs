@@ -124,11 +124,16 @@ fn flag_named(name: &str) -> Option<Flag> {
 
 /// The flags among `words` that are wanted, with their values. They are in llama-server's spelling.
 fn picked(words: &[String], is_wanted: impl Fn(Flag) -> bool) -> Vec<String> {
+    positions(words, is_wanted).into_iter().map(|index| words[index].clone()).collect()
+}
+
+/// Those of the wanted flags, and of their values.
+fn positions(words: &[String], is_wanted: impl Fn(Flag) -> bool) -> Vec<usize> {
     let with_value = |(index, word): (usize, &String)| {
         let flag = flag_named(word).filter(|flag| is_wanted(*flag))?;
-        Some(words[index..].iter().take(if matches!(flag, Flag::CpuMoe | Flag::NoKvOffload) { 1 } else { 2 }))
+        Some((index..words.len()).take(if matches!(flag, Flag::CpuMoe | Flag::NoKvOffload) { 1 } else { 2 }))
     };
-    words.iter().enumerate().filter_map(with_value).flatten().cloned().collect()
+    words.iter().enumerate().filter_map(with_value).flatten().collect()
 }
 
 /// A flag's value as its two words, if it has one.
@@ -209,6 +214,12 @@ impl Settings {
 
     pub fn without_places(words: &[String]) -> Vec<String> {
         picked(words, |flag| !flag.is_place())
+    }
+
+    /// Unlike `without_places`, it keeps the words that are no such settings.
+    pub fn all_but_places(words: &[String]) -> Vec<String> {
+        let places = positions(words, Flag::is_place);
+        (0..words.len()).filter(|index| !places.contains(index)).map(|index| words[index].clone()).collect()
     }
 
     fn quantizes_values(&self) -> bool {

@@ -192,27 +192,56 @@ fn what_loses_or_is_wrong_or_stays_in_doubt_is_left_out() {
 }
 
 #[test]
-fn a_noisy_host_with_a_small_gpu_keeps_the_setting_that_pays_and_builds_no_more() {
+fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     let folder = owners_folder();
     let path = |name: &str| folder.path().join(name);
     std::fs::write(path("large.gguf"), gguf::tiny_model("large", 256, 3)).unwrap();
     std::fs::write(path("knobs.toml"), KNOBS).unwrap();
     let room = gguf::tiny_model("large", 256, 2).len().to_string();
-    let host = [("TEST_SPEED", "1400"), ("TEST_NOISE", "300"), ("TEST_SLOW_BUS", "1"), ("TEST_GPU_BYTES", &room)];
-    let line = "GGML_CUDA_GRAPH_OPT=0 -m large.gguf -ub 512 -c 512 -np 1";
+    let with = |line: &str, noise: &[(&str, &str)]| {
+        let host = [("TEST_SPEED", "1400"), ("TEST_SLOW_BUS", "1"), ("TEST_GPU_BYTES", &room)];
+        optimize(&folder, &format!("--knobs knobs.toml -- {line} -m large.gguf"), &[&host, noise].concat()).ok()
+    };
 
-    let ran = optimize(&folder, &format!("--knobs knobs.toml -- {line}"), &host).ok();
-    has(&ran.err, &["large: refining its first 2 layers", "columns: 1 rule(s) in knobs.patch"]);
+    let ran = with("GGML_CUDA_GRAPH_OPT=0 -ub 512 -c 2048 -np 1", &[("TEST_NOISE", "300")]);
+    has(&ran.err, &["large: its first 2 layers fit", "columns: 1 rule(s) in knobs.patch"]);
     has(
         &ran.out,
         &[
-            "Left out table.patch, dispatch.patch, knobs.patch: for large, the times vary too much to rule out a loss at tg8",
+            "Left out table.patch, dispatch.patch, knobs.patch: for large, ",
+            "the times vary too much to rule out a loss at tg32",
             "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:",
         ],
     );
+    let is_untimed = |line: &&str| line.contains("tg32") && line.matches('–').count() == 3;
+    assert_eq!(ran.out.lines().filter(is_untimed).count(), 2, "{}", ran.out);
     let builds = ["building stock", "building patched"].map(|words| ran.err.matches(words).count());
     assert!(builds == [1, 1] && !ran.err.contains("round 5"), "{}", ran.err);
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
+
+    // Neither a ubatch that displaces weights nor one lucky start gets as far as the rounds.
+    let ran = with("-c 2048 -np 1", &[("TEST_HOST_SPEED", "1040"), ("TEST_CPU_NOISE", "100")]);
+    has(&ran.err, &["trial 2: patched GGML_OP_OFFLOAD_MIN_BATCH=129 GGML_CUDA_GRAPH_OPT=1"]);
+    has(
+        &ran.out,
+        &[
+            "The build has table.patch, dispatch.patch, knobs.patch.",
+            "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:\nLeft out -ub 1024: it pushes",
+            "Timed as large-first-2-layers, none loses:\n  tg32: 1.04x",
+        ],
+    );
+    assert!(["on stock", "round 3", "-ub 2048"].iter().all(|words| !ran.err.contains(words)), "{}", ran.err);
+
+    // The GPU part would not show what patches cost by the room that they take.
+    let line = "GGML_OP_OFFLOAD_MIN_BATCH=32 GGML_CUDA_GRAPH_OPT=0 -ub 512 -c 2048 -np 1";
+    let greedy = with(line, &[("TEST_HOST_SPEED", "1080"), ("TEST_CPU_NOISE", "400"), ("TEST_GREEDY", "1")]);
+    has(&greedy.out, &["for large, the times vary too much"]);
+
+    let slower = with(&format!("{line} --seed 1"), &[("TEST_HOST_SPEED", "980"), ("TEST_CPU_NOISE", "50")]);
+    has(
+        &slower.out,
+        &["Left out dispatch.patch: for large, timed as large-first-2-layers, it is slower at tg32: 0.98x"],
+    );
     assert_eq!(run(Command::new("find").arg(path("cache/builds")).args(["-name", "*.gguf"])).out, "");
 }
 

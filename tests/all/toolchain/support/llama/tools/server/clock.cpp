@@ -2,7 +2,9 @@
 //
 // TEST_SPEED        per mille, of prompts where the table is patched
 // TEST_HOST_SPEED   the same of generation, where mmq.cu is
-// TEST_NOISE        is added to that and taken away in turns, also where GGML_OP_OFFLOAD_MIN_BATCH is raised
+// TEST_NOISE        is added to that and taken away in turns
+// TEST_GPU_BYTES    room for weights, which a ubatch above 512 halves; with TEST_GREEDY, a patched mmq.cu does too
+// TEST_CPU_NOISE    as TEST_NOISE, but only for a model that has not all that room
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
 // TEST_COLD_START   the first prompt of a patched server takes a second more, by the real clock too
 // TEST_MOST_UBATCH  a larger one finds no memory
@@ -28,6 +30,7 @@ constexpr int LONG_CONTEXT = 256;
 
 static std::atomic<int64_t> now = 1;
 static bool is_small = true;
+static bool spills = false;
 
 const char * describe_build() {
     return "table " TEXT(PATCHED) ", host " TEXT(HOST_PATCHED) OPTION;
@@ -43,12 +46,22 @@ static int noise() {
     for (std::string line; std::getline(starts, line);) {
         own_starts += line.rfind(describe_build(), 0) == 0;
     }
-    return number("TEST_NOISE", 0) * (own_starts % 2 ? 1 : -1);
+    const int size = number("TEST_NOISE", 0) + (spills ? number("TEST_CPU_NOISE", 0) : 0);
+    return own_starts % 2 ? size : -size;
+}
+
+static void place_weights(const llama_model * model, const int ubatch) {
+    const bool is_halved = ubatch > 512 || (HOST_PATCHED && getenv("TEST_GREEDY"));
+    const double room = number("TEST_GPU_BYTES", 1 << 30) / (is_halved ? 2 : 1), size = llama_model_size(model);
+    spills = size > room;
+    if (number("LLAMA_ARG_LOG_VERBOSITY", 3) > 3) {
+        fprintf(stderr, "0.00.1 I load_tensors: ROCm0 model buffer size = %8.4f MiB\n",
+                std::min(size, room) / (1 << 20));
+    }
 }
 
 static int64_t generation_time(const int depth) {
-    static const bool is_noisy = HOST_PATCHED || number("GGML_OP_OFFLOAD_MIN_BATCH", 32) > 32;
-    static const int speed = (HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) : 1000) + (is_noisy ? noise() : 0);
+    static const int speed = HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) + noise() : 1000;
     const int percent = !number("GGML_CUDA_GRAPH_OPT", 0) ? 100 : depth < LONG_CONTEXT ? 90 : 120;
     return 120 * percent * 1000 / speed;
 }
@@ -69,6 +82,7 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
         fputs("cudaMalloc failed: out of memory\n", stderr);
         return nullptr;
     }
+    place_weights(model, params.n_ubatch);
     return ((decltype(&llama_init_from_model))dlsym(RTLD_NEXT, "llama_init_from_model"))(model, params);
 }
 
