@@ -14,8 +14,8 @@ const MODEL: [&str; 2] = ["-m", "--model"];
 const REPOSITORY: [&str; 3] = ["-hf", "-hfr", "--hf-repo"];
 const DEPTH: [&str; 2] = ["-d", "--n-depth"];
 
-/// They say who may reach the server and what it writes. While it is timed, only we do, and it writes nothing.
-const OF_THE_SERVICE: [&str; 9] = [
+/// They say who may reach the server and what it writes. While it is timed, only we do, and it logs to us alone.
+const OF_THE_SERVICE: [&str; 12] = [
     "--host",
     "--port",
     "--api-prefix",
@@ -24,9 +24,13 @@ const OF_THE_SERVICE: [&str; 9] = [
     "--ssl-key-file",
     "--ssl-cert-file",
     "--log-file",
+    "-lv",
+    "--verbosity",
+    "--log-verbosity",
     "--connect-code",
 ];
-const TUNNEL: &str = "--connect";
+/// The same, without a value.
+const SWITCHES_OF_THE_SERVICE: [&str; 2] = ["--connect", "--log-disable"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ServerLine {
@@ -126,13 +130,13 @@ impl ServerLine {
 
     pub fn words_for_timing(&self) -> Vec<String> {
         let mut words = without(&self.words, &OF_THE_SERVICE);
-        words.retain(|word| word != TUNNEL);
+        words.retain(|word| !is_among(word, &SWITCHES_OF_THE_SERVICE));
         words
     }
 
     /// llama-server reads each of those flags from a variable too.
     pub fn variables_of_the_service() -> impl Iterator<Item = String> {
-        let names = OF_THE_SERVICE.into_iter().chain([TUNNEL]).map(as_variable);
+        let names = OF_THE_SERVICE.into_iter().chain(SWITCHES_OF_THE_SERVICE).map(as_variable);
         names.flat_map(|name| [format!("LLAMA_ARG_{name}"), format!("LLAMA_{name}")])
     }
 

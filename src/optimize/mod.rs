@@ -2,6 +2,7 @@
 
 mod checks;
 mod choose;
+mod cpu_part;
 mod jobs;
 mod line;
 mod machine;
@@ -17,7 +18,6 @@ mod script;
 mod served;
 mod server;
 mod settings;
-mod spill;
 mod tuning;
 mod verdict;
 
@@ -36,6 +36,7 @@ use crate::sweep::conclude;
 use crate::sweep::stored::Opened;
 use crate::verify::{self, Flags, Machine, Models, Programs, Purpose, SERVER, Settings, Side, stamp};
 use crate::{children, emit, note, refine, shareable};
+use cpu_part::CpuPart;
 use owner::{Checked, Decided, Owner};
 use placement::{Placed, Placer};
 use prepare::{Prepared, prepare};
@@ -44,7 +45,6 @@ use script::Script;
 use served::{Served, Wishes};
 use server::{Failed, Layout, Server};
 use settings::OurSettings;
-use spill::Spill;
 
 pub use options::Options;
 pub use outcome::{Outcome, Row};
@@ -149,16 +149,16 @@ impl Prepared<'_> {
     }
 
     /// Starts the stock server with the line as it is given.
-    fn try_out(&self, served: &Served, stock: &Build) -> Result<(Layout, Spill)> {
+    fn try_out(&self, served: &Served, stock: &Build) -> Result<(Layout, CpuPart)> {
         let _gpus = gpu::lock::reserve(&self.devices, note, || true);
         let mut server = Server::start(&stock.programs, served, &OurSettings::default())?;
-        Ok((server.with_client(jobs::try_out)?, Spill::of(&served.file, &server.log())?))
+        Ok((server.with_client(jobs::try_out)?, CpuPart::of(&served.file, &server.log())?))
     }
 
     /// Has the stock server refuse a line that cannot work.
     fn timer(&self, served: &Served, stock: &Build) -> Result<Timer<'_>> {
         let refusal = || format!("stock {SERVER} cannot serve {} with this command line", served.name);
-        let (layout, spill) = self.try_out(served, stock).with_context(refusal)?;
+        let (layout, cpu_part) = self.try_out(served, stock).with_context(refusal)?;
         let longest_prompt = self.ubatches.iter().copied().max().unwrap_or(0);
         let line = serde_json::to_string(&(served.line.words_for_timing(), &served.line.environment))?;
         Ok(Timer {
@@ -166,7 +166,7 @@ impl Prepared<'_> {
             devices: &self.devices,
             stamp: digest([verify::stamp_of(&served.file)?, line]),
             layout,
-            spill,
+            cpu_part,
             cache: Settings::parse(&served.line.shared_words())?.cache()?,
             jobs: layout.jobs(longest_prompt, layout.depth(served.line.depth)),
             least_rounds: self.options.rounds as usize,
@@ -175,7 +175,7 @@ impl Prepared<'_> {
         })
     }
 
-    /// `file` counts as the GPU part only if the server runs it, and spills less then. An adapter may need every layer.
+    /// `file` counts as the GPU part only if the server runs it, and leaves less to the CPU then. An adapter may need every layer.
     fn with_gpu_part<'t>(&self, timer: &Timer<'t>, file: &Path, stock: &Build) -> Result<Timer<'t>> {
         let (whole, line) = (&timer.served, timer.served.line.for_gpu_part(file)?);
         let name = if file == whole.file {
@@ -187,12 +187,12 @@ impl Prepared<'_> {
         if served.line == whole.line {
             return Ok(timer.clone());
         }
-        let spill = match self.try_out(&served, stock) {
+        let cpu_part = match self.try_out(&served, stock) {
             Err(error) if error.is::<Failed>() => return Ok(timer.clone()),
             tried => tried?.1,
         };
-        let part = Timer { stamp: digest([&timer.stamp, &served.name]), served, spill, ..timer.clone() };
-        Ok(Timer { of_gpu_part: timer.spill.beyond(spill).map(|_| Box::new(part)), ..timer.clone() })
+        let part = Timer { stamp: digest([&timer.stamp, &served.name]), served, cpu_part, ..timer.clone() };
+        Ok(Timer { of_gpu_part: timer.cpu_part.beyond(cpu_part).map(|_| Box::new(part)), ..timer.clone() })
     }
 
     fn placer<'t>(&self, timer: &'t Timer, stock: &Build) -> Placer<'t> {

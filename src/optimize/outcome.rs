@@ -10,7 +10,7 @@ use crate::journal::verification::Test;
 pub struct Outcome {
     pub choice: Choice,
     pub rows: Vec<Row>,
-    /// The name of the model's GPU part, if it spills.
+    /// The name of the model's GPU part, if it does not fit.
     pub gpu_part: Option<String>,
 }
 

@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
+use super::cpu_part::CpuPart;
 use super::jobs::{self, Job, Work};
 use super::served::Served;
 use super::server::{Failed, Layout, Server};
 use super::settings::OurSettings;
-use super::spill::Spill;
 use crate::digest::digest;
 use crate::domain::QuantType;
 use crate::journal::verification::{Deep, Test};
@@ -35,7 +35,7 @@ pub struct Setup<'a> {
 struct Shown {
     jobs: Vec<Samples>,
     /// The least of its starts, since another program may take some memory for a while.
-    spill: Option<Spill>,
+    cpu_part: Option<CpuPart>,
 }
 
 /// Tokens per second, by round.
@@ -53,13 +53,13 @@ pub struct Timer<'a> {
     pub stamp: String,
     /// As stock has them, with the line as it is given.
     pub layout: Layout,
-    pub spill: Spill,
+    pub cpu_part: CpuPart,
     pub cache: [QuantType; 2],
     pub jobs: Vec<Job>,
     pub least_rounds: usize,
     /// Where the samples are kept, so that a run resumes.
     pub folder: PathBuf,
-    /// If the model spills: the same for a server with as much of it as fits the GPU.
+    /// If the model does not fit: the same for a server with as much of it as fits the GPU.
     pub of_gpu_part: Option<Box<Timer<'a>>>,
 }
 
@@ -76,7 +76,7 @@ pub struct Contest<'a> {
 pub struct Trial {
     /// One for each job.
     pub speeds: Vec<f32>,
-    pub spill: Spill,
+    pub cpu_part: CpuPart,
 }
 
 impl Setup<'_> {
@@ -99,12 +99,12 @@ impl Timer<'_> {
         let alone = Contest { timer: self, setups: vec![setup.clone()], stage: "trial" };
         alone.take_round(setup, jobs, number)?;
         let speeds = jobs.iter().map(|job| anyhow::Ok(alone.speeds(setup, *job)?[number - 1])).try_collect()?;
-        Ok(Trial { speeds, spill: alone.spill(setup)? })
+        Ok(Trial { speeds, cpu_part: alone.cpu_part(setup)? })
     }
 }
 
 impl<'a> Contest<'a> {
-    /// The same contest for the model's GPU part, if it spills.
+    /// The same contest for the model's GPU part, if it does not fit.
     pub fn on_gpu_part(&self) -> Option<Contest<'a>> {
         self.timer.of_gpu_part.as_ref().map(|part| part.contest(&self.setups))
     }
@@ -135,8 +135,8 @@ impl<'a> Contest<'a> {
         Ok(self.shown(setup)?.jobs.into_iter().find(|one| one.job == job).map_or(Vec::new(), |one| one.speeds))
     }
 
-    pub fn spill(&self, setup: &Setup) -> Result<Spill> {
-        Ok(self.shown(setup)?.spill.unwrap_or(self.timer.spill))
+    pub fn cpu_part(&self, setup: &Setup) -> Result<CpuPart> {
+        Ok(self.shown(setup)?.cpu_part.unwrap_or(self.timer.cpu_part))
     }
 
     /// Has each of `jobs` that has fewer than `rounds` samples take one more.
@@ -163,8 +163,8 @@ impl<'a> Contest<'a> {
                 None => shown.jobs.push(Samples { job, speeds: vec![speed] }),
             }
         }
-        let spill = Spill::of(&served.file, &server.log())?;
-        shown.spill = Some(shown.spill.map_or(spill, |earlier| earlier.least(spill)));
+        let cpu_part = CpuPart::of(&served.file, &server.log())?;
+        shown.cpu_part = Some(shown.cpu_part.map_or(cpu_part, |earlier| earlier.least(cpu_part)));
         std::fs::create_dir_all(&self.timer.folder)
             .with_context(|| format!("cannot create {}", self.timer.folder.display()))?;
         files::write_atomically(&self.path(setup)?, serde_json::to_vec(&shown)?.as_slice())

@@ -79,7 +79,7 @@ impl Screening<'_> {
             let setting = Setting::Ubatch(ubatch);
             let Some(trial) = self.trial(&OurSettings::default().with(setting), &jobs, 1)? else { break };
             let speedup = trial.speeds[0] / usual.speeds[0];
-            if let Some(mebibytes) = trial.spill.beyond(usual.spill) {
+            if let Some(mebibytes) = trial.cpu_part.beyond(usual.cpu_part) {
                 let reason = format!(
                     "it pushes {mebibytes:.0} MiB more off the GPU, which slows short prompts and generation. \
                      One trial ran a long prompt at {speedup:.2}x; if those matter most, put it into your line"

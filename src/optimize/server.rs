@@ -12,10 +12,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::cpu_part::VERBOSITY;
 use super::line::ServerLine;
 use super::served::Served;
 use super::settings::OurSettings;
-use super::spill::VERBOSITY;
 use crate::digest::digest;
 use crate::patterns::regex;
 use crate::verify::{Programs, SERVER};
@@ -107,11 +107,13 @@ impl Server {
         let own = ["--host", "127.0.0.1", "--port", &port.to_string(), "--offline"].map(String::from);
         let words = [served.line.words_for_timing(), settings.words(&served.line), own.into()].concat();
         let mut command = build.command(SERVER, words)?;
-        command.envs(&served.line.environment).envs(settings.variables()).envs([VERBOSITY]);
+        command.envs(&served.line.environment).envs(settings.variables());
         for name in ServerLine::variables_of_the_service() {
             command.env_remove(name);
         }
-        command.env("LLAMA_API_KEY", &key).current_dir(served.folder.as_ref().unwrap_or(&build.folder));
+        command
+            .envs([("LLAMA_API_KEY", key.as_str()), VERBOSITY])
+            .current_dir(served.folder.as_ref().unwrap_or(&build.folder));
         let child = command.stdout(log.try_clone()?).stderr(log.try_clone()?).spawn();
         let config =
             ureq::Agent::config_builder().proxy(None).http_status_as_error(false).timeout_global(Some(TIMEOUT));

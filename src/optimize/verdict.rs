@@ -132,8 +132,8 @@ impl Contest<'_> {
     fn can_ask_gpu_part(&self, job: Job) -> Result<bool> {
         let (Some(_), [first, .., last]) = (&self.timer.of_gpu_part, &self.setups[..]) else { return Ok(false) };
         let moves_work = last.settings.moves_to_cpu(job, &self.timer.served.line);
-        let spills_more = self.spill(last)?.beyond(self.spill(first)?).is_some();
+        let has_more_weights = self.cpu_part(last)?.beyond(self.cpu_part(first)?).is_some();
         let looks_slower = is_past_nearly(self.whole(job)?.estimate().gain);
-        Ok(!moves_work && !spills_more && !looks_slower)
+        Ok(!moves_work && !has_more_weights && !looks_slower)
     }
 }

@@ -220,7 +220,7 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
 
     // Neither a ubatch that displaces weights nor one lucky start gets as far as the rounds.
-    let ran = with("-c 2048 -np 1", &[("TEST_HOST_SPEED", "1040"), ("TEST_CPU_NOISE", "100")]);
+    let ran = with("-c 2048 -np 1 -lv 1 --log-disable", &[("TEST_HOST_SPEED", "1040"), ("TEST_CPU_NOISE", "100")]);
     has(&ran.err, &["trial 2: patched GGML_OP_OFFLOAD_MIN_BATCH=129 GGML_CUDA_GRAPH_OPT=1"]);
     has(
         &ran.out,
@@ -230,6 +230,7 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
             "Timed as large-first-2-layers, none loses:\n  tg32: 1.04x",
         ],
     );
+    assert!(starts(&folder).iter().all(|start| !start.contains("[-lv]") && !start.contains("[--log-disable]")));
     assert!(["on stock", "round 3", "-ub 2048"].iter().all(|words| !ran.err.contains(words)), "{}", ran.err);
 
     // The GPU part would not show what patches cost by the room that they take.

@@ -30,7 +30,7 @@ constexpr int LONG_CONTEXT = 256;
 
 static std::atomic<int64_t> now = 1;
 static bool is_small = true;
-static bool spills = false;
+static bool has_cpu_part = false;
 
 const char * describe_build() {
     return "table " TEXT(PATCHED) ", host " TEXT(HOST_PATCHED) OPTION;
@@ -46,14 +46,14 @@ static int noise() {
     for (std::string line; std::getline(starts, line);) {
         own_starts += line.rfind(describe_build(), 0) == 0;
     }
-    const int size = number("TEST_NOISE", 0) + (spills ? number("TEST_CPU_NOISE", 0) : 0);
+    const int size = number("TEST_NOISE", 0) + (has_cpu_part ? number("TEST_CPU_NOISE", 0) : 0);
     return own_starts % 2 ? size : -size;
 }
 
 static void place_weights(const llama_model * model, const int ubatch) {
     const bool is_halved = ubatch > 512 || (HOST_PATCHED && getenv("TEST_GREEDY"));
     const double room = number("TEST_GPU_BYTES", 1 << 30) / (is_halved ? 2 : 1), size = llama_model_size(model);
-    spills = size > room;
+    has_cpu_part = size > room;
     if (number("LLAMA_ARG_LOG_VERBOSITY", 3) > 3) {
         fprintf(stderr, "0.00.1 I load_tensors: ROCm0 model buffer size = %8.4f MiB\n",
                 std::min(size, room) / (1 << 20));
