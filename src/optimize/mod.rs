@@ -76,7 +76,7 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
     let prepared = prepare(options)?;
     let Prepared { wishes, prefix, tuning, .. } = &prepared;
     let stock = prepared.as_server(prepared.sweep_beside_stock_build()?)?;
-    let timers: Vec<Timer> = wishes.models.iter().map(|served| prepared.timer(served, &stock)).try_collect()?;
+    let mut timers: Vec<Timer> = wishes.models.iter().map(|served| prepared.timer(served, &stock)).try_collect()?;
     // Only a command line that works is remembered.
     prefix.keep_wishes(wishes)?;
     let placers = timers.iter().map(|timer| prepared.placer(timer, &stock)).collect_vec();
@@ -87,8 +87,9 @@ pub fn optimize(options: &Options) -> Result<Optimized> {
 
     let patches = emit::read_patches(&tuning.folder)?.into_keys().collect();
     let placed = placers.iter().map(Placer::whole).collect_vec();
-    let timers = timers.iter().zip(&gpu_parts).map(|(timer, part)| prepared.with_gpu_part(timer, &part.file, &stock));
-    let timers: Vec<Timer> = timers.try_collect()?;
+    for (timer, part) in timers.iter_mut().zip(&gpu_parts) {
+        timer.of_gpu_part = prepared.timer_of_gpu_part(timer, &part.file, &stock)?.map(Box::new);
+    }
     let build_and_check = &|patches: &BTreeSet<Patch>| prepared.build_and_check(patches, &placed);
     let (ubatches, checked) = (&prepared.ubatches, Default::default());
     let owner = Owner { stock: &stock, timers: &timers, ubatches, build_and_check, checked };
@@ -152,7 +153,7 @@ impl Prepared<'_> {
     fn try_out(&self, served: &Served, stock: &Build) -> Result<(Layout, CpuPart)> {
         let _gpus = gpu::lock::reserve(&self.devices, note, || true);
         let mut server = Server::start(&stock.programs, served, &OurSettings::default())?;
-        Ok((server.with_client(jobs::try_out)?, CpuPart::of(&served.file, &server.log())?))
+        Ok((server.with_client(jobs::try_out)?, CpuPart::of(&served.file, &server.end_with_log())?))
     }
 
     /// Has the stock server refuse a line that cannot work.
@@ -176,7 +177,7 @@ impl Prepared<'_> {
     }
 
     /// `file` counts as the GPU part only if the server runs it, and leaves less to the CPU then. An adapter may need every layer.
-    fn with_gpu_part<'t>(&self, timer: &Timer<'t>, file: &Path, stock: &Build) -> Result<Timer<'t>> {
+    fn timer_of_gpu_part<'t>(&self, timer: &Timer<'t>, file: &Path, stock: &Build) -> Result<Option<Timer<'t>>> {
         let (whole, line) = (&timer.served, timer.served.line.for_gpu_part(file)?);
         let name = if file == whole.file {
             format!("{}-on-the-gpu", whole.name)
@@ -185,14 +186,14 @@ impl Prepared<'_> {
         };
         let served = Served { name, file: file.to_owned(), line, folder: whole.folder.clone() };
         if served.line == whole.line {
-            return Ok(timer.clone());
+            return Ok(None);
         }
         let cpu_part = match self.try_out(&served, stock) {
-            Err(error) if error.is::<Failed>() => return Ok(timer.clone()),
+            Err(error) if error.is::<Failed>() => return Ok(None),
             tried => tried?.1,
         };
         let part = Timer { stamp: digest([&timer.stamp, &served.name]), served, cpu_part, ..timer.clone() };
-        Ok(Timer { of_gpu_part: timer.cpu_part.beyond(cpu_part).map(|_| Box::new(part)), ..timer.clone() })
+        Ok(timer.cpu_part.beyond(cpu_part).is_some().then_some(part))
     }
 
     fn placer<'t>(&self, timer: &'t Timer, stock: &Build) -> Placer<'t> {

@@ -10,7 +10,7 @@ use crate::journal::verification::Test;
 pub struct Outcome {
     pub choice: Choice,
     pub rows: Vec<Row>,
-    /// The name of the model's GPU part, if it does not fit.
+    /// The name of its GPU part, if the model does not fit.
     pub gpu_part: Option<String>,
 }
 
@@ -31,21 +31,22 @@ impl Outcome {
     /// `contest` has three setups, the last of which has been cleared and is installed.
     pub fn of(contest: &Contest, choice: Choice) -> Result<Outcome> {
         let (timer, part) = (contest.timer, contest.on_gpu_part());
-        let cleared = contest.judge(&timer.jobs)?.unwrap_or_default();
+        let for_gpu_part = contest.jobs_for_gpu_part()?;
         (1..=timer.least_rounds).try_for_each(|round| contest.take_turns(&timer.jobs, round))?;
         let row = |job: &Job| -> Result<Row> {
-            let (whole, steps) = (contest.whole(*job)?, contest.steps(*job)?);
-            let settings_reach_it = timer.contest(&contest.setups[..2]).entrants(*job).len() > 1;
-            let deciding_part = part.as_ref().filter(|_| cleared.by_gpu_part.contains(job));
+            let (whole, of_neighbours) = (contest.whole(*job)?, contest.of_neighbours(*job)?);
+            let settings_reach_it = !choice.settings.reaching(*job, &timer.served.line).is_empty();
+            let deciding_part = part.as_ref().filter(|_| for_gpu_part.contains(job));
             Ok(Row {
                 name: whole.name(),
                 given: whole.speeds()[0],
-                with_settings: steps.first().filter(|_| settings_reach_it).map(|step| step.speeds()[1]),
-                installed: (!steps.is_empty()).then_some(whole),
+                with_settings: of_neighbours.first().filter(|_| settings_reach_it).map(|test| test.speeds()[1]),
+                installed: (!of_neighbours.is_empty()).then_some(whole),
                 on_gpu_part: deciding_part.map(|part| part.whole(*job)).transpose()?,
             })
         };
         let gpu_part = part.as_ref().map(|part| part.timer.served.name.clone());
-        Ok(Outcome { choice, rows: timer.jobs.iter().map(row).collect::<Result<_>>()?, gpu_part })
+        let rows = timer.jobs.iter().map(row).collect::<Result<_>>()?;
+        Ok(Outcome { choice, rows, gpu_part })
     }
 }

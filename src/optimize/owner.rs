@@ -12,7 +12,7 @@ use super::rounds::{Build, Contest, Setup, Timer};
 use super::screening::{Choice, Screening};
 use super::server::Failed;
 use super::settings::OurSettings;
-use super::verdict::{Cleared, Objection, is_faster};
+use super::verdict::{Objection, is_faster};
 use crate::digest::digest;
 use crate::domain::Patch;
 use crate::journal::verification::Verification;
@@ -55,10 +55,10 @@ pub struct Owner<'a> {
 }
 
 /// A server that fails speaks against what was tried, since it has run as it was given.
-fn judge(contest: &Contest) -> Result<Result<Cleared, Objection>> {
-    match contest.judge(&contest.timer.jobs) {
-        Err(error) if error.is::<Failed>() => Ok(Err(format!("with it, the server fails: {error}").into())),
-        judged => judged,
+fn objection_in(contest: &Contest) -> Result<Option<Objection>> {
+    match contest.objection(&contest.timer.jobs) {
+        Err(error) if error.is::<Failed>() => Ok(Some(format!("with it, the server fails: {error}").into())),
+        objection => objection,
     }
 }
 
@@ -130,9 +130,9 @@ impl Owner<'_> {
         let Chosen { kept, mut left_out } = choose(&proposed.settings.0, |some| {
             let settings = OurSettings(some.clone());
             note(&format!("trying {} on stock", some.iter().join(" ")));
-            let judged = judge(&self.contest(timer, &settings, self.stock))?;
+            let objection = objection_in(&self.contest(timer, &settings, self.stock))?;
             // Each is worth a try of its own, since it may not reach the noisy job.
-            Ok(judged.map(|_| settings).map_err(|objection| Objection { is_noise: false, ..objection }))
+            Ok(objection.map_or(Ok(settings), |objection| Err(Objection { is_noise: false, ..objection })))
         })?;
         left_out.extend(proposed.left_out);
         Ok(Choice { settings: kept.unwrap_or_default(), left_out })
@@ -146,14 +146,13 @@ impl Owner<'_> {
         let mut of_patches = Vec::new();
         for (timer, choice, verification) in izip!(self.timers, choices, &mut verifications) {
             let (contest, name) = (self.contest(timer, &choice.settings, &build), &timer.served.name);
-            let cleared = match judge(&contest).context(name.clone())? {
-                Ok(cleared) => cleared,
-                Err(objection) => return Ok(Err(objection.after(&format!("for {name}")))),
-            };
-            (verification.tests, verification.server) = (contest.last_steps(&timer.jobs)?, true);
+            if let Some(objection) = objection_in(&contest).context(name.clone())? {
+                return Ok(Err(objection.after(&format!("for {name}"))));
+            }
+            (verification.tests, verification.server) = (contest.of_last_two(&timer.jobs)?, true);
             of_patches.extend(verification.tests.clone());
             if let Some(part) = contest.on_gpu_part() {
-                of_patches.extend(part.last_steps(&cleared.by_gpu_part)?);
+                of_patches.extend(part.of_last_two(&contest.jobs_for_gpu_part()?)?);
             }
         }
         Ok(Ok(Timed { checked: Checked { build, verifications }, is_faster: of_patches.iter().any(is_faster) }))

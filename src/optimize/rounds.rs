@@ -66,7 +66,7 @@ pub struct Timer<'a> {
 /// Rounds in which servers take turns. A sample counts in no other, since the machine drifts.
 pub struct Contest<'a> {
     pub timer: &'a Timer<'a>,
-    /// Steps that lead to the one that it is held for.
+    /// It is held for the last, and the others lead to that.
     pub setups: Vec<Setup<'a>>,
     /// What the user is told that one of its rounds is.
     stage: &'static str,
@@ -104,13 +104,13 @@ impl Timer<'_> {
 }
 
 impl<'a> Contest<'a> {
-    /// The same contest for the model's GPU part, if it does not fit.
+    /// The same contest for the GPU part of a model that does not fit.
     pub fn on_gpu_part(&self) -> Option<Contest<'a>> {
         self.timer.of_gpu_part.as_ref().map(|part| part.contest(&self.setups))
     }
 
     /// The first setup, and each that can run `job` otherwise than the one before it. Only these are timed on it.
-    pub fn entrants(&self, job: Job) -> Vec<&Setup<'a>> {
+    fn entrants(&self, job: Job) -> Vec<&Setup<'a>> {
         let changes = |(before, after): &(&Setup, &Setup)| {
             let ubatch = after.settings.ubatch(&self.timer.served.line);
             let mut new = after.settings.0.symmetric_difference(&before.settings.0);
@@ -163,7 +163,7 @@ impl<'a> Contest<'a> {
                 None => shown.jobs.push(Samples { job, speeds: vec![speed] }),
             }
         }
-        let cpu_part = CpuPart::of(&served.file, &server.log())?;
+        let cpu_part = CpuPart::of(&served.file, &server.end_with_log())?;
         shown.cpu_part = Some(shown.cpu_part.map_or(cpu_part, |earlier| earlier.least(cpu_part)));
         std::fs::create_dir_all(&self.timer.folder)
             .with_context(|| format!("cannot create {}", self.timer.folder.display()))?;
@@ -184,13 +184,13 @@ impl<'a> Contest<'a> {
     }
 
     /// From each entrant to the next.
-    pub fn steps(&self, job: Job) -> Result<Vec<Test>> {
+    pub fn of_neighbours(&self, job: Job) -> Result<Vec<Test>> {
         self.entrants(job).into_iter().tuple_windows().map(|(before, after)| self.test(before, after, job)).collect()
     }
 
-    /// For each of `jobs` that has two entrants.
-    pub fn last_steps(&self, jobs: &[Job]) -> Result<Vec<Test>> {
-        jobs.iter().map(|job| self.steps(*job).map(|mut steps| steps.pop())).flatten_ok().collect()
+    /// From the last entrant but one to the last, for each of `jobs` that has two.
+    pub fn of_last_two(&self, jobs: &[Job]) -> Result<Vec<Test>> {
+        jobs.iter().map(|job| self.of_neighbours(*job).map(|mut tests| tests.pop())).flatten_ok().collect()
     }
 
     /// From the first entrant to the last, which may be the same.

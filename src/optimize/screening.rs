@@ -19,7 +19,7 @@ const LEAST_OFFLOAD_SPEEDUP: f32 = 1.15;
 const LEAST_GRAPH_SPEEDUP: f32 = 1.02;
 
 /// The settings for one model.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Choice {
     pub settings: OurSettings,
     /// Those that gain somewhere, each with what speaks against it.

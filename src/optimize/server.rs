@@ -136,8 +136,8 @@ impl Server {
         work(&self.client).map_err(|error| self.failure(error))
     }
 
-    /// Ends the server.
-    pub fn log(&mut self) -> String {
+    /// Ends the server, and returns all that it has logged.
+    pub fn end_with_log(&mut self) -> String {
         _ = self.child.kill();
         let mut bytes = Vec::new();
         _ = self.log.rewind().and_then(|()| self.log.read_to_end(&mut bytes));
@@ -145,7 +145,7 @@ impl Server {
     }
 
     fn failure(&mut self, error: anyhow::Error) -> anyhow::Error {
-        let (log, information) = (self.log(), regex(r"^\S+ I "));
+        let (log, information) = (self.end_with_log(), regex(r"^\S+ I "));
         let complaint = regex(r"(?i)\berror\b|failed|invalid|GGML_ASSERT|^\S+ E ");
         let is_complaint = |line: &&str| complaint.is_match(line) && !information.is_match(line);
         let complaints = log.lines().filter(is_complaint).take(3).collect_vec();

@@ -81,10 +81,14 @@ impl OurSettings {
         self.own_ubatch().or(owners_ubatch(line)).unwrap_or(USUAL_UBATCH)
     }
 
+    /// Those that can change how `job` runs.
+    pub fn reaching(&self, job: Job, line: &ServerLine) -> Vec<Setting> {
+        self.0.iter().copied().filter(|setting| setting.reaches(job, self.ubatch(line))).collect()
+    }
+
     /// Whether the CPU computes `job`'s batches where it would otherwise copy its weights.
     pub fn moves_to_cpu(&self, job: Job, line: &ServerLine) -> bool {
-        let mut of_offload = self.0.iter().filter(|setting| matches!(setting, Setting::OffloadFrom(_)));
-        of_offload.any(|setting| setting.reaches(job, self.ubatch(line)))
+        self.reaching(job, line).iter().any(|setting| matches!(setting, Setting::OffloadFrom(_)))
     }
 
     /// To follow `line`. The batch must be no less than the ubatch.

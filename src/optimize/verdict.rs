@@ -21,13 +21,6 @@ pub struct Objection {
     pub is_noise: bool,
 }
 
-/// No loss of any job is left in doubt.
-#[derive(Default)]
-pub struct Cleared {
-    /// The jobs for which it took the model's GPU part to show that.
-    pub by_gpu_part: Vec<Job>,
-}
-
 /// Of one job, after some rounds.
 enum Ruling {
     Passes,
@@ -69,45 +62,51 @@ pub fn is_faster(test: &Test) -> bool {
 }
 
 impl Contest<'_> {
-    /// The last setup must be shown not to lose against the first. Nor may any be shown to lose against the one before it.
+    /// What speaks against the last setup.
+    ///
+    /// It must be shown not to lose against the first. Nor may any be shown to lose against the one before it.
     /// After the least rounds, only the jobs that are in doubt go on.
-    pub fn judge(&self, jobs: &[Job]) -> Result<Result<Cleared, Objection>> {
+    pub fn objection(&self, jobs: &[Job]) -> Result<Option<Objection>> {
         let mut round = 0;
         loop {
-            let (mut in_doubt, mut for_gpu_part) = (Vec::new(), Vec::new());
+            let mut in_doubt = Vec::new();
             for &job in jobs {
                 match self.ruling(job)? {
-                    Ruling::Passes => {}
+                    Ruling::Passes | Ruling::AskGpuPart => {}
                     Ruling::InDoubt => in_doubt.push(job),
-                    Ruling::AskGpuPart => for_gpu_part.push(job),
-                    Ruling::Fails(objection) => return Ok(Err(objection)),
+                    Ruling::Fails(objection) => return Ok(Some(objection)),
                 }
             }
             if in_doubt.is_empty() {
-                return self.judge_gpu_part(for_gpu_part);
+                break;
             }
             round += 1;
             self.take_turns(&in_doubt, round)?;
         }
+        let Some(part) = self.on_gpu_part() else { return Ok(None) };
+        let objection = part.objection(&self.jobs_for_gpu_part()?)?;
+        Ok(objection.map(|objection| objection.after(&format!("timed as {}", part.timer.served.name))))
     }
 
-    fn judge_gpu_part(&self, jobs: Vec<Job>) -> Result<Result<Cleared, Objection>> {
-        if let Some(part) = self.on_gpu_part()
-            && let Err(objection) = part.judge(&jobs)?
-        {
-            return Ok(Err(objection.after(&format!("timed as {}", part.timer.served.name))));
+    /// Those that the rounds so far leave to the model's GPU part.
+    pub fn jobs_for_gpu_part(&self) -> Result<Vec<Job>> {
+        let mut jobs = Vec::new();
+        for &job in &self.timer.jobs {
+            if matches!(self.ruling(job)?, Ruling::AskGpuPart) {
+                jobs.push(job);
+            }
         }
-        Ok(Ok(Cleared { by_gpu_part: jobs }))
+        Ok(jobs)
     }
 
     fn ruling(&self, job: Job) -> Result<Ruling> {
-        let (steps, whole) = (self.steps(job)?, self.whole(job)?);
+        let (of_neighbours, whole) = (self.of_neighbours(job)?, self.whole(job)?);
         let (least, most) = (self.timer.least_rounds, PATIENCE * self.timer.least_rounds);
-        let Some(rounds) = steps.iter().map(|step| step.stock.len()).min() else { return Ok(Ruling::Passes) };
+        let Some(rounds) = of_neighbours.iter().map(|test| test.stock.len()).min() else { return Ok(Ruling::Passes) };
         if rounds < least {
             return Ok(Ruling::InDoubt);
         }
-        let slower = steps.iter().chain([&whole]).find(|test| test.is_slower());
+        let slower = of_neighbours.iter().chain([&whole]).find(|test| test.is_slower());
         if slower.is_none() && !may_be_slower(&whole) {
             return Ok(Ruling::Passes);
         }

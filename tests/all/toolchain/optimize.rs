@@ -208,8 +208,8 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     has(
         &ran.out,
         &[
-            "Left out table.patch, dispatch.patch, knobs.patch: for large, ",
-            "the times vary too much to rule out a loss at tg32",
+            "Left out table.patch, dispatch.patch, knobs.patch: for large, timed as large-first-2-layers, \
+             the times vary too much to rule out a loss at tg32",
             "large, with GGML_OP_OFFLOAD_MIN_BATCH=129:",
         ],
     );
