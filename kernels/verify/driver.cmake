@@ -1,5 +1,7 @@
 # Included after llama.cpp's project(), so that its own CMake files build the driver too.
 
+include(${CMAKE_CURRENT_LIST_DIR}/slowest-first.cmake)
+
 # With the old tag, a program's own folder comes before LD_LIBRARY_PATH, where another llama.cpp may be.
 add_link_options(LINKER:--disable-new-dtags)
 

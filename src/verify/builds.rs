@@ -7,7 +7,7 @@ use itertools::Itertools;
 
 use super::cmake::{BACKEND_OPS, BuildFolder, CLI, DRIVER, FIT, LLAMA_BENCH, PERPLEXITY, SERVER};
 use super::programs::{Flags, Programs};
-use super::sources::Sources;
+use super::sources::{CopyFor, Sources};
 use super::{Machine, backend_ops, perplexity};
 use crate::cache::{Part, Root};
 use crate::compile::variant::VariantCompiler;
@@ -101,7 +101,7 @@ impl Builds {
     /// It compiles as the build of `sources` has, for as long as the folder is held.
     pub fn variant_compiler(&self, side: Side, sources: &Sources) -> Result<(BuildFolder, VariantCompiler<'_>)> {
         let folder = self.build_folder()?;
-        let configured = folder.configure(sources, &self.programs(side, sources))?;
+        let configured = folder.configure(sources, &self.programs(side, sources), CopyFor::Variants)?;
         Ok((folder, VariantCompiler::new(&*self.compiler, self.device.arch()?, &configured)?))
     }
 

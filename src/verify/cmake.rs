@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
-use super::sources::Sources;
+use super::sources::{CopyFor, Sources};
 use crate::children;
 use crate::compile::{Compiler, FLAG_VARIABLES, too_new_for_nvcc};
 use crate::digest::digest;
@@ -118,7 +118,8 @@ impl BuildFolder {
         crate::note(&format!("building {side} llama.cpp in {}", self.folder.display()));
         let mut compile = self.cmake()?;
         compile.args(["--build", "build", "--parallel", &self.jobs.to_string(), "--target"]).args(programs);
-        let build = self.configure(sources, programs).and_then(|build| self.run(compile).map(|()| build));
+        let build =
+            self.configure(sources, programs, CopyFor::Build).and_then(|build| self.run(compile).map(|()| build));
         let build = build.context(Unbuilt { side })?;
 
         let staged = self.folder.join("staged");
@@ -134,9 +135,11 @@ impl BuildFolder {
     }
 
     /// Returns CMake's folder, which is then set up for `sources`.
-    pub fn configure(&self, sources: &Sources, programs: &[&str]) -> Result<PathBuf> {
+    pub fn configure(&self, sources: &Sources, programs: &[&str], copy_for: CopyFor) -> Result<PathBuf> {
         let (source, build) = (self.folder.join("source"), self.folder.join("build"));
-        sources.mirror(&source).with_context(|| format!("cannot copy the sources to {}", source.display()))?;
+        sources
+            .mirror(&source, copy_for)
+            .with_context(|| format!("cannot copy the sources to {}", source.display()))?;
 
         let mut configure = self.cmake()?;
         configure.args(["-S", "source", "-B", "build"]).args(&self.flags).arg("-DCMAKE_EXPORT_COMPILE_COMMANDS=ON");

@@ -10,12 +10,13 @@ use walkdir::{DirEntry, WalkDir};
 use crate::digest::digest;
 use crate::upstream::bundled;
 
-const DRIVER: [(&str, &str); 6] = [
+const DRIVER: [(&str, &str); 7] = [
     ("mmq-tune/bench.h", include_str!("../../kernels/verify/bench.h")),
     ("mmq-tune/probe.h", include_str!("../../kernels/verify/probe.h")),
     ("mmq-tune/redirect.h", include_str!("../../kernels/verify/redirect.h")),
     ("mmq-tune/settings.h", include_str!("../../kernels/verify/settings.h")),
     ("mmq-tune/driver.cmake", include_str!("../../kernels/verify/driver.cmake")),
+    ("mmq-tune/slowest-first.cmake", include_str!("../../kernels/verify/slowest-first.cmake")),
     ("mmq-tune/driver.cpp", include_str!("../../kernels/verify/driver.cpp")),
 ];
 
@@ -27,6 +28,20 @@ const MAX_TREE_BYTES: u64 = 1 << 30;
 /// By path from llama.cpp's root.
 #[derive(Clone)]
 pub struct Sources(BTreeMap<String, Vec<u8>>);
+
+/// What a copy in the cache is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CopyFor {
+    Build,
+    /// A variant brings its own files of kernels. To put another side's in place would have them all compiled again.
+    Variants,
+}
+
+impl CopyFor {
+    fn leaves_alone(self, path: &Path) -> bool {
+        self == CopyFor::Variants && path.extension().is_some_and(|end| end == "cu" || end == "cuh") && path.exists()
+    }
+}
 
 /// Not hidden, a model, or a folder of builds or packages.
 fn is_source(entry: &DirEntry) -> bool {
@@ -75,15 +90,16 @@ impl Sources {
     }
 
     /// Makes `folder` hold these files. Those that it has already keep their times, and so are not built again.
-    pub fn mirror(&self, folder: &Path) -> Result<()> {
+    pub fn mirror(&self, folder: &Path, copy_for: CopyFor) -> Result<()> {
         for entry in WalkDir::new(folder).into_iter().flatten().filter(|entry| entry.file_type().is_file()) {
-            if !self.0.contains_key(&*entry.path().strip_prefix(folder)?.to_string_lossy()) {
+            let is_wanted = self.0.contains_key(&*entry.path().strip_prefix(folder)?.to_string_lossy());
+            if !is_wanted && !copy_for.leaves_alone(entry.path()) {
                 std::fs::remove_file(entry.path())?;
             }
         }
         for (name, content) in &self.0 {
             let path = folder.join(name);
-            if std::fs::read(&path).ok().as_ref() != Some(content) {
+            if !copy_for.leaves_alone(&path) && std::fs::read(&path).ok().as_ref() != Some(content) {
                 std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
                 crate::files::write_atomically(&path, content.as_slice())?;
             }

@@ -270,3 +270,31 @@ fn mistakes_show_before_anything_is_built() {
     verify("--model Llama-3-8B").fails(1, &["has tokens.svg,"]);
     assert!(!folder.path().join("cache").exists());
 }
+
+#[test]
+fn a_later_build_starts_the_new_and_the_slowest_kernels_first() {
+    let folder = scratch();
+    let path = |name: &str| folder.path().join(name);
+    let project = "cmake_minimum_required(VERSION 3.14)\nproject(tree C)\nadd_subdirectory(kernels)\n";
+    std::fs::write(path("CMakeLists.txt"), project).unwrap();
+    std::fs::create_dir(path("kernels")).unwrap();
+    std::fs::write(path("kernels/CMakeLists.txt"), "file(GLOB ALL *.c)\nadd_library(ggml-cuda ${ALL})\n").unwrap();
+    let order_of = |names: &[&str]| -> String {
+        names.iter().for_each(|name| std::fs::write(path(&format!("kernels/{name}.c")), "").unwrap());
+        let ours = repository("kernels/verify/slowest-first.cmake");
+        let include = format!("-DCMAKE_PROJECT_INCLUDE={}", ours.display());
+        run(Command::new("cmake").args(["-GNinja", "-Bbuild", &include]).current_dir(&folder)).ok();
+        let built = run(Command::new("ninja").args(["-Cbuild", "-j1"]).current_dir(&folder)).ok().out;
+        built.lines().filter_map(|line| line.strip_suffix(".c.o")?.chars().last()).collect()
+    };
+    assert_eq!(order_of(&["a", "b", "c"]), "abc");
+
+    let mut log = read(path("build/.ninja_log"));
+    for (name, times) in [("a", "0\t900"), ("b", "900\t11000"), ("c", "11000\t11050")] {
+        let step = regex::Regex::new(&format!(r"(?m)^\d+\t\d+(\t.*/{name}\.c\.o\t)")).unwrap();
+        log = step.replace(&log, format!("{times}$1")).into_owned();
+    }
+    std::fs::write(path("build/.ninja_log"), log).unwrap();
+    std::fs::remove_dir_all(path("build/kernels")).unwrap();
+    assert_eq!(order_of(&["d"]), "dbac");
+}
