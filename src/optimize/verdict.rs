@@ -110,7 +110,8 @@ impl Contest<'_> {
         if slower.is_none() && !may_be_slower(&whole) {
             return Ok(Ruling::Passes);
         }
-        if slower.is_none() && self.can_ask_gpu_part(job)? {
+        let can_ask_gpu_part = self.can_ask_gpu_part(job)?;
+        if slower.is_none() && can_ask_gpu_part && !is_past_nearly(whole.estimate().gain) {
             return Ok(Ruling::AskGpuPart);
         }
 
@@ -118,6 +119,8 @@ impl Contest<'_> {
         Ok(match slower {
             _ if rounds < FIRST_VERDICT * least => Ruling::InDoubt,
             Some(test) => Ruling::Fails(format!("it is slower {}", result(test)).into()),
+            // Only its mean has to recover, however wide its interval stays.
+            None if can_ask_gpu_part && rounds < most => Ruling::InDoubt,
             None if is_too_noisy(&whole, most) => Ruling::Fails(Objection {
                 words: format!("the times vary too much to rule out a loss {}", result(&whole)),
                 is_noise: true,
@@ -132,7 +135,6 @@ impl Contest<'_> {
         let (Some(_), [first, .., last]) = (&self.timer.of_gpu_part, &self.setups[..]) else { return Ok(false) };
         let moves_work = last.settings.moves_to_cpu(job, &self.timer.served.line);
         let has_more_weights = self.cpu_part(last)?.beyond(self.cpu_part(first)?).is_some();
-        let looks_slower = is_past_nearly(self.whole(job)?.estimate().gain);
-        Ok(!moves_work && !has_more_weights && !looks_slower)
+        Ok(!moves_work && !has_more_weights)
     }
 }

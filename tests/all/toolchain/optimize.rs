@@ -219,6 +219,10 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     assert!(builds == [1, 1] && !ran.err.contains("round 5"), "{}", ran.err);
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
 
+    let written_at =
+        || run(Command::new("find").arg(path("cache/builds")).args(["-name", "toy.cu", "-printf", "%T@"])).out;
+    let first_written = written_at();
+
     // Neither a ubatch that displaces weights nor one lucky start gets as far as the rounds.
     let ran = with("-c 2048 -np 1 -lv 1 --log-disable", &[("TEST_HOST_SPEED", "1040"), ("TEST_CPU_NOISE", "100")]);
     has(&ran.err, &["trial 2: patched GGML_OP_OFFLOAD_MIN_BATCH=129 GGML_CUDA_GRAPH_OPT=1"]);
@@ -233,10 +237,20 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     assert!(starts(&folder).iter().all(|start| !start.contains("[-lv]") && !start.contains("[--log-disable]")));
     assert!(["on stock", "round 3", "-ub 2048"].iter().all(|words| !ran.err.contains(words)), "{}", ran.err);
 
+    // To refine on stock has left the patched kernel's file alone, which the next build would else compile again.
+    has(&ran.err, &["compiling the probes"]);
+    assert!(!first_written.is_empty() && written_at() == first_written);
+
     // The GPU part would not show what patches cost by the room that they take.
     let line = "GGML_OP_OFFLOAD_MIN_BATCH=32 GGML_CUDA_GRAPH_OPT=0 -ub 512 -c 2048 -np 1";
     let greedy = with(line, &[("TEST_HOST_SPEED", "1080"), ("TEST_CPU_NOISE", "400"), ("TEST_GREEDY", "1")]);
     has(&greedy.out, &["for large, the times vary too much"]);
+
+    // After one bad start the interval stays wide, but the mean recovers.
+    std::fs::remove_file(path("starts")).unwrap();
+    let unlucky = with(&format!("{line} --seed 2"), &[("TEST_HOST_SPEED", "1040"), ("TEST_BAD_START", "340")]);
+    has(&unlucky.out, &["The build has table.patch, dispatch.patch, knobs.patch."]);
+    assert!(unlucky.err.contains("round 6") && !unlucky.err.contains("round 7"), "{}", unlucky.err);
 
     let slower = with(&format!("{line} --seed 1"), &[("TEST_HOST_SPEED", "980"), ("TEST_CPU_NOISE", "50")]);
     has(

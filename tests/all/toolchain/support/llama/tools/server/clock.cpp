@@ -5,6 +5,7 @@
 // TEST_NOISE        is added to that and taken away in turns
 // TEST_GPU_BYTES    room for weights, which a ubatch above 512 halves; with TEST_GREEDY, a patched mmq.cu does too
 // TEST_CPU_NOISE    as TEST_NOISE, but only for a model that has not all that room
+// TEST_BAD_START    is taken away from the first start of such a model
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
 // TEST_COLD_START   the first prompt of a patched server takes a second more, by the real clock too
 // TEST_MOST_UBATCH  a larger one finds no memory
@@ -47,7 +48,8 @@ static int noise() {
         own_starts += line.rfind(describe_build(), 0) == 0;
     }
     const int size = number("TEST_NOISE", 0) + (has_cpu_part ? number("TEST_CPU_NOISE", 0) : 0);
-    return own_starts % 2 ? size : -size;
+    const int bad_luck = has_cpu_part && own_starts == 1 ? number("TEST_BAD_START", 0) : 0;
+    return (own_starts % 2 ? size : -size) - bad_luck;
 }
 
 static void place_weights(const llama_model * model, const int ubatch) {
