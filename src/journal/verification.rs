@@ -120,29 +120,27 @@ pub struct Deep {
     pub cache: [QuantType; 2],
 }
 
-/// One side's speed in one test.
+/// How fast a prompt is computed at one ubatch.
 #[derive(Clone, Copy, Debug)]
-pub struct Speed {
-    /// `None` for generation.
-    pub ubatch: Option<u32>,
+pub struct PromptSpeed {
+    pub ubatch: u32,
     pub tokens_per_second: f64,
 }
 
 /// The smallest ubatch that is nearly as fast as any. A larger one only takes more memory.
-pub fn best_ubatch(speeds: &[Speed]) -> Option<u32> {
-    let prompts = speeds.iter().filter(|speed| speed.ubatch.is_some());
-    let fastest = prompts.clone().map(|speed| speed.tokens_per_second).max_by(f64::total_cmp)?;
+pub fn best_ubatch(speeds: &[PromptSpeed]) -> Option<u32> {
+    let fastest = speeds.iter().map(|speed| speed.tokens_per_second).max_by(f64::total_cmp)?;
     let nearly = fastest * (1.0 - f64::from(NEARLY_PERCENT) / 100.0);
-    prompts.filter(|speed| speed.tokens_per_second >= nearly).filter_map(|speed| speed.ubatch).min()
+    speeds.iter().filter(|speed| speed.tokens_per_second >= nearly).map(|speed| speed.ubatch).min()
 }
 
 impl Verification {
-    pub fn patched_speeds(&self) -> Vec<Speed> {
+    pub fn patched_prompt_speeds(&self) -> Vec<PromptSpeed> {
         let speed = |test: &Test| {
             let [_, patched] = test.speeds();
-            Speed { ubatch: test.ubatch, tokens_per_second: patched }
+            Some(PromptSpeed { ubatch: test.ubatch?, tokens_per_second: patched })
         };
-        self.tests.iter().filter(|test| test.deep.is_none()).map(speed).collect()
+        self.tests.iter().filter(|test| test.deep.is_none()).filter_map(speed).collect()
     }
 
     /// Whether it measured some or all of these patch files.

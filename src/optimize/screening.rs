@@ -9,7 +9,7 @@ use super::jobs::Job;
 use super::rounds::{Build, Setup, Timer, Trial};
 use super::server::Failed;
 use super::settings::{GRAPH_OPT, OFFLOAD, OurSettings, Setting, USUAL_UBATCH, owners_batch, owners_ubatch};
-use crate::journal::verification::NEARLY_PERCENT;
+use crate::journal::verification::{PromptSpeed, best_ubatch};
 use crate::note;
 
 /// From the first on, llama.cpp copies weights from the CPU to the GPU for each batch.
@@ -35,7 +35,7 @@ impl Screening<'_> {
     /// Each on top of those before it.
     pub fn propose(&self, ubatches: &[u32]) -> Result<Choice> {
         let line = &self.timer.served.line;
-        let mut choice = if owners_ubatch(line).is_none() { self.best_ubatch(ubatches)? } else { Choice::default() };
+        let mut choice = if owners_ubatch(line).is_none() { self.ubatch(ubatches)? } else { Choice::default() };
         if line.variable(OFFLOAD).is_none() {
             choice.settings.0.extend(self.offload(&choice.settings)?);
         }
@@ -68,18 +68,18 @@ impl Screening<'_> {
         Ok(speeds.map(|(without, with)| with / without).collect())
     }
 
-    /// The smallest that is nearly as fast as any, among those whose buffers leave room for the weights.
-    fn best_ubatch(&self, ubatches: &[u32]) -> Result<Choice> {
+    /// The best among those whose buffers leave room for the weights.
+    fn ubatch(&self, ubatches: &[u32]) -> Result<Choice> {
         let (layout, mut choice) = (self.timer.layout, Choice::default());
         let most = owners_batch(&self.timer.served.line).unwrap_or(u32::MAX).min(layout.context / 2);
         let jobs = [layout.prompt(ubatches.iter().copied().max().unwrap_or(USUAL_UBATCH))];
         let Some(usual) = self.trial(&OurSettings::default(), &jobs, 1)? else { return Ok(choice) };
-        let mut speedups = vec![(USUAL_UBATCH, 1.0)];
+        let mut speeds = vec![PromptSpeed { ubatch: USUAL_UBATCH, tokens_per_second: usual.speeds[0].into() }];
         for &ubatch in ubatches.iter().filter(|ubatch| **ubatch != USUAL_UBATCH && **ubatch <= most) {
             let setting = Setting::Ubatch(ubatch);
             let Some(trial) = self.trial(&OurSettings::default().with(setting), &jobs, 1)? else { break };
-            let speedup = trial.speeds[0] / usual.speeds[0];
             if let Some(mebibytes) = trial.cpu_part.beyond(usual.cpu_part) {
+                let speedup = trial.speeds[0] / usual.speeds[0];
                 let reason = format!(
                     "it pushes {mebibytes:.0} MiB more off the GPU, which slows short prompts and generation. \
                      One trial ran a long prompt at {speedup:.2}x; if those matter most, put it into your line"
@@ -87,12 +87,9 @@ impl Screening<'_> {
                 choice.left_out.insert(setting, reason);
                 break;
             }
-            speedups.push((ubatch, speedup));
+            speeds.push(PromptSpeed { ubatch, tokens_per_second: trial.speeds[0].into() });
         }
-        let fastest = speedups.iter().map(|(_, speedup)| *speedup).fold(0.0, f32::max);
-        let nearly = fastest * (1.0 - NEARLY_PERCENT as f32 / 100.0);
-        let best = speedups.into_iter().filter(|(_, speedup)| *speedup >= nearly).map(|(ubatch, _)| ubatch).min();
-        choice.settings.0.extend(best.filter(|ubatch| *ubatch != USUAL_UBATCH).map(Setting::Ubatch));
+        choice.settings.0.extend(best_ubatch(&speeds).filter(|ubatch| *ubatch != USUAL_UBATCH).map(Setting::Ubatch));
         Ok(choice)
     }
 

@@ -1,6 +1,6 @@
 //! The user's settings of llama.cpp, and the ubatch that is recommended.
 
-use mmq_tune::journal::verification::{Speed, best_ubatch};
+use mmq_tune::journal::verification::{PromptSpeed, best_ubatch};
 use mmq_tune::verify::Settings;
 use proptest::prelude::*;
 
@@ -58,9 +58,8 @@ proptest! {
 
     #[test]
     fn the_best_ubatch_is_nearly_the_fastest_and_no_smaller_one_is(rates in prop::collection::vec(900.0..1000.0, 1..8)) {
-        let prompts = (1..).zip(&rates).map(|(ubatch, rate)| Speed { ubatch: Some(ubatch), tokens_per_second: *rate });
-        let generation = Speed { ubatch: None, tokens_per_second: 5000.0 };
-        let best = best_ubatch(&prompts.chain([generation]).collect::<Vec<_>>()).unwrap() as usize - 1;
+        let prompts = (1..).zip(&rates).map(|(ubatch, rate)| PromptSpeed { ubatch, tokens_per_second: *rate });
+        let best = best_ubatch(&prompts.collect::<Vec<_>>()).unwrap() as usize - 1;
         let nearly = 0.97 * rates.iter().copied().fold(0.0, f64::max);
         prop_assert!(rates[best] >= nearly && rates[..best].iter().all(|rate| *rate < nearly));
     }

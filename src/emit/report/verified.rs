@@ -124,7 +124,7 @@ pub fn models(set: PatchSet) -> String {
         let estimates = verification.tests.iter().map(|test| test.estimate());
         let worst = estimates.min_by(|a, b| a.gain.total_cmp(&b.gain)).map_or("–".into(), with_interval);
         let cells = columns.iter().map(at);
-        let best = best_ubatch(&verification.patched_speeds()).map_or("–".into(), |ubatch| ubatch.to_string());
+        let best = best_ubatch(&verification.patched_prompt_speeds()).map_or("–".into(), |ubatch| ubatch.to_string());
         row([title(set, verification)].into_iter().chain(cells).chain([worst, best]))
     };
     let table = |verification: &&Verification| {
