@@ -1,7 +1,6 @@
 //! What a server is timed on: prompts and generation, on an empty context and at a depth.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -25,11 +24,14 @@ const WORDS: &str = "A quick brown fox jumps over the lazy dog, then naps for 10
     Every morning brings rain, wind or bright sun; people walk to work, children read books, and trains leave on time.";
 
 /// A job is run again until it has had this time, or so many runs. The fastest counts, since the host can only delay it:
-/// a first run loads kernels, and for some models the server saves checkpoints to fresh memory.
-const TIME_PER_JOB: Duration = Duration::from_secs(1);
-const MOST_RUNS: usize = 4;
+/// a first run loads kernels, and a busy spell outlasts several short runs.
+const SECONDS_PER_JOB: f32 = 1.0;
+const MOST_RUNS: u32 = 64;
 /// A first run counts alone only if it is so long that those delays are little.
-const LONG_RUN: Duration = Duration::from_secs(5);
+const LONG_RUN_SECONDS: f32 = 5.0;
+/// At a depth, each run lengthens the context. A job may add this part of its depth, or so many runs if that is more.
+const DEEPER_BY_ONE_IN: u32 = 8;
+const RUNS_THAT_ALWAYS_FIT: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Job {
@@ -47,6 +49,23 @@ pub enum Work {
         tokens: u32,
         slots: u32,
     },
+}
+
+impl Job {
+    /// Those that a run's speed counts.
+    fn tokens(self) -> u32 {
+        match self.work {
+            Work::Prompt { tokens } => tokens,
+            Work::Generation { tokens, slots } => tokens * slots,
+        }
+    }
+
+    fn most_runs(self) -> u32 {
+        if self.depth == 0 {
+            return MOST_RUNS;
+        }
+        (self.depth / DEEPER_BY_ONE_IN / (OPENING + self.tokens())).clamp(RUNS_THAT_ALWAYS_FIT, MOST_RUNS)
+    }
 }
 
 impl Layout {
@@ -97,18 +116,9 @@ pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Resu
     let (random, words) = (Pcg64Mcg::seed_from_u64(round as u64), &client.whole_tokens(WORDS)?);
     let mut caller = Caller { client, vocabulary: layout.vocabulary, words, random, context: Vec::new() };
     caller.warm_up(jobs)?;
-    let mut speed = |job: &Job| -> Result<f32> {
-        if job.depth > 0 && caller.context.is_empty() {
-            caller.go_on(job.depth, 1)?;
-        }
-        let start = Instant::now();
-        let has_time = |run: &usize| start.elapsed() < if *run < 2 { LONG_RUN } else { TIME_PER_JOB };
-        let runs = (0..MOST_RUNS).take_while(has_time);
-        runs.map(|_| caller.run(*job)).fold_ok(0.0, f32::max)
-    };
     // Generation goes first: after the prompts it would be the deeper, the more often a server has repeated them.
     let in_order = jobs.iter().sorted_by_key(|job| (job.depth, matches!(job.work, Work::Prompt { .. })));
-    let speeds: BTreeMap<Job, f32> = in_order.map(|job| anyhow::Ok((*job, speed(job)?))).try_collect()?;
+    let speeds: BTreeMap<Job, f32> = in_order.map(|job| anyhow::Ok((*job, caller.fastest_run(*job)?))).try_collect()?;
     Ok(jobs.iter().map(|job| speeds[job]).collect())
 }
 
@@ -141,6 +151,22 @@ impl Caller<'_> {
         Ok(timings)
     }
 
+    fn fastest_run(&mut self, job: Job) -> Result<f32> {
+        if job.depth > 0 && self.context.is_empty() {
+            self.go_on(job.depth, 1)?;
+        }
+        let (mut fastest, mut seconds) = (0.0, 0.0);
+        for run in 1..=job.most_runs() {
+            let speed = self.run(job)?;
+            fastest = speed.max(fastest);
+            seconds += job.tokens() as f32 / speed;
+            if seconds >= if run == 1 { LONG_RUN_SECONDS } else { SECONDS_PER_JOB } {
+                break;
+            }
+        }
+        Ok(fastest)
+    }
+
     fn run(&mut self, Job { depth, work }: Job) -> Result<f32> {
         let speed = match (work, depth) {
             (Work::Prompt { tokens }, 0) => {
@@ -156,5 +182,21 @@ impl Caller<'_> {
             (Work::Generation { tokens, .. }, _) => self.go_on(OPENING, tokens)?.predicted_per_second,
         };
         speed.filter(|speed| *speed > 0.0).context("it tells no speed")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn all_runs_at_a_depth_fit_the_context() {
+        for context in (256..=1 << 18).step_by(256) {
+            let layout = Layout { slots: 4, context, vocabulary: 1000 };
+            let depth = layout.depth(Some(u32::MAX));
+            let deep = layout.jobs(4096, depth).into_iter().filter(|job| job.depth > 0);
+            let added: u32 = deep.map(|job| job.most_runs() * (OPENING + job.tokens())).sum();
+            assert!(depth + added < context, "{depth} and {added} in {context}");
+        }
     }
 }

@@ -144,7 +144,8 @@ impl Owner<'_> {
             Err(objection) => return Ok(Err(objection)),
         };
         let mut of_patches = Vec::new();
-        for (timer, choice, verification) in izip!(self.timers, choices, &mut verifications) {
+        // The model that joined last is the likeliest to object, since the others have passed a build much like this one.
+        for (timer, choice, verification) in izip!(self.timers, choices, &mut verifications).rev() {
             let (contest, name) = (self.contest(timer, &choice.settings, &build), &timer.served.name);
             if let Some(objection) = objection_in(&contest).context(name.clone())? {
                 return Ok(Err(objection.after(&format!("for {name}"))));

@@ -84,7 +84,9 @@ impl Screening<'_> {
                     "it pushes {mebibytes:.0} MiB more off the GPU, which slows short prompts and generation. \
                      One trial ran a long prompt at {speedup:.2}x; if those matter most, put it into your line"
                 );
-                choice.left_out.insert(setting, reason);
+                if speeds.iter().all(|smaller| smaller.tokens_per_second < trial.speeds[0].into()) {
+                    choice.left_out.insert(setting, reason);
+                }
                 break;
             }
             speeds.push(PromptSpeed { ubatch, tokens_per_second: trial.speeds[0].into() });

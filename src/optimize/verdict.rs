@@ -77,12 +77,17 @@ impl Contest<'_> {
                     Ruling::Fails(objection) => return Ok(Some(objection)),
                 }
             }
-            if in_doubt.is_empty() {
-                break;
+            // Its rounds are quick, and an objection there spares the slow ones here.
+            let objection = self.objection_of_gpu_part()?;
+            if objection.is_some() || in_doubt.is_empty() {
+                return Ok(objection);
             }
             round += 1;
             self.take_turns(&in_doubt, round)?;
         }
+    }
+
+    fn objection_of_gpu_part(&self) -> Result<Option<Objection>> {
         let Some(part) = self.on_gpu_part() else { return Ok(None) };
         let objection = part.objection(&self.jobs_for_gpu_part()?)?;
         Ok(objection.map(|objection| objection.after(&format!("timed as {}", part.timer.served.name))))

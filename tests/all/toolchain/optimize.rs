@@ -81,7 +81,8 @@ fn printed_script(ran: &Ran) -> &str {
 
 fn speeds(model: &Value, test: &str) -> [f64; 3] {
     let test = model["tests"].as_array().unwrap().iter().find(|one| one["test"] == test).expect(test);
-    ["stock", "stock_with_settings", "patched_with_settings"].map(|column| test[column].as_f64().unwrap().round())
+    ["stock", "stock_with_settings", "patched_with_settings"]
+        .map(|column| (test[column].as_f64().unwrap() * 10.0).round() / 10.0)
 }
 
 #[test]
@@ -121,8 +122,8 @@ fn a_pasted_command_line_gets_settings_patches_and_a_script() {
     let again = optimize(&folder, "--json", &machine);
     assert!(!again.err.contains("building") && !again.err.contains("round 1"), "{}", again.err);
     let model = &again.json()["models"][0];
-    // 64 tokens take 153.84 ms with copied weights and 72.24 ms on the CPU, in the model and again in its draft.
-    assert_eq!(speeds(model, "pp64"), [208.0, 443.0, 664.0]);
+    // 64 tokens take 1538.4 ms with copied weights and 722.4 ms on the CPU, in the model and again in its draft.
+    assert_eq!(speeds(model, "pp64"), [20.8, 44.3, 66.4]);
     assert_eq!(read(path("bin/notes.txt")), "mine");
 
     std::fs::rename(path("cache"), path("gone")).unwrap();
@@ -203,8 +204,10 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
         optimize(&folder, &format!("--knobs knobs.toml -- {line} -m large.gguf"), &[&host, noise].concat()).ok()
     };
 
-    let ran = with("GGML_CUDA_GRAPH_OPT=0 -ub 512 -c 2048 -np 1", &[("TEST_NOISE", "300")]);
-    has(&ran.err, &["large: its first 2 layers fit", "columns: 1 rule(s) in knobs.patch"]);
+    let ran = with("GGML_CUDA_GRAPH_OPT=0 -c 2048 -np 1", &[("TEST_NOISE", "300"), ("TEST_DISPLACED", "600")]);
+    has(&ran.err, &["large: its first 2 layers fit", "columns: 1 rule(s) in knobs.patch", "trial 1: patched -ub 1024"]);
+    // A ubatch that gains nowhere is not worth a word.
+    assert!(!ran.out.contains("-ub 1024"), "{}", ran.out);
     has(
         &ran.out,
         &[
@@ -276,6 +279,8 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
     let joined = optimize(&folder, &format!("--model other.gguf -- {line}"), &GAINING).ok();
     has(&joined.out, &["\nmy-model, with", "\nother, with", "q4_0 and f16 cache"]);
     has(&read(path("bin/tuning/results.csv")), &["MUL_MAT_ID,q4_K,256,256,", "MUL_MAT_ID,q4_K,256,512,"]);
+    let first_round_of = |model: &str| joined.err.find(&format!("{model}, round 1")).expect(model);
+    assert!(first_round_of("other") < first_round_of("my-model"), "{}", joined.err);
     // The first model's samples of the knob still count, although the build has changed.
     assert_ne!(read(path("bin/tuning/table.patch")), first_table);
     assert_eq!((refined_alone, stamps_of_refined(&folder)), (1, 2));
@@ -284,7 +289,7 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
 
     edit(path("llama é").join(CUDA_DIR).join("quantize.cu"), "#include", "static int pulled;\n#include");
     optimize(&folder, "", &GAINING).fails(1, &["have changed since they were tuned; pass --update"]);
-    let updated = optimize(&folder, "--update", &GAINING).ok();
+    let updated = optimize(&folder, "--update", &[&GAINING[..], &[("TEST_BUSY_SPELL", "1")]].concat()).ok();
     has(
         &updated.out,
         &["The build has table.patch, dispatch.patch, knobs.patch.", "\nmy-model, with", "\nother, with"],

@@ -4,10 +4,12 @@
 // TEST_HOST_SPEED   the same of generation, where mmq.cu is
 // TEST_NOISE        is added to that and taken away in turns
 // TEST_GPU_BYTES    room for weights, which a ubatch above 512 halves; with TEST_GREEDY, a patched mmq.cu does too
+// TEST_DISPLACED    what a token of a prompt costs with that halved room, in place of 60
 // TEST_CPU_NOISE    as TEST_NOISE, but only for a model that has not all that room
 // TEST_BAD_START    is taken away from the first start of such a model
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
-// TEST_COLD_START   the first prompt of a patched server takes a second more, by the real clock too
+// TEST_COLD_START   the first prompt of a patched server takes so long that it would be timed only once
+// TEST_BUSY_SPELL   prompts are short, and the first ten of a patched server take twice as long
 // TEST_MOST_UBATCH  a larger one finds no memory
 // GGML_CUDA_GRAPH_OPT is faster on an empty context, and slower on a long one.
 #include "llama.h"
@@ -19,7 +21,6 @@
 #include <dlfcn.h>
 #include <fstream>
 #include <string>
-#include <unistd.h>
 #include <utility>
 
 #define TEXT_OF(number) #number
@@ -62,17 +63,21 @@ static void place_weights(const llama_model * model, const int ubatch) {
     }
 }
 
+// In microseconds, as prompt_time. Both are long, so that a job has few runs.
 static int64_t generation_time(const int depth) {
     static const int speed = HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) + noise() : 1000;
     const int percent = !number("GGML_CUDA_GRAPH_OPT", 0) ? 100 : depth < LONG_CONTEXT ? 90 : 120;
-    return 120 * percent * 1000 / speed;
+    return int64_t(1200) * percent * 1000 / speed;
 }
 
 static int64_t prompt_time(const int tokens, const int ubatch) {
     const bool is_copied = tokens >= number("GGML_OP_OFFLOAD_MIN_BATCH", 32);
     const int of_weights = !getenv("TEST_SLOW_BUS") ? 0 : is_copied ? 120000 : 600 * std::min(tokens, ubatch);
-    const int64_t time = (tokens + ubatch - 1) / ubatch * (30000 + of_weights) + 60 * tokens;
-    return time * 1000 / (PATCHED ? number("TEST_SPEED", 1000) : 1000);
+    const int per_token = has_cpu_part && ubatch > 512 ? number("TEST_DISPLACED", 60) : 60;
+    const int64_t time = (tokens + ubatch - 1) / ubatch * (30000 + of_weights) + per_token * tokens;
+    static int prompts = 0;
+    const int factor = !getenv("TEST_BUSY_SPELL") ? 10 : PATCHED && ++prompts <= 10 ? 2 : 1;
+    return time * factor * 1000 / (PATCHED ? number("TEST_SPEED", 1000) : 1000);
 }
 
 int64_t ggml_time_us() {
@@ -92,8 +97,7 @@ int32_t llama_decode(llama_context * context, llama_batch batch) {
     is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
     static bool is_cold = PATCHED && getenv("TEST_COLD_START");
     if (!is_small && std::exchange(is_cold, false)) {
-        sleep(1);
-        now += 1000000;
+        now += 6000000;
     }
     now +=
         is_small ? generation_time(batch.pos ? batch.pos[0] : 0) : prompt_time(batch.n_tokens, llama_n_ubatch(context));
