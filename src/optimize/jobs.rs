@@ -24,7 +24,8 @@ const WORDS: &str = "A quick brown fox jumps over the lazy dog, then naps for 10
     Every morning brings rain, wind or bright sun; people walk to work, children read books, and trains leave on time.";
 
 /// A job is run again until it has had this time, or so many runs. The fastest counts, since the host can only delay it:
-/// a first run loads kernels, and a busy spell outlasts several short runs.
+/// a first run loads kernels, for some models the server saves checkpoints to fresh memory, and a busy spell outlasts
+/// several short runs.
 const SECONDS_PER_JOB: f32 = 1.0;
 const MOST_RUNS: u32 = 64;
 /// A first run counts alone only if it is so long that those delays are little.
@@ -160,7 +161,8 @@ impl Caller<'_> {
             let speed = self.run(job)?;
             fastest = speed.max(fastest);
             seconds += job.tokens() as f32 / speed;
-            if seconds >= if run == 1 { LONG_RUN_SECONDS } else { SECONDS_PER_JOB } {
+            let enough = if run == 1 { LONG_RUN_SECONDS } else { SECONDS_PER_JOB };
+            if seconds >= enough {
                 break;
             }
         }

@@ -78,18 +78,20 @@ impl Screening<'_> {
         for &ubatch in ubatches.iter().filter(|ubatch| **ubatch != USUAL_UBATCH && **ubatch <= most) {
             let setting = Setting::Ubatch(ubatch);
             let Some(trial) = self.trial(&OurSettings::default().with(setting), &jobs, 1)? else { break };
-            if let Some(mebibytes) = trial.cpu_part.beyond(usual.cpu_part) {
+            let tokens_per_second = f64::from(trial.speeds[0]);
+            let Some(mebibytes) = trial.cpu_part.beyond(usual.cpu_part) else {
+                speeds.push(PromptSpeed { ubatch, tokens_per_second });
+                continue;
+            };
+            if speeds.iter().all(|smaller| smaller.tokens_per_second < tokens_per_second) {
                 let speedup = trial.speeds[0] / usual.speeds[0];
                 let reason = format!(
                     "it pushes {mebibytes:.0} MiB more off the GPU, which slows short prompts and generation. \
                      One trial ran a long prompt at {speedup:.2}x; if those matter most, put it into your line"
                 );
-                if speeds.iter().all(|smaller| smaller.tokens_per_second < trial.speeds[0].into()) {
-                    choice.left_out.insert(setting, reason);
-                }
-                break;
+                choice.left_out.insert(setting, reason);
             }
-            speeds.push(PromptSpeed { ubatch, tokens_per_second: trial.speeds[0].into() });
+            break;
         }
         choice.settings.0.extend(best_ubatch(&speeds).filter(|ubatch| *ubatch != USUAL_UBATCH).map(Setting::Ubatch));
         Ok(choice)

@@ -69,16 +69,17 @@ impl Contest<'_> {
     pub fn objection(&self, jobs: &[Job]) -> Result<Option<Objection>> {
         let mut round = 0;
         loop {
-            let mut in_doubt = Vec::new();
+            let (mut in_doubt, mut for_gpu_part) = (Vec::new(), Vec::new());
             for &job in jobs {
                 match self.ruling(job)? {
-                    Ruling::Passes | Ruling::AskGpuPart => {}
+                    Ruling::Passes => {}
+                    Ruling::AskGpuPart => for_gpu_part.push(job),
                     Ruling::InDoubt => in_doubt.push(job),
                     Ruling::Fails(objection) => return Ok(Some(objection)),
                 }
             }
             // Its rounds are quick, and an objection there spares the slow ones here.
-            let objection = self.objection_of_gpu_part()?;
+            let objection = self.objection_of_gpu_part(&for_gpu_part)?;
             if objection.is_some() || in_doubt.is_empty() {
                 return Ok(objection);
             }
@@ -87,9 +88,9 @@ impl Contest<'_> {
         }
     }
 
-    fn objection_of_gpu_part(&self) -> Result<Option<Objection>> {
+    fn objection_of_gpu_part(&self, jobs: &[Job]) -> Result<Option<Objection>> {
         let Some(part) = self.on_gpu_part() else { return Ok(None) };
-        let objection = part.objection(&self.jobs_for_gpu_part()?)?;
+        let objection = part.objection(jobs)?;
         Ok(objection.map(|objection| objection.after(&format!("timed as {}", part.timer.served.name))))
     }
 
