@@ -1,6 +1,7 @@
 //! What a server is timed on: prompts and generation, on an empty context and at a depth.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -34,13 +35,13 @@ const LONG_RUN_SECONDS: f32 = 5.0;
 const DEEPER_BY_ONE_IN: u32 = 8;
 const RUNS_THAT_ALWAYS_FIT: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Job {
     pub depth: u32,
     pub work: Work,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Work {
     Prompt {
         tokens: u32,
@@ -99,6 +100,7 @@ struct Caller<'a> {
     client: &'a Client,
     vocabulary: u32,
     words: &'a [u32],
+    round: usize,
     random: Pcg64Mcg,
     /// What the first slot holds, once a job has had a depth.
     context: Vec<u32>,
@@ -111,11 +113,9 @@ pub fn try_out(client: &Client) -> Result<Layout> {
 }
 
 /// The tokens per second of each job, as the server tells them.
-///
-/// Each round has tokens of its own, the same for every server: a draft model's luck with one prompt is then noise.
 pub fn time(client: &Client, layout: Layout, jobs: &[Job], round: usize) -> Result<Vec<f32>> {
     let (random, words) = (Pcg64Mcg::seed_from_u64(round as u64), &client.whole_tokens(WORDS)?);
-    let mut caller = Caller { client, vocabulary: layout.vocabulary, words, random, context: Vec::new() };
+    let mut caller = Caller { client, vocabulary: layout.vocabulary, words, round, random, context: Vec::new() };
     caller.warm_up(jobs)?;
     // Generation goes first: after the prompts it would be the deeper, the more often a server has repeated them.
     let in_order = jobs.iter().sorted_by_key(|job| (job.depth, matches!(job.work, Work::Prompt { .. })));
@@ -152,7 +152,11 @@ impl Caller<'_> {
         Ok(timings)
     }
 
+    /// A job's tokens are new in each round, and the same for every server, however often it has repeated other jobs.
+    /// A draft model's luck with one prompt then cancels out.
     fn fastest_run(&mut self, job: Job) -> Result<f32> {
+        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.round, job));
+        self.random = Pcg64Mcg::seed_from_u64(seed);
         if job.depth > 0 && self.context.is_empty() {
             self.go_on(job.depth, 1)?;
         }

@@ -289,12 +289,16 @@ fn a_second_model_joins_the_prefix_and_an_update_carries_the_tuning() {
 
     edit(path("llama é").join(CUDA_DIR).join("quantize.cu"), "#include", "static int pulled;\n#include");
     optimize(&folder, "", &GAINING).fails(1, &["have changed since they were tuned; pass --update"]);
-    let updated = optimize(&folder, "--update", &[&GAINING[..], &[("TEST_BUSY_SPELL", "1")]].concat()).ok();
+    let uneven = [&GAINING[..], &[("TEST_BUSY_SPELL", "1"), ("TEST_DRAFT_LUCK", "1")]].concat();
+    let updated = optimize(&folder, "--update", &uneven).ok();
     has(
         &updated.out,
         &["The build has table.patch, dispatch.patch, knobs.patch.", "\nmy-model, with", "\nother, with"],
     );
     has(&read(path("bin/tuning/report.md")), &["--from=bin/tuning/carried"]);
+    // Both servers have had the same tokens, although one has repeated the prompts before more often.
+    let deep_generation = updated.out.lines().filter(|line| line.contains("tg8 @"));
+    assert_eq!(deep_generation.filter(|line| line.contains("1.20x (1.20 to 1.20)")).count(), 2, "{}", updated.out);
 
     std::fs::remove_file(path("other.gguf")).unwrap();
     has(&optimize(&folder, "", &GAINING).ok().err, &["other.gguf is gone"]);

@@ -10,6 +10,7 @@
 // TEST_SLOW_BUS     weights are on the CPU, and to copy them pays from about 200 tokens
 // TEST_COLD_START   the first prompt of a patched server takes so long that it would be timed only once
 // TEST_BUSY_SPELL   prompts are short, and the first ten of a patched server take twice as long
+// TEST_DRAFT_LUCK   a generation takes up to twice as long, by the last token of its prompt
 // TEST_MOST_UBATCH  a larger one finds no memory
 // GGML_CUDA_GRAPH_OPT is faster on an empty context, and slower on a long one.
 #include "llama.h"
@@ -33,6 +34,7 @@ constexpr int LONG_CONTEXT = 256;
 static std::atomic<int64_t> now = 1;
 static bool is_small = true;
 static bool has_cpu_part = false;
+static llama_token last_of_prompt = 0;
 
 const char * describe_build() {
     return "table " TEXT(PATCHED) ", host " TEXT(HOST_PATCHED) OPTION;
@@ -67,7 +69,8 @@ static void place_weights(const llama_model * model, const int ubatch) {
 static int64_t generation_time(const int depth) {
     static const int speed = HOST_PATCHED ? number("TEST_HOST_SPEED", 1000) + noise() : 1000;
     const int percent = !number("GGML_CUDA_GRAPH_OPT", 0) ? 100 : depth < LONG_CONTEXT ? 90 : 120;
-    return int64_t(1200) * percent * 1000 / speed;
+    const int luck = getenv("TEST_DRAFT_LUCK") ? last_of_prompt % 100 : 0;
+    return int64_t(1200) * (percent + luck) * 1000 / speed;
 }
 
 static int64_t prompt_time(const int tokens, const int ubatch) {
@@ -95,6 +98,9 @@ llama_context * llama_init_from_model(llama_model * model, llama_context_params 
 
 int32_t llama_decode(llama_context * context, llama_batch batch) {
     is_small = batch.n_tokens <= LARGEST_SMALL_BATCH;
+    if (batch.n_tokens > 1) {
+        last_of_prompt = batch.token[batch.n_tokens - 1];
+    }
     static bool is_cold = PATCHED && getenv("TEST_COLD_START");
     if (!is_small && std::exchange(is_cold, false)) {
         now += 6000000;
