@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times `mmq-tune optimize` as an owner of a small card runs it, and has each installed server answer.
 
-It writes two models with random weights and the checkout's real tokenizers, and holds most of the GPU's memory.
+It writes two models with random weights and Llama's tokenizer from the checkout, and holds most of the GPU's memory.
 The first has experts that do not all fit. The second has a sliding window, and joins the first one's prefix.
 Run it on an NVIDIA GPU, in an empty folder. What a stopped run has done is kept, so its time is then no first run's.
 """
@@ -33,7 +33,6 @@ STRENGTHS = {"attn_norm": 0.02, "ffn_norm": 0.4}
 class Model:
     name: str
     architecture: str
-    tokenizer: str
     numbers: dict[str, int]
     # The sizes of each tensor of a layer.
     layer: dict[str, list[int]]
@@ -53,7 +52,7 @@ def numbers(layers: int, width: int, heads: int, key_heads: int, head: int, feed
 
 
 def models(layers: int) -> list[Model]:
-    """The shapes of Qwen3-30B-A3B, and of Gemma-3-4B."""
+    """The layers of Qwen3-30B-A3B, and of Gemma-3-4B."""
     experts = {"ffn_gate_exps": [2048, 768, 128], "ffn_up_exps": [2048, 768, 128], "ffn_down_exps": [768, 2048, 128]}
     routing = {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
     dense = {"ffn_gate": [2560, 10240], "ffn_up": [2560, 10240], "ffn_down": [10240, 2560]}
@@ -61,7 +60,6 @@ def models(layers: int) -> list[Model]:
         Model(
             name="experts",
             architecture="qwen3moe",
-            tokenizer="qwen2",
             numbers=numbers(layers, 2048, 32, 4, 128, 6144) | routing,
             layer=attention(2048, 32, 4, 128) | experts | {"ffn_gate_inp": [2048, 128]},
             line="-c 65536 -ctk q8_0 -ctv q8_0 -np 4",
@@ -69,7 +67,6 @@ def models(layers: int) -> list[Model]:
         Model(
             name="window",
             architecture="gemma3",
-            tokenizer="llama-spm",
             numbers=numbers(layers, 2560, 8, 4, 256, 10240) | {"attention.sliding_window": 1024},
             layer=attention(2560, 8, 4, 256) | dense | {"post_attention_norm": [2560], "post_ffw_norm": [2560]},
             line="-c 131072",
@@ -116,7 +113,7 @@ def content(name: str, shape: list[int], blocks: bytes) -> tuple[int, bytes]:
 
 
 def write(model: Model, path: Path, checkout: Path) -> None:
-    source = checkout / f"models/ggml-vocab-{model.tokenizer}.gguf"
+    source = checkout / "models/ggml-vocab-llama-spm.gguf"
     keys = {name: value for name, value in keys_of(source) if name.startswith("tokenizer.")}
     vocabulary = struct.unpack_from("<Q", keys["tokenizer.ggml.tokens"], 8)[0]
     keys["general.architecture"] = struct.pack("<I", STRING) + text(model.architecture)
@@ -175,7 +172,7 @@ def main() -> None:
     parser.add_argument("binary", nargs="?", default="mmq-tune")
     parser.add_argument("--llama-cpp", metavar="DIR", type=Path, required=True, help="a whole checkout")
     parser.add_argument("--layers", type=int, default=8, help="of each model [default: 8]")
-    parser.add_argument("--free", metavar="GIB", type=float, default=4, help="GPU memory that stays free [default: 4]")
+    parser.add_argument("--free", metavar="GIB", type=float, default=4.5, help="GPU memory left free [default: 4.5]")
     arguments = parser.parse_args()
     random.seed(0)
     hold_all_but(arguments.free)

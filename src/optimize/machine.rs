@@ -14,10 +14,10 @@ const FIRST_BUILDS_BYTES: u64 = 4 << 30;
 pub const BUILD_BYTES: u64 = 1 << 30;
 
 /// What a host showed with ggml 1.0: see docs/figures.md. The first is what is left of that build after the sweep.
-const STOCK_CORE_SECONDS: u64 = 4800;
-const PATCHED_CORE_SECONDS: u64 = 2500;
+const STOCK_CORE_SECONDS: u64 = 5300;
+const PATCHED_CORE_SECONDS: u64 = 3400;
 /// For `refine`, the checks and the servers of one small model, with some tests in doubt.
-const MODEL_SECONDS: u64 = 400;
+const MODEL_SECONDS: u64 = 460;
 
 /// Whether an earlier run, for any model, has built this stock llama.cpp.
 #[derive(Clone, Copy)]
