@@ -113,6 +113,7 @@ def content(name: str, shape: list[int], blocks: bytes) -> tuple[int, bytes]:
 
 
 def write(model: Model, path: Path, checkout: Path) -> None:
+    random.seed(0)
     source = checkout / "models/ggml-vocab-llama-spm.gguf"
     keys = {name: value for name, value in keys_of(source) if name.startswith("tokenizer.")}
     vocabulary = struct.unpack_from("<Q", keys["tokenizer.ggml.tokens"], 8)[0]
@@ -148,7 +149,7 @@ def hold_all_but(free_gib: float) -> None:
     assert cuda.cuMemAlloc_v2(ctypes.byref(pointer), ctypes.c_size_t(free.value - int(free_gib * 2**30))) == 0
 
 
-def answer_of(script: str) -> str:
+def answer_of(script: Path) -> str:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
     # Random weights need a grammar to give text.
@@ -173,10 +174,12 @@ def main() -> None:
     parser.add_argument("--llama-cpp", metavar="DIR", type=Path, required=True, help="a whole checkout")
     parser.add_argument("--layers", type=int, default=8, help="of each model [default: 8]")
     parser.add_argument("--free", metavar="GIB", type=float, default=4.5, help="GPU memory left free [default: 4.5]")
+    parser.add_argument("--only", choices=[model.name for model in models(0)], help="add just this model to the prefix")
     arguments = parser.parse_args()
-    random.seed(0)
     hold_all_but(arguments.free)
     for model in models(arguments.layers):
+        if arguments.only not in (None, model.name):
+            continue
         path = Path(f"{model.name}.gguf")
         if not path.exists():
             write(model, path, arguments.llama_cpp)
@@ -184,7 +187,9 @@ def main() -> None:
         start = time.monotonic()
         subprocess.run([arguments.binary, "optimize", *places, "--", "-m", path, *model.line.split()], check=True)
         print(f"{model.name}: {time.monotonic() - start:.0f} s", flush=True)
-        print(f"its server answers: {answer_of(f'prefix/start-{model.name}')!r}", flush=True)
+        # A join replaces the build of the earlier model too.
+        for script in sorted(Path("prefix").glob("start-*")):
+            print(f"{script} answers: {answer_of(script)!r}", flush=True)
 
 
 if __name__ == "__main__":
