@@ -1,7 +1,6 @@
 //! What a server is timed on: prompts and generation, on an empty context and at a depth.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -10,6 +9,7 @@ use rand_pcg::Pcg64Mcg;
 use serde::{Deserialize, Serialize};
 
 use super::server::{Client, Completion, Layout, Request, Timings};
+use crate::digest::random_for;
 use crate::turns;
 
 /// A chat's turn, and a page of text.
@@ -35,13 +35,13 @@ const LONG_RUN_SECONDS: f32 = 5.0;
 const DEEPER_BY_ONE_IN: u32 = 8;
 const RUNS_THAT_ALWAYS_FIT: u32 = 3;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Job {
     pub depth: u32,
     pub work: Work,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Work {
     Prompt {
         tokens: u32,
@@ -155,8 +155,7 @@ impl Caller<'_> {
     /// A job's tokens are new in each round, and the same for every server, however often it has repeated other jobs.
     /// A draft model's luck with one prompt then cancels out.
     fn fastest_run(&mut self, job: Job) -> Result<f32> {
-        let seed = BuildHasherDefault::<DefaultHasher>::new().hash_one((self.round, job));
-        self.random = Pcg64Mcg::seed_from_u64(seed);
+        self.random = random_for(&format!("{job:?} in round {}", self.round));
         if job.depth > 0 && self.context.is_empty() {
             self.go_on(job.depth, 1)?;
         }

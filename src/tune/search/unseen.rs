@@ -4,11 +4,12 @@
 
 use anyhow::Result;
 use itertools::Itertools;
+use rand::RngExt;
 use rand::seq::IndexedRandom;
-use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use super::Search;
+use crate::digest::random_for;
 use crate::domain::{Candidate, Draw, Experts, MAX_SMALL_N, Point, Role, Routing, Shape, Stage, TypeTuning};
 use crate::tune::judge::Need;
 use crate::tune::tuning_key;
@@ -62,8 +63,7 @@ impl Search<'_> {
     /// Points at which `tuning` changes something, of the kinds that the workload has. A type's first draw is the same
     /// in every run, and so is its second.
     fn draw_points(&self, tuning: &TypeTuning, count: usize) -> Vec<Point> {
-        let seed = blake3::hash(format!("draw {} of {}", self.evidence.draws.len(), self.problem.ty).as_bytes());
-        let mut random = Pcg64Mcg::from_seed(std::array::from_fn(|index| seed.as_bytes()[index]));
+        let mut random = random_for(&format!("draw {} of {}", self.evidence.draws.len(), self.problem.ty));
         let (case, examples) = (self.case(), self.problem.fitted.iter().copied().collect_vec());
         let is_changed = |point: &Point| {
             let launch = |side: &TypeTuning| self.space.launch(side, point, case.pick(point));
