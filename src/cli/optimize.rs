@@ -49,12 +49,8 @@ fn in_words(Optimized { patches, left_out, models, prefix, run }: &Optimized) ->
     models.iter().try_for_each(|model| say(format!("  {}", shlex::try_quote(&model.script.to_string_lossy())?)))
 }
 
-fn installed_speed(row: &Row) -> Option<f64> {
-    row.installed.as_ref().map(|test| test.speeds()[1])
-}
-
 fn cells(row: &Row) -> Vec<String> {
-    let speeds = [Some(row.given), row.with_settings, installed_speed(row)];
+    let speeds = [Some(row.given), row.with_settings, row.patched];
     let speeds = speeds.map(|speed| speed.map_or(UNCHANGED.to_owned(), |speed| format!("{speed:.1}")));
     let result = match row.installed.as_ref().map(tokens::cells) {
         Some([.., speedup, verdict]) => [speedup, verdict],
@@ -75,7 +71,7 @@ fn as_json(Optimized { patches, left_out, models, prefix, run }: &Optimized) -> 
     let test = |row: &Row| {
         json!({
             "test": row.name, "stock": row.given, "stock_with_settings": row.with_settings,
-            "patched_with_settings": installed_speed(row), "gain": row.installed.as_ref().map(gain_as_json),
+            "patched_with_settings": row.patched, "gain": row.installed.as_ref().map(gain_as_json),
             "gain_on_gpu_part": row.on_gpu_part.as_ref().map(gain_as_json),
         })
     };

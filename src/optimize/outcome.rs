@@ -1,6 +1,7 @@
 //! What became of one model: its settings, and its speeds before and after.
 
 use anyhow::Result;
+use itertools::Itertools;
 
 use super::jobs::Job;
 use super::rounds::Contest;
@@ -21,6 +22,8 @@ pub struct Row {
     pub given: f64,
     /// Those of stock with our settings.
     pub with_settings: Option<f64>,
+    /// Those of the patched build with our settings, if that is installed.
+    pub patched: Option<f64>,
     /// Stock as it is given, against what is installed.
     pub installed: Option<Test>,
     /// The same on the model's GPU part, if it took that to rule out a loss.
@@ -32,6 +35,7 @@ impl Outcome {
     pub fn of(contest: &Contest, choice: Choice) -> Result<Outcome> {
         let (timer, part) = (contest.timer, contest.on_gpu_part());
         let for_gpu_part = contest.jobs_for_gpu_part()?;
+        let is_patched = !contest.setups.iter().map(|setup| &setup.build.stamp).all_equal();
         (1..=timer.least_rounds).try_for_each(|round| contest.take_turns(&timer.jobs, round))?;
         let row = |job: &Job| -> Result<Row> {
             let (whole, of_neighbours) = (contest.whole(*job)?, contest.of_neighbours(*job)?);
@@ -41,6 +45,7 @@ impl Outcome {
                 name: whole.name(),
                 given: whole.speeds()[0],
                 with_settings: of_neighbours.first().filter(|_| settings_reach_it).map(|test| test.speeds()[1]),
+                patched: is_patched.then(|| whole.speeds()[1]),
                 installed: (!of_neighbours.is_empty()).then_some(whole),
                 on_gpu_part: deciding_part.map(|part| part.whole(*job)).transpose()?,
             })

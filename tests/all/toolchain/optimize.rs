@@ -218,6 +218,9 @@ fn on_a_small_gpu_the_cpus_noise_costs_no_patch_and_other_noise_no_build() {
     );
     let is_untimed = |line: &&str| line.contains("tg32") && line.matches('–').count() == 3;
     assert_eq!(ran.out.lines().filter(is_untimed).count(), 2, "{}", ran.out);
+    // Stock is installed, so the setting's speed stands once, and not as a patched one too.
+    let short_prompt = ran.out.lines().find(|line| line.trim_start().starts_with("pp64")).unwrap();
+    assert_eq!(short_prompt.split_whitespace().position(|cell| cell == "–"), Some(3), "{short_prompt}");
     let builds = ["building stock", "building patched"].map(|words| ran.err.matches(words).count());
     assert!(builds == [1, 1] && !ran.err.contains("round 5"), "{}", ran.err);
     has(&answer_of(&folder, printed_script(&ran)), &["table 0, host 0"]);
